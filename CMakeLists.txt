@@ -1,0 +1,83 @@
+cmake_minimum_required(VERSION 3.22)
+project(freebench VERSION 0.1.0 LANGUAGES CXX)
+
+option(FREEBENCH_DEVELOP "Offer the targets freebench_tests and freebench_bench, and make warnings errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${FREEBENCH_DEVELOP}>:-Werror>)
+# GCC 12 raises these on correct uses of std::string.
+add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-stringop-overread>")
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>)
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+else()
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+endif()
+find_package(OpenMP REQUIRED)  # at::parallel_for is a template over it
+find_package(Eigen3 QUIET NO_MODULE)
+find_package(Boost QUIET NO_MODULE)
+find_package(yaml-cpp QUIET)
+find_package(nlohmann_json QUIET)
+foreach(library Eigen3 Boost yaml-cpp nlohmann_json)
+  if(NOT ${library}_FOUND)
+    message(FATAL_ERROR "freebench needs ${library}. Install its libraries with one of\n"
+                        "  apt-get install libeigen3-dev libboost-dev libyaml-cpp-dev nlohmann-json3-dev\n"
+                        "  conda install -c conda-forge eigen libboost-devel yaml-cpp nlohmann_json")
+  endif()
+endforeach()
+if(NOT TARGET yaml-cpp::yaml-cpp)  # before 0.8
+  add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
+endif()
+include(cmake/Torch.cmake)
+
+file(READ intercept/rules.yaml RULES_TEXT)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS intercept/rules.yaml)
+configure_file(cmake/rules_text.h.in generated/rules_text.h @ONLY)
+
+# The engine's objects go into the shared library, and into the tests, which also reach its private parts.
+file(GLOB engine_sources CONFIGURE_DEPENDS
+     compare/*.cpp intercept/*.cpp perturb/*.cpp report/*.cpp handlers/*.cpp grad/*.cpp shadow/*.cpp session/*.cpp)
+list(FILTER engine_sources EXCLUDE REGEX "compare/kernels.cpp$")
+add_library(freebench_engine OBJECT ${engine_sources})
+target_include_directories(freebench_engine PUBLIC . include PRIVATE ${PROJECT_BINARY_DIR}/generated)
+target_link_libraries(freebench_engine PUBLIC freebench::torch Boost::headers yaml-cpp::yaml-cpp
+                      nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+target_precompile_headers(freebench_engine PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h>)
+include(cmake/Kernels.cmake)
+
+add_library(freebench SHARED)
+add_library(freebench::freebench ALIAS freebench)
+target_link_libraries(freebench PUBLIC freebench::torch PRIVATE $<BUILD_INTERFACE:freebench_engine>)
+target_include_directories(freebench PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_compile_features(freebench PUBLIC cxx_std_20)
+
+# A wheel takes only the component "python".
+set_target_properties(freebench PROPERTIES INSTALL_RPATH ${TORCH_LIB})
+install(TARGETS freebench EXPORT freebenchTargets LIBRARY DESTINATION lib)
+install(DIRECTORY include/freebench DESTINATION include)
+install(EXPORT freebenchTargets NAMESPACE freebench:: DESTINATION lib/cmake/freebench)
+install(FILES cmake/freebenchConfig.cmake ${PROJECT_BINARY_DIR}/freebenchTorch.cmake DESTINATION lib/cmake/freebench)
+if(SKBUILD)
+  add_subdirectory(python/binding)
+endif()
+
+if(FREEBENCH_DEVELOP)
+  add_subdirectory(tests EXCLUDE_FROM_ALL)
+  add_subdirectory(bench EXCLUDE_FROM_ALL)
+endif()

@@ -1,0 +1,50 @@
+# PYTHON is the interpreter that .venv is made from. If it has a torch, that one is used.
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc)
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h')
+
+.PHONY: demo build test bench lint format
+
+demo: build
+	$(BIN)/freebench run examples/demo.py
+
+build: $(VENV)/.build
+	@echo "Building freebench; the first time takes a few minutes."
+	$(BIN)/pip install -q --no-build-isolation --no-deps -e . -Cbuild-dir=$(BUILD) -Ccmake.define.FREEBENCH_DEVELOP=ON
+
+test: build $(VENV)/.test
+	cmake --build $(BUILD) --target freebench_tests
+	$(BUILD)/tests/freebench_tests --gtest_brief=1
+	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q
+
+bench: build $(VENV)/.test
+	cmake --build $(BUILD) --target freebench_bench
+	$(BUILD)/bench/freebench_bench
+	$(BIN)/python bench/steps.py
+
+lint: build $(VENV)/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	clang-format-22 --dry-run --Werror $(SOURCES)
+	$(BIN)/python cmake/tidy.py $(BUILD) $(JOBS)
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix --exit-zero -q
+	$(BIN)/ruff format -q
+	clang-format-22 -i $(SOURCES)
+
+$(VENV)/.build: pyproject.toml cmake/setup.sh
+	sh cmake/setup.sh $(PYTHON) $(VENV)
+	$(BIN)/pip install -q --group build
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.build
+	$(BIN)/pip install -q --group $*
+	touch $@

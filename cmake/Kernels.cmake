@@ -1,0 +1,19 @@
+# One object per instruction set; see Note [One source, several instruction sets] in compare/kernels.cpp.
+function(freebench_add_kernels variant)
+  set(target freebench_kernels_${variant})
+  add_library(${target} OBJECT compare/kernels.cpp)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${target} PRIVATE Eigen3::Eigen)
+  target_compile_definitions(${target} PRIVATE Eigen=Eigen_${variant} FREEBENCH_KERNEL_TABLE=${variant}_kernels)
+  # GCC warns about the deliberately undefined registers in its own AVX-512 header.
+  target_compile_options(${target} PRIVATE -O3 -Wno-ignored-attributes -Wno-uninitialized
+                         $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> ${ARGN})
+  target_link_libraries(freebench_engine PUBLIC $<TARGET_OBJECTS:${target}>)
+  add_dependencies(freebench_engine ${target})
+endfunction()
+
+freebench_add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  freebench_add_kernels(avx2 -mavx2 -mfma -mf16c)
+  freebench_add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mprefer-vector-width=512)
+endif()

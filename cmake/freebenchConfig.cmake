@@ -1,0 +1,2 @@
+include(${CMAKE_CURRENT_LIST_DIR}/freebenchTorch.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/freebenchTargets.cmake)

@@ -1,0 +1,118 @@
+#include "compare/chunks.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "compare/precision.h"
+
+namespace freebench::compare {
+namespace {
+
+template <std::size_t kWidth>
+void copy_strided(const std::byte* from, std::int64_t stride, std::int64_t count, std::byte* to) {
+  constexpr auto kStep = static_cast<std::int64_t>(kWidth);
+  for (std::int64_t i = 0; i < count; ++i) std::memcpy(to + (i * kStep), from + (i * stride * kStep), kWidth);
+}
+
+void copy_row(const std::byte* from, std::int64_t stride, std::int64_t count, std::int64_t width,
+              std::byte* to) {
+  if (stride == 1) {
+    std::memcpy(to, from, count * width);
+  } else if (width == 2) {
+    copy_strided<2>(from, stride, count, to);
+  } else if (width == 4) {
+    copy_strided<4>(from, stride, count, to);
+  } else {
+    copy_strided<8>(from, stride, count, to);
+  }
+}
+
+}  // namespace
+
+HostChunks::HostChunks(const at::Tensor& actual, const at::Tensor& reference) : elements_(actual.numel()) {
+  const auto side_of = [](const at::Tensor& tensor) {
+    return Side{.data = static_cast<const std::byte*>(tensor.const_data_ptr()),
+                .element = precision_of(tensor.scalar_type()).element,
+                .width = tensor.element_size(),
+                .strides = {}};
+  };
+  actual_ = side_of(actual);
+  reference_ = side_of(reference);
+
+  Extents order(actual.dim());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](std::int64_t dim) { return actual.stride(dim); });
+  for (const std::int64_t dim : order) {
+    if (actual.size(dim) == 1) continue;
+    if (!sizes_.empty() && actual.stride(dim) == actual_.strides.back() * sizes_.back() &&
+        reference.stride(dim) == reference_.strides.back() * sizes_.back()) {
+      sizes_.back() *= actual.size(dim);
+    } else {
+      sizes_.push_back(actual.size(dim));
+      actual_.strides.push_back(actual.stride(dim));
+      reference_.strides.push_back(reference.stride(dim));
+    }
+  }
+}
+
+Run HostChunks::run(const Side& side, std::int64_t first, std::int64_t count,
+                    std::vector<double>& scratch) const {
+  bool consecutive = true;
+  std::int64_t expected = 1;
+  for (std::size_t dim = 0; dim < sizes_.size(); expected *= sizes_[dim++]) {
+    consecutive = consecutive && side.strides[dim] == expected;
+  }
+  if (consecutive) return {.data = side.data + (first * side.width), .element = side.element};
+
+  scratch.resize((count * side.width / sizeof(double)) + 1);
+  auto* to = reinterpret_cast<std::byte*>(scratch.data());
+  for (std::int64_t done = 0; done < count;) {
+    std::int64_t offset = 0;
+    std::int64_t rest = first + done;
+    for (std::size_t dim = 0; dim < sizes_.size(); rest /= sizes_[dim++]) {
+      offset += rest % sizes_[dim] * side.strides[dim];
+    }
+    const std::int64_t length = std::min(count - done, sizes_[0] - ((first + done) % sizes_[0]));
+    copy_row(side.data + (offset * side.width), side.strides[0], length, side.width,
+             to + (done * side.width));
+    done += length;
+  }
+  return {.data = to, .element = side.element};
+}
+
+void HostChunks::for_each(c10::function_ref<void(std::int64_t, Run, Run, std::int64_t)> visit) const {
+  at::parallel_for(0, count(), 1, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<double> actual_scratch;
+    std::vector<double> reference_scratch;
+    for (std::int64_t chunk = begin; chunk < end; ++chunk) {
+      const std::int64_t first = chunk * kSize;
+      const std::int64_t size = std::min(kSize, elements_ - first);
+      visit(chunk, run(actual_, first, size, actual_scratch), run(reference_, first, size, reference_scratch),
+            size);
+    }
+  });
+}
+
+void for_each_device_chunk(const at::Tensor& actual, const at::Tensor& reference,
+                           c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit) {
+  constexpr std::int64_t kLimit = std::int64_t{1} << 20;
+  if (actual.numel() == 0) return;
+  if (actual.numel() <= kLimit) {
+    const at::ScalarType dtype = widest_dtype(actual.device());
+    visit(actual.to(dtype).flatten(), reference.to(actual.device(), dtype).flatten());
+    return;
+  }
+  std::int64_t dim = 0;
+  while (actual.size(dim) == 1) ++dim;
+  const std::int64_t rows = std::max<std::int64_t>(1, kLimit / (actual.numel() / actual.size(dim)));
+  for (std::int64_t row = 0; row < actual.size(dim); row += rows) {
+    for_each_device_chunk(actual.slice(dim, row, row + rows), reference.slice(dim, row, row + rows), visit);
+  }
+}
+
+at::ScalarType widest_dtype(at::Device device) { return device.is_mps() ? at::kFloat : at::kDouble; }
+
+}  // namespace freebench::compare

@@ -1,0 +1,52 @@
+// Cuts a pair of equally shaped tensors into chunks, so that scratch memory does not grow with the tensors.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+#include <c10/util/SmallVector.h>
+
+#include <cstdint>
+
+#include "compare/kernels.h"
+
+namespace freebench::compare {
+
+/// Two host tensors of any strides, as runs of consecutive elements that correspond.
+class HostChunks {
+ public:
+  /// Fixed, so that sums do not depend on the number of threads.
+  static constexpr std::int64_t kSize = 128 * kBlock;
+
+  HostChunks(const at::Tensor& actual, const at::Tensor& reference);
+
+  [[nodiscard]] std::int64_t count() const { return (elements_ + kSize - 1) / kSize; }
+
+  /// Calls `visit(chunk, actual, reference, elements)` for every chunk, from several threads.
+  void for_each(c10::function_ref<void(std::int64_t, Run, Run, std::int64_t)> visit) const;
+
+ private:
+  using Extents = c10::SmallVector<std::int64_t, 6>;
+  struct Side {
+    const std::byte* data;
+    Element element;
+    std::int64_t width;
+    Extents strides;
+  };
+
+  Run run(const Side& side, std::int64_t first, std::int64_t count, std::vector<double>& scratch) const;
+
+  std::int64_t elements_;
+  Extents sizes_;  // innermost first, after merging the dimensions that both sides allow
+  Side actual_;
+  Side reference_;
+};
+
+/// The same for any device: calls `visit` on flat pieces of at most 2^20 elements, both on actual's device
+/// and in the widest floating dtype that it has.
+void for_each_device_chunk(const at::Tensor& actual, const at::Tensor& reference,
+                           c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit);
+
+/// float64, or float32 on a device without it.
+at::ScalarType widest_dtype(at::Device device);
+
+}  // namespace freebench::compare

@@ -1,0 +1,31 @@
+// What is done with a call that ran twice.
+#pragma once
+
+#include <freebench/options.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "report/ledger.h"
+
+namespace freebench::handlers {
+
+struct Trial;
+
+class Handler {
+ public:
+  virtual ~Handler() = default;
+
+  /// Enters the call in the ledger as checked, unless it throws. May run on any thread.
+  virtual void handle(const Trial& trial) = 0;
+};
+
+std::unique_ptr<Handler> make_check(const Options& options, Ledger& ledger);
+std::unique_ptr<Handler> make_fix(const Options& options, Ledger& ledger);
+
+/// The one that `options.handler` names.
+std::unique_ptr<Handler> make_handler(const Options& options, Ledger& ledger);
+std::vector<std::string> handler_names();
+
+}  // namespace freebench::handlers

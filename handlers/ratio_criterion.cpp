@@ -1,0 +1,51 @@
+#include <cmath>
+
+#include "handlers/criterion.h"
+#include "handlers/explain.h"
+
+namespace freebench::handlers {
+namespace {
+
+constexpr double kBackwardFloor = 1e-3;
+constexpr double kCpuBiasLimit = 1e-4;
+/// A value and its negative differ by twice their size.
+constexpr double kFlippedSignError = 2;
+
+Assessment against_cpu(const Trial& trial, const ResultPair& pair) {
+  const double limit = compare::precision_of(pair.actual.scalar_type()).cpu_tolerance;
+  const compare::ScaledError error = compare::scaled_error(pair.actual, pair.reference);
+  Assessment assessment{.error = error.worst};
+  if (error.worst > limit) {
+    assessment.verdict =
+        explain(trial, pair, error.non_finite, error.worst, limit,
+                "the worst value is off by " + brief(error.worst) + " (limit " + brief(limit) + ')');
+  } else if (error.mean > kCpuBiasLimit) {  // one-sided, as in msprobe
+    assessment.verdict = explain(trial, pair, error.non_finite, error.mean, kCpuBiasLimit,
+                                 "the values are too high by " + brief(error.mean) + " on average");
+  }
+  return assessment;
+}
+
+}  // namespace
+
+Assessment assess_ratio(const Trial& trial, const ResultPair& pair) {
+  if (trial.expectation == Expectation::kReference) return against_cpu(trial, pair);
+  const double floor = trial.label.stage == Stage::kBackward
+                           ? kBackwardFloor
+                           : std::sqrt(compare::precision_of(pair.reference.scalar_type()).noise);
+  const double limit = trial.expectation == Expectation::kIdentical
+                           ? 0
+                           : compare::precision_of(pair.actual.scalar_type()).ratio_limit - 1;
+  const compare::Ratio ratio = compare::ratio(pair.actual, pair.reference, floor);
+  Assessment assessment{.error =
+                            ratio.sign_flipped ? std::max(ratio.excess, kFlippedSignError) : ratio.excess};
+  if (assessment.error > limit) {
+    assessment.verdict = explain(trial, pair, ratio.non_finite, assessment.error, limit,
+                                 ratio.sign_flipped ? "a value has the other sign"
+                                                    : "the worst value is off by " + brief(ratio.excess) +
+                                                          " of its size (limit " + brief(limit) + ')');
+  }
+  return assessment;
+}
+
+}  // namespace freebench::handlers

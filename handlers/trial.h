@@ -1,0 +1,29 @@
+// One call that ran twice.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+#include <freebench/layer.h>
+
+#include <span>
+
+#include "compare/precision.h"
+#include "report/label.h"
+
+namespace freebench::handlers {
+
+struct ResultPair {
+  at::Tensor actual;     ///< from the program's own inputs
+  at::Tensor reference;  ///< from the second run
+  std::size_t index;     ///< its position among the call's results
+};
+
+struct Trial {
+  Label label;
+  Expectation expectation;
+  const compare::Precision* precision;    ///< the coarsest that the real call used
+  c10::SmallVector<ResultPair, 2> pairs;  ///< the floating results
+  std::vector<ResultPair> decisions;      ///< the indices that go with them, as from max or topk
+};
+
+}  // namespace freebench::handlers

@@ -1,0 +1,57 @@
+// What to watch and how. docs/options.md describes each option.
+#pragma once
+
+#include <freebench/export.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace freebench {
+
+/// The integers from `first` to `last`, both included. `{4, 6}` is 4 to 6, and `3` is 3 alone.
+struct Range {
+  Range(std::int64_t only) : first(only), last(only) {}  // NOLINT(*-explicit-constructor)
+  Range(std::int64_t from, std::int64_t to) : first(from), last(to) {}
+  bool operator==(const Range&) const = default;
+
+  std::int64_t first;
+  std::int64_t last;
+};
+
+struct Options {
+  std::string perturb = "improve_precision";
+  std::string handler = "check";
+  std::string stage = "forward";
+  std::string criterion = "ratio";
+  std::vector<std::string> ops;      ///< names or globs; empty means all
+  std::vector<std::string> modules;  ///< paths or globs; empty means all
+  std::vector<Range> steps;          ///< empty means all
+  std::vector<Range> ranks;          ///< empty means all
+  std::string out = "freebench-out";
+  bool quiet = false;
+};
+
+// Each function below throws std::invalid_argument with the setting, its value and the way out.
+
+/// Reads a YAML or JSON file. What it does not mention keeps its default.
+FREEBENCH_API Options load_options(const std::filesystem::path& file);
+
+/// Sets one option from its value in YAML or JSON, such as `set_option(options, "steps", "[0, 4-6]")`.
+FREEBENCH_API void set_option(Options& options, std::string_view name, std::string_view value);
+
+/// Checks every value, and that the values go together.
+FREEBENCH_API void validate(const Options& options);
+
+struct OptionHelp {
+  std::string name;
+  std::string text;
+  bool is_switch;
+};
+
+/// One entry per option, for a command line's help.
+FREEBENCH_API std::vector<OptionHelp> option_help();
+
+}  // namespace freebench

@@ -1,0 +1,67 @@
+// What a run found, as data. docs/report.md describes each field.
+#pragma once
+
+#include <freebench/export.h>
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace freebench {
+
+/// One unstable site: an operator at a source line in a module. It describes the site's worst call.
+struct Finding {
+  std::string kind;
+  std::string severity;
+  std::string api;  ///< such as "aten.linear.3.forward"
+  std::string stage;
+  std::string module;
+  std::string file;
+  int line = 0;
+  double error = 0;        ///< relative; infinite for a NaN or an infinity
+  double limit = 0;        ///< the error that would still have passed
+  std::int64_t count = 0;  ///< how often the site was flagged
+  std::int64_t step = 0;   ///< the first step in which it was
+  int rank = 0;
+  std::string dtype;
+  std::vector<std::int64_t> shape;
+  std::string evidence;
+  std::string advice;
+};
+
+/// seen = checked + all skipped + all failed.
+struct Coverage {
+  std::int64_t seen = 0;
+  std::int64_t checked = 0;
+  std::map<std::string, std::int64_t> skipped;  ///< by reason
+  std::map<std::string, std::int64_t> failed;   ///< by operator and error
+};
+
+/// Totals for one operator in one stage.
+struct ApiTotals {
+  std::string api;  ///< such as "aten.linear"
+  std::string stage;
+  std::int64_t checked = 0;
+  std::int64_t flagged = 0;
+  std::int64_t fixed = 0;
+  double worst_error = 0;
+};
+
+struct Report {
+  int format = 1;
+  int rank = 0;
+  std::int64_t steps = 0;         ///< steps that ended
+  std::vector<Finding> findings;  ///< worst first
+  Coverage coverage;
+  std::vector<ApiTotals> apis;
+  std::vector<std::string> warnings;
+};
+
+/// The text of report.json.
+FREEBENCH_API std::string to_json(const Report& report);
+
+/// A few lines for a terminal.
+FREEBENCH_API std::string summary(const Report& report);
+
+}  // namespace freebench

@@ -1,0 +1,43 @@
+// Saving and restoring random streams.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <span>
+#include <vector>
+
+namespace freebench::intercept {
+
+/// The state, at one moment, of the generators that a call may draw from. Use it within an Aside.
+class GeneratorStates {
+ public:
+  GeneratorStates() = default;
+
+  /// The CPU's generator, the device's, and any among `arguments`.
+  explicit GeneratorStates(at::Device device, std::span<const c10::IValue> arguments = {});
+
+  /// The same generators as they are now.
+  [[nodiscard]] GeneratorStates now() const;
+  void restore() const;
+  bool operator==(const GeneratorStates& other) const;
+
+ private:
+  void add(at::Generator generator);
+  std::vector<std::pair<at::Generator, at::Tensor>> states_;
+};
+
+/// Sets the generators to `states`, and on leaving puts back what they held before.
+class Rewind {
+ public:
+  explicit Rewind(const GeneratorStates& states) : before_(states.now()) { states.restore(); }
+  ~Rewind() { before_.restore(); }
+  Rewind(const Rewind&) = delete;
+  Rewind& operator=(const Rewind&) = delete;
+
+ private:
+  GeneratorStates before_;
+};
+
+}  // namespace freebench::intercept

@@ -1,0 +1,26 @@
+#include "intercept/graph.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <string_view>
+#include <typeinfo>
+
+namespace freebench::intercept {
+
+std::optional<RunningNode> running_node() {
+  const auto owner = torch::autograd::get_current_node();
+  if (!owner) return std::nullopt;
+  const torch::autograd::Node& node = *owner;
+  const std::string_view type = typeid(node).name();
+  return RunningNode{.number = {.thread = node.thread_id(), .sequence = node.sequence_nr()},
+                     .is_custom = type.find("PyNode") != std::string_view::npos ||
+                                  type.find("CppNode") != std::string_view::npos};
+}
+
+NodeNumber next_node() {
+  return {.thread = at::RecordFunction::currentThreadId(), .sequence = at::sequence_number::peek()};
+}
+
+}  // namespace freebench::intercept

@@ -1,0 +1,135 @@
+#include "intercept/operator.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+#include "intercept/rules.h"
+
+namespace freebench::intercept {
+namespace {
+
+bool contains(const c10::TypePtr& type, c10::TypeKind kind) {
+  return type->kind() == kind || std::ranges::any_of(type->containedTypes(), [&](const c10::TypePtr& inner) {
+           return contains(inner, kind);
+         });
+}
+
+bool any_contains(const std::vector<c10::Argument>& arguments, c10::TypeKind kind) {
+  return std::ranges::any_of(arguments,
+                             [&](const c10::Argument& each) { return contains(each.real_type(), kind); });
+}
+
+bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+std::optional<Skip> static_skip(const c10::OperatorHandle& handle, const Operator& op) {
+  const c10::FunctionSchema& schema = handle.schema();
+  const std::string& name = schema.name();
+  if (rule_covers("collective", name)) return Skip::kCollective;
+  if (rule_covers("bookkeeping", name)) return Skip::kBookkeeping;
+  // An object's state cannot be copied.
+  if (any_contains(schema.arguments(), c10::TypeKind::ClassType) ||
+      any_contains(schema.arguments(), c10::TypeKind::PyObjectType)) {
+    return Skip::kSideEffects;
+  }
+  // A composite that returns an alias (to, reshape, contiguous) does so only sometimes.
+  const bool returns_view = std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
+    return result.alias_info() && !is_written(result);
+  });
+  if ((returns_view && !op.composite) || handle.hasTag(at::Tag::inplace_view) || rule_covers("view", name)) {
+    return Skip::kView;
+  }
+  if (!op.writes && !any_contains(schema.returns(), c10::TypeKind::TensorType)) return Skip::kBookkeeping;
+
+  const bool reads_tensor = std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
+    return !argument.is_out() && contains(argument.type(), c10::TypeKind::TensorType);
+  });
+  const bool is_factory = !reads_tensor || rule_covers("factory", name);
+  // A sampler's stream depends on its dtype, so two runs of one cannot be compared.
+  if (!op.custom && op.draws &&
+      (is_factory || any_contains(schema.arguments(), c10::TypeKind::GeneratorType))) {
+    return Skip::kRandom;
+  }
+  return is_factory ? std::optional(Skip::kFactory) : std::nullopt;
+}
+
+class Catalogue final : public c10::OpRegistrationListener {
+ public:
+  /// Never destroyed: operators still run, and libraries deregister theirs, while the process exits.
+  static Catalogue& instance() {
+    static Catalogue* const catalogue = [] {
+      auto owned = std::make_unique<Catalogue>();
+      Catalogue* raw = owned.get();
+      raw->registration_.emplace(c10::Dispatcher::singleton().addRegistrationListener(std::move(owned)));
+      return raw;
+    }();
+    return *catalogue;
+  }
+
+  void onOperatorRegistered(const c10::OperatorHandle& /*handle*/) override {}
+
+  /// A later operator may get the same handle.
+  void onOperatorDeregistered(const c10::OperatorHandle& handle) override {
+    const std::scoped_lock lock(mutex_);
+    by_handle_.erase(handle);
+  }
+
+  const Operator& find(const c10::OperatorHandle& handle) {
+    {
+      const std::scoped_lock lock(mutex_);
+      if (const auto found = by_handle_.find(handle); found != by_handle_.end()) return *found->second;
+    }
+    Operator op = study(handle);
+    std::string name = handle.schema().name();
+    name.replace(name.find("::"), 2, ".");
+    const std::scoped_lock lock(mutex_);
+    const auto interned = ids_.try_emplace(std::move(name), ids_.size()).first;
+    op.name = &interned->first;
+    op.id = interned->second;
+    return *(by_handle_[handle] = &operators_.emplace_back(std::move(op)));
+  }
+
+ private:
+  static Operator study(const c10::OperatorHandle& handle) {
+    using Use = Argument::Use;
+    const c10::FunctionSchema& schema = handle.schema();
+    const std::vector<std::string> hidden = rule_arguments("hidden_writes", schema.name());
+    const bool has_private_dropout = rule_covers("private_dropout", schema.name());
+    Operator op{};
+    for (const c10::Argument& argument : schema.arguments()) {
+      Use use = std::ranges::count(hidden, argument.name()) > 0 ? Use::kHiddenWrite : Use::kRead;
+      if (use == Use::kRead && is_written(argument)) use = argument.is_out() ? Use::kOut : Use::kUpdate;
+      if (has_private_dropout && argument.name() == "dropout") op.private_dropout = op.arguments.size();
+      op.writes = op.writes || use != Use::kRead;
+      op.arguments.push_back({.name = argument.name(),
+                              .use = use,
+                              .is_dtype = contains(argument.real_type(), c10::TypeKind::ScalarTypeType)});
+    }
+    for (const c10::Argument& result : schema.returns()) op.returns_argument.push_back(is_written(result));
+    op.custom = !schema.name().starts_with("aten::");
+    op.draws = op.custom || handle.hasTag(at::Tag::nondeterministic_seeded);
+    op.composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+    op.skip = static_skip(handle, op);
+    op.invoke = [handle](torch::jit::Stack& stack) { handle.callBoxed(stack); };
+    return op;
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<c10::OperatorHandle, const Operator*> by_handle_;
+  std::deque<Operator> operators_;
+  std::map<std::string, std::size_t> ids_;
+  std::optional<c10::RegistrationHandleRAII> registration_;
+};
+
+}  // namespace
+
+const Operator& describe(const c10::OperatorHandle& handle) { return Catalogue::instance().find(handle); }
+
+}  // namespace freebench::intercept

@@ -1,0 +1,50 @@
+// What an operator reads, writes and draws: worked out once from its schema and the rules.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "intercept/skip.h"
+
+namespace c10 {
+class OperatorHandle;
+struct IValue;
+}  // namespace c10
+
+namespace freebench::intercept {
+
+struct Argument {
+  enum class Use : std::uint8_t {
+    kRead,
+    kUpdate,       ///< read and written: the self of an in-place operator
+    kOut,          ///< only written
+    kHiddenWrite,  ///< written, although the schema does not say so
+  };
+  std::string name;
+  Use use = Use::kRead;
+  bool is_dtype = false;
+};
+
+struct Operator {
+  const std::string* name;  ///< such as "aten.linear"; one object for all overloads
+  std::size_t id;           ///< counts up from 0, one per name
+  std::vector<Argument> arguments;
+  std::vector<bool> returns_argument;  ///< per result: it is an argument that was written
+  std::optional<Skip> skip;            ///< why no call of it is ever run again
+  bool writes = false;
+  bool draws = false;      ///< it may use a generator
+  bool composite = false;  ///< written in other operators, which autograd differentiates
+  bool custom = false;     ///< from outside ATen, so its schema is all that is known of it
+  std::optional<std::size_t> private_dropout;  ///< the argument with the dropout rate; see rules.yaml
+
+  /// Runs the operator through the dispatcher: arguments in, results out.
+  std::function<void(std::vector<c10::IValue>&)> invoke;
+};
+
+/// Cached. The result lasts for the life of the process.
+const Operator& describe(const c10::OperatorHandle& handle);
+
+}  // namespace freebench::intercept

@@ -1,0 +1,151 @@
+#include "intercept/replay.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <string_view>
+
+#include "intercept/autocast.h"
+#include "intercept/tensors.h"
+#include "intercept/traverse.h"
+
+namespace freebench::intercept {
+namespace {
+
+const at::Tensor& placeholder() {
+  static const auto* const tensor = new at::Tensor(at::detail::make_tensor<c10::TensorImpl>(
+      c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta(), at::kCPU));
+  return *tensor;
+}
+
+bool is_declared_write(const Operand& operand) {
+  return operand.is_written() && operand.argument->use != Argument::Use::kHiddenWrite;
+}
+
+bool is_transformed() {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kModes({Key::FuncTorchDynamicLayerFrontMode, Key::Tracer, Key::VmapMode,
+                                        Key::Functionalize, Key::PreDispatch, Key::PythonDispatcher});
+  return c10::impl::tls_local_dispatch_key_set().included_.has_any(kModes);
+}
+
+bool tells_of_no_kernel(const c10::Error& error) {
+  const std::string_view message = error.msg();
+  return dynamic_cast<const c10::NotImplementedError*>(&error) != nullptr ||
+         message.find("not implemented for") != std::string_view::npos;
+}
+
+}  // namespace
+
+Replay::Replay(const Call& call) : op_(&call.op()) {
+  if (is_transformed()) obstacle_ = Skip::kTransformed;
+  arguments_.reserve(op_->arguments.size());
+  operands_.reserve(4);
+  for (const c10::IValue& value : call.values()) {
+    const Argument* argument = &op_->arguments[arguments_.size()];
+    arguments_.push_back(map_tensors(value, [&](const at::Tensor& tensor) {
+      if (!obstacle_) obstacle_ = intercept::obstacle(tensor);
+      if (!obstacle_ && !tensor.is_cpu()) device_ = tensor.device();
+      operands_.push_back({.tensor = tensor, .argument = argument, .required_grad = tensor.requires_grad()});
+      return placeholder();
+    }));
+  }
+  if (obstacle_) return;
+  if (op_->private_dropout && !device_.is_cpu() && arguments_[*op_->private_dropout].toDouble() > 0) {
+    obstacle_ = Skip::kSideEffects;
+  }
+  autocast_ = autocast_dtype(device_.type());
+  recorded_graph_ = c10::GradMode::is_enabled() && std::ranges::any_of(operands_, &Operand::required_grad);
+}
+
+void Replay::prepare(bool keep_operands) {
+  if (op_->draws) before_ = GeneratorStates(device_, arguments_);
+  if (!op_->writes) return;
+  std::vector<const c10::StorageImpl*> storages;
+  for (const Operand& operand : operands_) {
+    if (is_declared_write(operand)) written_.push_back(operand.tensor);
+    if (operand.is_written()) storages.push_back(storage_of(operand.tensor));
+  }
+  if (!keep_operands) return;
+  std::ranges::sort(storages);
+  for (Operand& operand : operands_) {
+    if (std::ranges::binary_search(storages, storage_of(operand.tensor)))
+      operand.tensor = copy_of(operand.tensor);
+  }
+}
+
+void Replay::append_made(std::span<const c10::IValue> returned, std::vector<at::Tensor>& results) const {
+  for (std::size_t i = 0; i < returned.size(); ++i) {
+    if (op_->returns_argument[i]) continue;
+    // A result that was not asked for is undefined. It keeps its position, as another dtype's kernel may
+    // define it.
+    if (returned[i].isNone() || (returned[i].isTensor() && !returned[i].toTensor().defined()))
+      results.emplace_back();
+    for_each_tensor(returned[i], [&](const at::Tensor& tensor) { results.push_back(tensor); });
+  }
+}
+
+std::vector<at::Tensor> Replay::finish(const Call& call) {
+  after_ = before_.now();
+  std::vector<at::Tensor> results = std::move(written_);
+  append_made(call.values(), results);
+  for (const at::Tensor& result : results) {
+    if (!obstacle_ && result.defined()) obstacle_ = intercept::obstacle(result);
+  }
+  return results;
+}
+
+std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
+                                           const Variation& variation) const {
+  // Composites choose their kernels by what requires a gradient, so a faithful repeat needs the same flags.
+  const bool mirrors_grad = recorded_graph_ && op_->composite && !variation.with_graph;
+  std::vector<c10::IValue> stack;
+  stack.reserve(arguments_.size());
+  std::size_t next = 0;
+  for (const c10::IValue& argument : arguments_) {
+    c10::IValue value = map_tensors(argument, [&](const at::Tensor& /*placeholder*/) {
+      const Operand& operand = operands_[next];
+      const at::Tensor& tensor = tensors[next++];
+      const bool lost_flag =
+          mirrors_grad && operand.required_grad && !operand.is_written() && !tensor.requires_grad();
+      return lost_flag ? tensor.tensor_data().set_requires_grad(true) : tensor;
+    });
+    if (variation.widen_to && op_->arguments[stack.size()].is_dtype && value.isInt() &&
+        c10::isFloatingType(value.toScalarType()) &&
+        c10::elementSize(value.toScalarType()) < c10::elementSize(*variation.widen_to)) {
+      value = *variation.widen_to;
+    }
+    if (variation.on_cpu && value.isDevice()) value = at::Device(at::kCPU);
+    stack.push_back(std::move(value));
+  }
+  return stack;
+}
+
+std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const Variation& variation) const {
+  // An accelerator's kernels spread their draws over the elements in a way that depends on the dtype.
+  if (!device_.is_cpu() && (variation.widen_to || variation.on_cpu) && before_ != after_) {
+    throw Skipped{Skip::kOtherDraws};
+  }
+  std::vector<c10::IValue> stack = stack_for(tensors, variation);
+  {
+    const Rewind rewind(before_);
+    std::optional<Autocast> autocast;
+    if (autocast_ && !variation.widen_to) autocast.emplace(device_.type(), *autocast_);
+    const c10::AutoGradMode grad_mode(variation.with_graph || (recorded_graph_ && op_->composite));
+    try {
+      op_->invoke(stack);
+    } catch (const c10::Error& error) {
+      if (tells_of_no_kernel(error)) throw Skipped{Skip::kNoKernel};
+      throw;
+    }
+    if (before_.now() != after_) throw Skipped{Skip::kOtherDraws};
+  }
+  std::vector<at::Tensor> results;
+  for (std::size_t i = 0; i < operands_.size(); ++i) {
+    if (is_declared_write(operands_[i])) results.push_back(tensors[i]);
+  }
+  append_made(stack, results);
+  return results;
+}
+
+}  // namespace freebench::intercept

@@ -1,0 +1,84 @@
+// A call that is safe to run again.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "intercept/generators.h"
+#include "intercept/hook.h"
+
+namespace freebench::intercept {
+
+/// A tensor among a call's arguments.
+struct Operand {
+  at::Tensor tensor;
+  const Argument* argument;
+  bool required_grad;
+
+  [[nodiscard]] bool is_written() const { return argument->use != Argument::Use::kRead; }
+  [[nodiscard]] bool is_input() const {
+    return argument->use == Argument::Use::kRead || argument->use == Argument::Use::kUpdate;
+  }
+};
+
+/// How a second run departs from the first, apart from its tensors.
+struct Variation {
+  std::optional<at::ScalarType> widen_to;  ///< narrower dtype arguments become this, and autocast is off
+  bool on_cpu = false;                     ///< device arguments become the CPU
+  bool with_graph = false;                 ///< autograd records the run
+};
+
+/// Holds what is needed to repeat a call: its arguments, random state, autocast and grad mode.
+///
+/// Create it before the real call, in the program's own modes; call everything else within an Aside:
+/// prepare(), the real call, finish(), then run() any number of times.
+class Replay {
+ public:
+  explicit Replay(const Call& call);
+
+  [[nodiscard]] const Operator& op() const { return *op_; }
+  [[nodiscard]] std::span<const c10::IValue> arguments() const { return arguments_; }
+  [[nodiscard]] std::span<const Operand> operands() const { return operands_; }
+  [[nodiscard]] std::span<Operand> operands() { return operands_; }
+  [[nodiscard]] at::Device device() const { return device_; }
+
+  /// Why this call cannot be run again.
+  [[nodiscard]] std::optional<Skip> obstacle() const { return obstacle_; }
+
+  /// Notes the generators. With `keep_operands`, operands that the call will overwrite are replaced by
+  /// copies.
+  void prepare(bool keep_operands);
+
+  /// Returns the real call's results: the operands that its schema says it writes, then the tensors that it
+  /// made.
+  std::vector<at::Tensor> finish(const Call& call);
+
+  /// Runs the operator on `tensors`, one for each operand, and returns results in the order of finish().
+  /// It writes into `tensors` as the real call did into its own. Generators are left as they were found.
+  /// Throws Skipped.
+  [[nodiscard]] std::vector<at::Tensor> run(std::span<const at::Tensor> tensors,
+                                            const Variation& variation) const;
+
+ private:
+  [[nodiscard]] std::vector<c10::IValue> stack_for(std::span<const at::Tensor> tensors,
+                                                   const Variation& variation) const;
+  void append_made(std::span<const c10::IValue> returned, std::vector<at::Tensor>& results) const;
+
+  const Operator* op_;
+  std::vector<c10::IValue>
+      arguments_;  // with a placeholder for each tensor, so that only operands_ holds them
+  std::vector<Operand> operands_;
+  std::vector<at::Tensor> written_;
+  at::Device device_ = at::kCPU;
+  std::optional<Skip> obstacle_;
+  std::optional<at::ScalarType> autocast_;
+  bool recorded_graph_ = false;
+  GeneratorStates before_;
+  GeneratorStates after_;
+};
+
+}  // namespace freebench::intercept

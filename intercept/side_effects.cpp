@@ -1,0 +1,56 @@
+#include "intercept/side_effects.h"
+
+#include "intercept/tensors.h"
+#include "intercept/traverse.h"
+
+namespace freebench::intercept {
+
+SideEffects::SideEffects(const Call& outer) {
+  for (std::size_t i = 0; i < outer.values().size(); ++i) {
+    const c10::IValue& value = outer.values()[i];
+    if (value.isGenerator()) generators_.insert(value.toGenerator().unsafeGetGeneratorImpl());
+    if (outer.op().arguments[i].use == Argument::Use::kRead) continue;
+    for_each_tensor(value, [&](const at::Tensor& tensor) { writable_.insert(storage_of(tensor)); });
+  }
+}
+
+void SideEffects::inspect(const Call& call, std::unordered_set<const c10::StorageImpl*>& given) {
+  const Operator& op = call.op();
+  if (op.skip == Skip::kCollective || op.skip == Skip::kSideEffects) found_ = op.skip;
+  for (std::size_t i = 0; i < call.values().size(); ++i) {
+    const c10::IValue& value = call.values()[i];
+    if (value.isGenerator() && !generators_.contains(value.toGenerator().unsafeGetGeneratorImpl())) {
+      found_ = found_.value_or(Skip::kSideEffects);
+    }
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      given.insert(storage_of(tensor));
+      if (op.arguments[i].use != Argument::Use::kRead && !writable_.contains(storage_of(tensor))) {
+        found_ = found_.value_or(Skip::kSideEffects);
+      }
+    });
+  }
+}
+
+void SideEffects::on_call(Call& call) {
+  // A tensor built from a literal enters through lift_fresh, as an argument.
+  const bool lifts = *call.op().name == "aten.lift_fresh";
+  const auto unless_too_deep = [&](const auto& work) {
+    try {
+      work();
+    } catch (const std::length_error&) {
+      found_ = Skip::kSideEffects;
+    }
+  };
+  std::unordered_set<const c10::StorageImpl*> given;
+  unless_too_deep([&] { inspect(call, given); });
+  call.proceed(call.op().custom ? this : nullptr);
+  unless_too_deep([&] {
+    for (const c10::IValue& result : call.values()) {
+      for_each_tensor(result, [&](const at::Tensor& tensor) {
+        if (lifts || !given.contains(storage_of(tensor))) writable_.insert(storage_of(tensor));
+      });
+    }
+  });
+}
+
+}  // namespace freebench::intercept

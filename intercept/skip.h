@@ -1,0 +1,63 @@
+// Why a call was not checked.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace freebench {
+
+enum class Skip : std::uint8_t {
+  kView,
+  kFactory,
+  kRandom,
+  kCollective,
+  kBookkeeping,
+  kNotFloating,
+  kNothingToPerturb,
+  kFiltered,
+  kOtherStage,
+  kRaised,
+  kSideEffects,
+  kOtherDraws,
+  kOtherShape,
+  kNoKernel,
+  kComplex,
+  kFloat8,
+  kSubclass,
+  kLayout,
+  kNoData,
+  kTransformed,
+};
+
+/// Thrown where a check finds that it cannot be made. It counts as a skip, not as a failure.
+struct Skipped {
+  Skip reason;
+};
+
+/// The keys of Coverage::skipped, in the order of Skip.
+inline constexpr auto kSkipNames = std::to_array<std::string_view>({
+    "view",
+    "factory",
+    "random",
+    "collective",
+    "bookkeeping",
+    "not floating",
+    "nothing to perturb",
+    "filtered",
+    "other stage",
+    "raised",
+    "side effects",
+    "other random draws",
+    "other shape",
+    "no kernel",
+    "complex",
+    "float8",
+    "tensor subclass",
+    "sparse or nested",
+    "no data",
+    "traced or transformed",
+});
+static_assert(kSkipNames.size() == static_cast<std::size_t>(Skip::kTransformed) + 1);
+
+}  // namespace freebench

@@ -1,0 +1,34 @@
+// What freebench needs to know about a tensor before it touches one.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "intercept/skip.h"
+
+namespace freebench::intercept {
+
+/// Why the tensor's values cannot be read as plain strided memory.
+std::optional<Skip> obstacle(const at::Tensor& tensor);
+
+/// A floating tensor, and not a Python number that was wrapped into one.
+inline bool is_floating(const at::Tensor& tensor) {
+  return tensor.is_floating_point() && !tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+/// Null if it has none.
+inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
+
+/// How many elements of storage lie from the tensor's first element to its last.
+std::int64_t extent_of(const at::Tensor& tensor);
+
+/// A copy with the same strides, since kernels, and so last bits, depend on them.
+at::Tensor copy_of(const at::Tensor& tensor);
+
+/// Writes `values` into `target`, converted. Autograd does not count it as a change of `target`.
+void overwrite(const at::Tensor& target, const at::Tensor& values);
+
+}  // namespace freebench::intercept

@@ -1,0 +1,28 @@
+// The one walk over nested arguments and results: lists, tuples and dicts.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <c10/util/FunctionRef.h>
+
+namespace freebench::intercept {
+
+inline constexpr int kDeepestNesting = 400;
+
+/// Visits every defined tensor in order, and returns `value` with each replaced by what `replace` returns for
+/// it. Containers are rebuilt where something changed and never written into. Throws std::length_error for
+/// containers nested deeper than kDeepestNesting.
+c10::IValue map_tensors(const c10::IValue& value, c10::function_ref<at::Tensor(const at::Tensor&)> replace);
+
+inline void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isPtrType()) {
+    map_tensors(value, [&](const at::Tensor& tensor) {
+      visit(tensor);
+      return tensor;
+    });
+  }
+}
+
+}  // namespace freebench::intercept

@@ -1,0 +1,61 @@
+#include "perturb/plan.h"
+
+#include "intercept/tensors.h"
+
+namespace freebench::perturb {
+namespace {
+
+using intercept::Operand;
+
+bool is_floating_input(const Operand& operand) {
+  return operand.is_input() && intercept::is_floating(operand.tensor);
+}
+
+bool apply(const Layer& layer, Rerun& rerun, at::Device device) {
+  if (!layer.draws()) return layer.perturb(rerun);
+  const intercept::Rewind rewind{intercept::GeneratorStates(device)};
+  return layer.perturb(rerun);
+}
+
+}  // namespace
+
+std::optional<Plan> plan(const intercept::Replay& replay, const Layer& layer,
+                         const compare::Precision& precision) {
+  Rerun rerun{.precision = precision.dtype};
+  for (const Operand& operand : replay.operands()) {
+    if (is_floating_input(operand)) rerun.inputs.push_back(operand.tensor);
+  }
+  if (!apply(layer, rerun, replay.device())) return std::nullopt;
+
+  Plan plan{.variation = {.widen_to = rerun.widen_to, .on_cpu = rerun.on_cpu}};
+  plan.tensors.reserve(replay.operands().size());
+  std::size_t next = 0;
+  for (const Operand& operand : replay.operands()) {
+    at::Tensor tensor = is_floating_input(operand) ? rerun.inputs.at(next++) : operand.tensor;
+    if (rerun.on_cpu) tensor = tensor.cpu();
+    if (rerun.widen_to && intercept::is_floating(tensor) &&
+        tensor.itemsize() < c10::elementSize(*rerun.widen_to)) {
+      tensor = tensor.to(*rerun.widen_to);
+    }
+    if (operand.is_written() && tensor.is_alias_of(operand.tensor)) tensor = intercept::copy_of(tensor);
+    plan.tensors.push_back(std::move(tensor));
+  }
+  return plan;
+}
+
+const compare::Precision* precision_of_call(const intercept::Replay& replay,
+                                            std::span<const at::Tensor> results) {
+  const compare::Precision* precision = nullptr;
+  const auto include = [&](const at::Tensor& tensor) {
+    precision = compare::coarser(precision, compare::find_precision(tensor.scalar_type()));
+  };
+  for (const Operand& operand : replay.operands()) {
+    if (is_floating_input(operand)) include(operand.tensor);
+  }
+  for (const at::Tensor& result : results) {
+    if (result.defined()) include(result);
+  }
+  return precision;
+}
+
+}  // namespace freebench::perturb

@@ -1,0 +1,105 @@
+#include "stack.h"
+
+#include <frameobject.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+
+namespace freebench::python {
+namespace {
+
+namespace py = pybind11;
+
+template <class T>
+py::object steal(T* object) {
+  return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
+}
+
+PyFrameObject* as_frame(py::handle frame) { return reinterpret_cast<PyFrameObject*>(frame.ptr()); }
+py::object caller_of(py::handle frame) { return steal(PyFrame_GetBack(as_frame(frame))); }
+py::object code_of(py::handle frame) { return steal(PyFrame_GetCode(as_frame(frame))); }
+py::object self_of(py::handle frame) { return frame.attr("f_locals")["self"]; }
+
+/// A path need not be valid Unicode.
+std::string bytes_of(py::handle text) {
+  return py::bytes(steal(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace")));
+}
+
+}  // namespace
+
+StackReader::StackReader(py::handle landmarks)
+    : module_call_(landmarks.attr("module_call")),
+      backward_call_(landmarks.attr("backward_call")),
+      folders_(landmarks.attr("folders").cast<decltype(folders_)>()) {}
+
+const StackReader::Code& StackReader::describe(py::object code) {
+  PyObject* key = code.ptr();
+  if (const auto known = codes_.find(key); known != codes_.end()) return known->second;
+  std::string file = bytes_of(code.attr("co_filename"));
+  const auto folder =
+      std::ranges::find_if(folders_, [&](const auto& each) { return file.starts_with(each.first); });
+  const bool is_users = folder == folders_.end() || folder->second;
+  return codes_[key] = {.code = std::move(code), .file = std::move(file), .is_users = is_users};
+}
+
+const std::string* StackReader::known_path(py::handle module) {
+  const auto known = modules_.find(module.ptr());
+  return known != modules_.end() && known->second.alive().is(module) ? known->second.path : nullptr;
+}
+
+void StackReader::name_modules(py::handle module, const std::string& path) {
+  std::unordered_set<PyObject*> visited;
+  const auto visit = [&](const auto& self, py::handle each, const std::string& name) -> void {
+    if (each.is_none() || !visited.insert(each.ptr()).second) return;
+    if (known_path(each) == nullptr) {
+      modules_[each.ptr()] = {.alive = py::weakref(each), .path = &*paths_.insert(name).first};
+    }
+    for (const py::handle item : each.attr("_modules").attr("items")()) {
+      const auto pair = py::reinterpret_borrow<py::tuple>(item);
+      self(self, pair[1], (name.empty() ? "" : name + '.') + bytes_of(pair[0]));
+    }
+  };
+  visit(visit, module, path);
+}
+
+std::string_view StackReader::path_of(PyFrameObject* call) {
+  const py::handle innermost(reinterpret_cast<PyObject*>(call));
+  if (const std::string* path = known_path(self_of(innermost))) return *path;
+  // Name it from the outermost module that is running. One that is nobody's child takes its caller's path.
+  std::vector<py::object> running;
+  for (auto frame = py::reinterpret_borrow<py::object>(innermost); frame; frame = caller_of(frame)) {
+    if (code_of(frame).is(module_call_)) running.push_back(self_of(frame));
+  }
+  const std::string* path = &*paths_.insert("").first;
+  for (auto module = running.rbegin(); module != running.rend(); ++module) {
+    const std::string* known = known_path(*module);
+    name_modules(*module, known != nullptr ? *known : *path);
+    path = known_path(*module);
+  }
+  return *path;
+}
+
+Location StackReader::locate() {
+  Location location{.awaits_backward = true};
+  bool has_line = false;
+  bool has_module = false;
+  bool beyond_backward = false;
+  for (py::object frame = steal(PyThreadState_GetFrame(PyThreadState_Get()));
+       frame && !(has_line && has_module); frame = caller_of(frame)) {
+    py::object code = code_of(frame);
+    if (code.is(backward_call_)) {
+      beyond_backward = has_module = true;
+    } else if (code.is(module_call_)) {
+      if (!std::exchange(has_module, true)) location.module = path_of(as_frame(frame));
+    } else if (const Code* known = has_line ? nullptr : &describe(std::move(code));
+               known != nullptr && known->is_users) {
+      has_line = true;
+      location.file = known->file;
+      location.line = PyFrame_GetLineNumber(as_frame(frame));
+      location.awaits_backward = beyond_backward;
+    }
+  }
+  return location;
+}
+
+}  // namespace freebench::python

@@ -1,0 +1,48 @@
+// Reads the user's line and module off Python's stack, so that the program needs no hooks.
+#pragma once
+
+#include <freebench/host.h>
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+namespace freebench::python {
+
+/// Use it with Python's lock held. It runs no Python code, so it cannot disturb a tracer or a compiler.
+class StackReader {
+ public:
+  /// `landmarks` is a freebench._front.Landmarks.
+  explicit StackReader(pybind11::handle landmarks);
+
+  /// Gives a module and those within it their paths, unless they have one.
+  void name_modules(pybind11::handle module, const std::string& path);
+
+  Location locate();
+
+ private:
+  struct Code {
+    pybind11::object code;  // held, so that its address is not reused
+    std::string file;
+    bool is_users;
+  };
+  struct Module {
+    pybind11::weakref alive;
+    const std::string* path;
+  };
+
+  const Code& describe(pybind11::object code);
+  const std::string* known_path(pybind11::handle module);
+  std::string_view path_of(PyFrameObject* call);
+
+  pybind11::object module_call_;
+  pybind11::object backward_call_;
+  std::vector<std::pair<std::string, bool>> folders_;
+  std::unordered_map<PyObject*, Code> codes_;
+  std::unordered_map<PyObject*, Module> modules_;
+  std::unordered_set<std::string> paths_;
+};
+
+}  // namespace freebench::python

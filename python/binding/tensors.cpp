@@ -1,0 +1,22 @@
+#include "tensors.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+namespace freebench::python {
+
+pybind11::object wrap(const at::Tensor& tensor) {
+  PyObject* object = THPVariable_Wrap(tensor);
+  if (object == nullptr) throw pybind11::error_already_set();
+  return pybind11::reinterpret_steal<pybind11::object>(object);
+}
+
+at::Tensor unwrap(pybind11::handle object) {
+  if (object.is_none()) return {};
+  if (!THPVariable_Check(object.ptr())) {
+    throw pybind11::type_error(std::string("expected a tensor or None, got ") +
+                               Py_TYPE(object.ptr())->tp_name);
+  }
+  return THPVariable_Unpack(object.ptr());
+}
+
+}  // namespace freebench::python

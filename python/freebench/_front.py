@@ -1,0 +1,80 @@
+"""What the engine asks of the Python program around it."""
+
+import os
+import sys
+import sysconfig
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import CodeType
+
+import torch
+
+Models = torch.nn.Module | Sequence[torch.nn.Module] | Mapping[str, torch.nn.Module] | None
+
+
+class FreebenchWarning(UserWarning):
+    """freebench could not do something that it was asked to. The program goes on."""
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """How to read Python's stack."""
+
+    module_call: CodeType
+    backward_call: CodeType
+    folders: list[tuple[str, bool]]
+    """Path prefixes, and whether their code is the user's. The first that fits decides; by default it is."""
+
+
+def _landmarks() -> Landmarks:
+    standard = sysconfig.get_path("stdlib")
+    folders = [
+        (os.path.dirname(torch.__file__), False),
+        (os.path.dirname(__file__), False),
+        (os.path.join(standard, "site-packages"), True),
+        (standard, False),
+    ]
+    return Landmarks(
+        module_call=torch.nn.Module._call_impl.__code__,
+        backward_call=torch.autograd.graph._engine_run_backward.__code__,
+        folders=[(folder + os.sep, is_users) for folder, is_users in folders] + [("<frozen ", False)],
+    )
+
+
+def _by_path(model: Models) -> dict[str, torch.nn.Module]:
+    models: dict[str, object]
+    if model is None:
+        models = {}
+    elif isinstance(model, Mapping):
+        models = {str(path): each for path, each in model.items()}
+    elif isinstance(model, list | tuple):
+        models = {str(index): each for index, each in enumerate(model)}
+    else:
+        models = {"": model}
+    modules = {}
+    for path, each in models.items():
+        if not isinstance(each, torch.nn.Module):
+            raise ValueError(f"model: expected a torch.nn.Module, or a list or dict of them, got {type(each).__name__}")
+        modules[path] = each
+    return modules
+
+
+class Front:
+    def __init__(self, model: Models) -> None:
+        self.models = _by_path(model)
+        self.landmarks = _landmarks()
+
+    def rank(self) -> int | None:
+        distributed = torch.distributed
+        return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
+
+    def warn(self, message: str) -> None:
+        try:
+            warnings.warn_explicit(message, FreebenchWarning, "freebench", 0)
+        except FreebenchWarning:  # the program has made warnings errors, and this one must not end it
+            self.print(f"freebench: warning: {message}\n")
+
+    def print(self, text: str) -> None:
+        sys.stdout.flush()
+        print(text, end="", file=sys.stderr, flush=True)

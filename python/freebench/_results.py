@@ -1,0 +1,40 @@
+"""The records of report.json as Python objects. docs/report.md describes each field."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One unstable site: an operator at a source line in a module. It describes the site's worst call."""
+
+    kind: str
+    severity: str
+    api: str
+    stage: str
+    module: str
+    file: str
+    line: int
+    error: float
+    limit: float
+    count: int
+    step: int
+    rank: int
+    dtype: str
+    shape: tuple[int, ...]
+    evidence: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What became of every call: `seen` is `checked` plus all of `skipped` and `failed`, which go by reason."""
+
+    seen: int
+    checked: int
+    skipped: dict[str, int]
+    failed: dict[str, int]
+
+
+def read_finding(record: dict[str, Any]) -> Finding:
+    return Finding(**record | {"error": float(record["error"]), "shape": tuple(record["shape"])})

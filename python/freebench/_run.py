@@ -1,0 +1,94 @@
+"""`watch`, and the run that it returns."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from ._engine import native
+from ._front import FreebenchWarning, Front, Models
+from ._results import Coverage, Finding, read_finding
+
+__all__ = ["FreebenchWarning", "Run", "make_options", "watch"]
+
+Path = str | os.PathLike[str]
+
+
+def _plain(value: object) -> object:
+    """What json lacks a spelling for."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, range) and value.step == 1 and value:
+        return f"{value.start}-{value.stop - 1}"
+    if isinstance(value, range | set | frozenset):
+        return list(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value).removeprefix("torch.")
+
+
+def make_options(config: Path | None, settings: Mapping[str, object]) -> native.Options:
+    texts = [(name, json.dumps(value, default=_plain, ensure_ascii=False)) for name, value in settings.items()]
+    return native.Options(config, texts)
+
+
+class Run:
+    """One watch over a program. Its results can be read at any time after it was entered."""
+
+    def __init__(self, options: native.Options, front: Front) -> None:
+        self._options = options
+        self._front = front
+        self._entered: native.Session | None = None
+        self._hook: RemovableHandle | None = None
+
+    def __enter__(self) -> "Run":
+        if self._entered is not None:
+            raise RuntimeError("a run can be entered once; call freebench.watch again for another")
+        session = self._entered = native.Session(self._options, self._front)
+        self._front.models.clear()  # named by now; a run that is kept must not keep the model alive
+        self._hook = register_optimizer_step_post_hook(lambda *_: session.optimizer_stepped())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self._session.finish()
+
+    def step(self) -> None:
+        """End the current step. In a program that never calls this, each optimizer step ends one."""
+        self._session.step()
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One per site, worst first."""
+        return [read_finding(record) for record in self._report()["findings"]]
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage(**self._report()["coverage"])
+
+    def summary(self) -> str:
+        """The text that is printed when the run ends."""
+        return self._session.summary()
+
+    @property
+    def _session(self) -> native.Session:
+        if self._entered is None:
+            raise RuntimeError("this run has not begun; use `with freebench.watch(...) as run:`")
+        return self._entered
+
+    def _report(self) -> Any:
+        return json.loads(self._session.report())
+
+
+def watch(model: Models = None, *, config: Path | None = None, **options: object) -> Run:
+    """Watch the PyTorch operators within a `with` block.
+
+    `model` names the modules in findings; without it, they are named from the outermost module that is called.
+    `config` is a YAML or JSON file of options, which keywords override. docs/options.md and `freebench run --help`
+    list the options. A bad one raises ValueError.
+    """
+    return Run(make_options(config, options), Front(model))

@@ -1,0 +1,120 @@
+#include "report/ledger.h"
+
+#include <algorithm>
+
+namespace freebench {
+
+ApiTotals& Ledger::totals_of(const Label& label) {
+  const auto [entry, is_new] = apis_.try_emplace({label.op, label.stage});
+  if (is_new) entry->second = {.api = *label.op, .stage = name_of(label.stage)};
+  return entry->second;
+}
+
+void Ledger::checked(const Label& label, double error) {
+  const std::scoped_lock lock(mutex_);
+  ApiTotals& totals = totals_of(label);
+  ++totals.checked;
+  totals.worst_error = std::max(totals.worst_error, error);
+}
+
+void Ledger::fixed(const Label& label) {
+  const std::scoped_lock lock(mutex_);
+  ++totals_of(label).fixed;
+}
+
+void Ledger::failed(const std::string& op, std::string_view what) {
+  // Messages may hold sizes or addresses, so both their length and their number are bounded.
+  constexpr std::size_t kLongest = 200;
+  constexpr std::size_t kMostReasons = 100;
+  std::string reason = op + ": " + std::string(what.substr(0, std::min(what.find('\n'), kLongest)));
+  bool is_first = false;
+  {
+    const std::scoped_lock lock(mutex_);
+    is_first = failed_.empty();
+    if (failed_.size() >= kMostReasons && !failed_.contains(reason)) reason = "other";
+    ++failed_[reason];
+  }
+  if (is_first) {
+    warn("could not check a call (" + reason +
+         "). The program goes on; coverage counts this and any later failure");
+  }
+}
+
+void Ledger::flag(Label label, const Verdict& verdict) {
+  if (label.place == nullptr) label.place = callbacks_.locate();
+  const std::scoped_lock lock(mutex_);
+  ++totals_of(label).flagged;
+  const auto [entry, is_new] = sites_.try_emplace({label.op, label.stage, label.place});
+  Finding& finding = entry->second.finding;
+  if (is_new) {
+    entry->second.order = sites_.size();
+    finding.stage = name_of(label.stage);
+    finding.module = label.place->module;
+    finding.file = label.place->file;
+    finding.line = label.place->line;
+    finding.step = label.step;
+  }
+  ++finding.count;
+  if (!is_new && verdict.error <= finding.error) return;
+  finding.kind = name_of(verdict.kind);
+  finding.severity = severity_of(verdict.error);
+  finding.api = label.api();
+  finding.error = verdict.error;
+  finding.limit = verdict.limit;
+  finding.dtype = verdict.dtype;
+  finding.shape = verdict.shape;
+  finding.evidence = verdict.evidence;
+  finding.advice = advice_for(verdict.kind, *label.op, verdict.dtype);
+}
+
+void Ledger::warn(const std::string& message) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (std::ranges::find(warnings_, message) != warnings_.end()) return;
+    warnings_.push_back(message);
+  }
+  callbacks_.warn(message);
+}
+
+void Ledger::renumber(std::int64_t step) {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [site, entry] : sites_) entry.finding.step = step;
+}
+
+std::size_t Ledger::site_count() const {
+  const std::scoped_lock lock(mutex_);
+  return sites_.size();
+}
+
+Report Ledger::report(int rank) const {
+  const std::scoped_lock lock(mutex_);
+  Report report;
+  report.rank = rank;
+  report.warnings = warnings_;
+
+  std::vector<const Entry*> entries;
+  entries.reserve(sites_.size());
+  for (const auto& [site, entry] : sites_) entries.push_back(&entry);
+  std::ranges::sort(entries, {},
+                    [](const Entry* entry) { return std::pair(-entry->finding.error, entry->order); });
+  for (const Entry* entry : entries) report.findings.emplace_back(entry->finding).rank = rank;
+
+  Coverage& coverage = report.coverage;
+  for (const auto& [key, totals] : apis_) {
+    report.apis.push_back(totals);
+    coverage.checked += totals.checked;
+  }
+  std::ranges::sort(report.apis, {},
+                    [](const ApiTotals& totals) { return std::tie(totals.api, totals.stage); });
+  coverage.seen = coverage.checked;
+  coverage.failed = failed_;
+  for (const auto& [reason, count] : failed_) coverage.seen += count;
+  for (std::size_t reason = 0; reason < skipped_.size(); ++reason) {
+    const std::int64_t count = skipped_.at(reason).load();
+    if (count > 0) coverage.skipped.emplace(kSkipNames.at(reason), count);
+    coverage.seen += count;
+  }
+  return report;
+}
+
+}  // namespace freebench

@@ -1,0 +1,64 @@
+// The running totals of a session. Its memory grows with the sites of a program, not with its calls.
+#pragma once
+
+#include <freebench/report.h>
+
+#include <array>
+#include <atomic>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <tuple>
+
+#include "intercept/skip.h"
+#include "report/label.h"
+#include "report/verdict.h"
+
+namespace freebench {
+
+/// Every call is entered exactly once, as checked, skipped or failed. Safe to use from several threads.
+class Ledger {
+ public:
+  struct Callbacks {
+    std::function<const Place*()> locate;  ///< the place of the call in progress
+    std::function<void(const std::string&)> warn;
+  };
+  explicit Ledger(Callbacks callbacks) : callbacks_(std::move(callbacks)) {}
+
+  void checked(const Label& label, double error);
+  void skipped(Skip reason) {
+    skipped_.at(static_cast<std::size_t>(reason)).fetch_add(1, std::memory_order_relaxed);
+  }
+  /// freebench's own failure. The first one is also a warning.
+  void failed(const std::string& op, std::string_view what);
+
+  /// Adds a call to its site's finding.
+  void flag(Label label, const Verdict& verdict);
+  void fixed(const Label& label);
+
+  /// Warns, and keeps the message for the report. The same message is given once.
+  void warn(const std::string& message);
+
+  /// Moves everything found so far into one step.
+  void renumber(std::int64_t step);
+
+  [[nodiscard]] std::size_t site_count() const;
+  [[nodiscard]] Report report(int rank) const;
+
+ private:
+  struct Entry {
+    Finding finding;
+    std::size_t order;  // of discovery
+  };
+  ApiTotals& totals_of(const Label& label);
+
+  Callbacks callbacks_;
+  std::array<std::atomic<std::int64_t>, kSkipNames.size()> skipped_{};
+  mutable std::mutex mutex_;
+  std::map<std::pair<const std::string*, Stage>, ApiTotals> apis_;
+  std::map<std::tuple<const std::string*, Stage, const Place*>, Entry> sites_;
+  std::map<std::string, std::int64_t> failed_;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace freebench

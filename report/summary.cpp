@@ -1,0 +1,99 @@
+// The few lines that a run prints at its end.
+#include <freebench/report.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <sstream>
+
+namespace freebench {
+namespace {
+
+constexpr std::size_t kFindingsShown = 4;
+constexpr std::size_t kReasonsShown = 5;
+
+std::string counted(std::int64_t count, const std::string& noun) {
+  return std::to_string(count) + ' ' + noun + (count == 1 ? "" : "s");
+}
+
+/// Relative to the working folder if it lies within it.
+std::string shown_path(const std::string& file) {
+  std::error_code error;
+  const std::string relative =
+      std::filesystem::path(file).lexically_relative(std::filesystem::current_path(error));
+  return relative.empty() || relative.starts_with("..") ? file : relative;
+}
+
+std::string operator_of(const Finding& finding) {
+  return finding.api.substr(0, finding.api.find('.', finding.api.find('.') + 1));
+}
+
+/// The same fault at the same line, in however many modules, is shown once.
+std::vector<std::vector<const Finding*>> by_line(const std::vector<Finding>& findings) {
+  std::map<std::tuple<std::string, int, std::string, std::string>, std::size_t> index;
+  std::vector<std::vector<const Finding*>> groups;
+  for (const Finding& finding : findings) {
+    const auto [entry, is_new] =
+        index.try_emplace({finding.file, finding.line, operator_of(finding), finding.stage}, groups.size());
+    if (is_new) groups.emplace_back();
+    groups[entry->second].push_back(&finding);
+  }
+  return groups;
+}
+
+void write_findings(std::ostream& out, const std::vector<Finding>& findings) {
+  const auto groups = by_line(findings);
+  std::size_t hidden = findings.size();
+  for (std::size_t i = 0; i < std::min(groups.size(), kFindingsShown); ++i) {
+    const Finding& first = *groups[i].front();
+    hidden -= groups[i].size();
+    out << "  " << i + 1 << ". " << shown_path(first.file) << ':' << first.line << ": " << first.kind << " ("
+        << first.severity << ") in " << first.api;
+    if (!first.module.empty()) out << ", module " << first.module;
+    if (groups[i].size() > 1) out << " and " << groups[i].size() - 1 << " more";
+    out << ", from step " << first.step << "\n     " << first.evidence << "\n     " << first.advice << '\n';
+  }
+  if (hidden > 0) out << "  ... and " << hidden << " more in the report\n";
+}
+
+void write_reasons(std::ostream& out, const char* title, const std::map<std::string, std::int64_t>& counts) {
+  if (counts.empty()) return;
+  std::vector<std::pair<std::string, std::int64_t>> reasons(counts.begin(), counts.end());
+  std::ranges::stable_sort(reasons, std::greater{}, [](const auto& reason) { return reason.second; });
+  out << "  " << title << ": ";
+  std::int64_t rest = 0;
+  for (std::size_t i = 0; i < reasons.size(); ++i) {
+    if (i < kReasonsShown) {
+      out << (i > 0 ? ", " : "") << reasons[i].second << ' ' << reasons[i].first;
+    } else {
+      rest += reasons[i].second;
+    }
+  }
+  if (rest > 0) out << ", " << rest << " for other reasons";
+  out << '\n';
+}
+
+}  // namespace
+
+std::string summary(const Report& report) {
+  std::ostringstream out;
+  const Coverage& coverage = report.coverage;
+  out << "freebench: ";
+  if (!report.findings.empty()) {
+    out << counted(std::ssize(report.findings), "finding") << '\n';
+  } else {
+    out << (coverage.checked > 0 ? "no findings\n" : "nothing was checked\n");
+  }
+  write_findings(out, report.findings);
+
+  out << "  checked " << coverage.checked << " of " << counted(coverage.seen, "call");
+  if (report.steps > 0) out << " in " << counted(report.steps, "step");
+  std::int64_t fixed = 0;
+  for (const ApiTotals& api : report.apis) fixed += api.fixed;
+  if (fixed > 0) out << "; substituted the results of " << fixed;
+  out << '\n';
+  write_reasons(out, "skipped", coverage.skipped);
+  write_reasons(out, "failed", coverage.failed);
+  return out.str();
+}
+
+}  // namespace freebench

@@ -1,0 +1,43 @@
+// What was wrong with one call.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace freebench {
+
+enum class Kind : std::uint8_t {
+  kOverflow,
+  kUnderflow,
+  kNan,
+  kCancellation,
+  kAbsorption,
+  kRounding,
+  kIllConditioned,
+  kInaccurateKernel,
+  kNondeterministic,
+};
+
+struct Verdict {
+  Kind kind = Kind::kRounding;
+  double error = 0;
+  double limit = 0;
+  std::string_view dtype;  ///< static text
+  std::vector<std::int64_t> shape;
+  std::string evidence;
+};
+
+const char* name_of(Kind kind);
+
+/// "high" from an error of 0.25, "medium" from 0.02, and "low" below.
+const char* severity_of(double error);
+
+/// One sentence on what to change, for a fault of this kind in an operator such as "aten.softmax".
+std::string advice_for(Kind kind, const std::string& op, std::string_view dtype);
+
+/// Three significant digits.
+std::string brief(double value);
+
+}  // namespace freebench

@@ -1,0 +1,31 @@
+// A way of checking a program's calls.
+#pragma once
+
+#include <memory>
+
+#include "intercept/hook.h"
+#include "session/context.h"
+
+namespace freebench {
+
+/// It enters every call in the ledger once, and lets nothing but the real operator's exceptions out.
+class Checker : public intercept::Listener {
+ public:
+  /// Also called when the session ends. Runs within an Aside.
+  virtual void end_step() {}
+};
+
+/// Runs each call again by itself, as a layer alters it.
+std::shared_ptr<Checker> make_one_operator_checker(std::shared_ptr<Context> context);
+
+/// Runs the real operator of a call that was to be checked. If it throws, the call counts as skipped.
+inline void proceed_or_count(intercept::Call& call, Ledger& ledger, intercept::Listener* inner = nullptr) {
+  try {
+    call.proceed(inner);
+  } catch (...) {
+    ledger.skipped(Skip::kRaised);
+    throw;
+  }
+}
+
+}  // namespace freebench

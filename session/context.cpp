@@ -1,0 +1,50 @@
+#include "session/context.h"
+
+#include <c10/core/GradMode.h>
+
+namespace freebench {
+
+Context::Context(Options chosen, std::shared_ptr<Host> front, Place fallback)
+    : options(std::move(chosen)),
+      host(std::move(front)),
+      locator(*host, std::move(fallback)),
+      ledger({.locate = [this] { return locator.here(); },
+              .warn = [this](const std::string& message) { host->warn(message); }}),
+      filter(options),
+      forward_(options.stage != "backward"),
+      backward_(options.stage != "forward") {}
+
+Stage Context::current_stage() {
+  const std::optional<intercept::RunningNode> node = intercept::running_node();
+  if (!node) return Stage::kForward;
+  // Checkpointing repeats forward work within a backward pass, with the graph being recorded.
+  const bool recomputes = c10::GradMode::is_enabled() && (node->is_custom || locator.runs_user_code());
+  return recomputes ? Stage::kForward : Stage::kBackward;
+}
+
+Label Context::label(const intercept::Operator& op) {
+  const Stage stage = current_stage();
+  const std::scoped_lock lock(mutex_);
+  if (counts_.size() <= op.id) counts_.resize(op.id + 1);
+  return {.op = op.name,
+          .ordinal = counts_[op.id].at(static_cast<std::size_t>(stage))++,
+          .stage = stage,
+          .step = step_};
+}
+
+bool Context::selects(Label& label) {
+  const bool operator_is_selected = filter.selects_operator(label);
+  if (!filter.has_modules()) return operator_is_selected;
+  if (label.place == nullptr) label.place = locator.here();
+  return filter.selects_module(*label.place) && operator_is_selected;
+}
+
+void Context::begin_step(std::int64_t step, int rank) {
+  locator.end_step();
+  const std::scoped_lock lock(mutex_);
+  counts_.clear();
+  step_ = step;
+  step_is_selected_ = freebench::selects(options.steps, step) && freebench::selects(options.ranks, rank);
+}
+
+}  // namespace freebench

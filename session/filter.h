@@ -1,0 +1,52 @@
+// Which calls the options select.
+#pragma once
+
+#include <freebench/options.h>
+
+#include <mutex>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "report/label.h"
+
+namespace freebench {
+
+/// Whether `ranges` is empty or holds `value`.
+bool selects(const std::vector<Range>& ranges, std::int64_t value);
+
+/// Whether a glob matches a module's path, or that of a module around it.
+bool matches_module(const std::string& glob, const std::string& path);
+
+/// Whether a glob matches "aten.linear", or "linear".
+bool matches_operator(const std::string& glob, const std::string& op);
+
+/// Remembers which patterns have matched. Safe to use from several threads.
+class Filter {
+ public:
+  explicit Filter(const Options& options);
+
+  [[nodiscard]] bool has_modules() const { return !modules_.empty(); }
+
+  bool selects_operator(const Label& label);
+  bool selects_module(const Place& place);
+
+  /// A warning for each pattern that has matched nothing, with the nearest name that did occur.
+  [[nodiscard]] std::vector<std::string> unmatched() const;
+
+ private:
+  struct Pattern {
+    std::string glob;
+    bool matched = false;
+  };
+
+  mutable std::mutex mutex_;
+  std::vector<Pattern> ops_;
+  std::vector<Pattern> modules_;
+  bool names_calls_ = false;  // some pattern may name one call, such as aten.linear.3
+  std::unordered_map<const std::string*, bool> op_decisions_;
+  std::unordered_map<const Place*, bool> place_decisions_;
+};
+
+}  // namespace freebench

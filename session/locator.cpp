@@ -1,0 +1,66 @@
+#include "session/locator.h"
+
+#include <algorithm>
+
+namespace freebench {
+namespace {
+
+/// Bounds the claims of a program that never ends a step.
+constexpr std::size_t kMostClaims = 1 << 20;
+
+}  // namespace
+
+const Place* Locator::intern(std::string_view file, int line, std::string_view module) {
+  const std::hash<std::string_view> hash;
+  const std::size_t key = (((hash(file) * 31) + hash(module)) * 31) + line;
+  const auto [first, last] = places_.equal_range(key);
+  for (auto entry = first; entry != last; ++entry) {
+    const Place& place = entry->second;
+    if (place.line == line && place.file == file && place.module == module) return &place;
+  }
+  return &places_.emplace(key, Place{.file = std::string(file), .line = line, .module = std::string(module)})
+              ->second;
+}
+
+const Place* Locator::place_of(intercept::NodeNumber node) {
+  const auto claims = claims_.find(node.thread);
+  if (claims == claims_.end() || node.sequence < claims->second.begin) return nullptr;
+  const auto claim = std::ranges::upper_bound(claims->second.list, node.sequence, {}, &Claim::end);
+  return claim == claims->second.list.end() ? nullptr : claim->place;
+}
+
+const Place* Locator::here() {
+  const std::optional<intercept::RunningNode> node = intercept::running_node();
+  Location location = host_.locate();  // may wait for Python's lock, so not under ours
+  const std::scoped_lock lock(mutex_);
+  if (const Place* forward = node ? place_of(node->number) : nullptr) {
+    if (location.awaits_backward) return forward;
+    if (location.module.empty()) location.module = forward->module;
+  }
+  if (location.file.empty()) return intern(fallback_.file, fallback_.line, location.module);
+  return intern(location.file, location.line, location.module);
+}
+
+void Locator::claim_nodes(const Place* place) {
+  const intercept::NodeNumber next = intercept::next_node();
+  const std::scoped_lock lock(mutex_);
+  Claims& claims = claims_[next.thread];
+  if (!claims.list.empty() && claims.list.back().end == next.sequence) return;
+  claims.list.push_back({.end = next.sequence, .place = place, .step = step_});
+  if (claims.list.size() > kMostClaims) {
+    claims.begin = claims.list.front().end;
+    claims.list.pop_front();
+  }
+}
+
+void Locator::end_step() {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [thread, claims] : claims_) {
+    for (; !claims.list.empty() && claims.list.front().step < step_; claims.list.pop_front()) {
+      claims.begin = claims.list.front().end;
+    }
+  }
+  ++step_;
+}
+
+}  // namespace freebench

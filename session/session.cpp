@@ -1,0 +1,153 @@
+#include <freebench/session.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <stdexcept>
+#include <system_error>
+
+#include "intercept/aside.h"
+#include "report/attempt.h"
+#include "report/files.h"
+#include "session/checker.h"
+
+namespace freebench {
+
+class Session::State {
+ public:
+  State(const Options& options, std::shared_ptr<Host> host, Place where)
+      : context_(std::make_shared<Context>(options, std::move(host), std::move(where))),
+        out_(std::filesystem::absolute(options.out)),  // the program may change its working folder
+        checker_(make_one_operator_checker(context_)) {
+    try {
+      prepare_folder(out_);
+    } catch (const std::system_error& error) {
+      throw std::invalid_argument("out: cannot write in '" + options.out + "' (" + error.code().message() +
+                                  "); choose another folder");
+    }
+    begin_step(0);
+    resume();
+  }
+
+  void step() {
+    if (!std::exchange(steps_by_hand_, true) && steps_ended_ > 0) {
+      // The optimizer's steps so far were all part of the program's first step.
+      context_->ledger.renumber(0);
+      steps_ended_ = 0;
+    }
+    end_step();
+  }
+
+  void optimizer_stepped() {
+    if (!steps_by_hand_) end_step();
+  }
+
+  void pause() { listening_.reset(); }
+
+  void resume() {
+    if (!listening_ && checker_) listening_.emplace(checker_);
+  }
+
+  [[nodiscard]] Report report() const {
+    Report report = context_->ledger.report(rank_.value_or(0));
+    report.steps = steps_ended_;
+    return report;
+  }
+
+  Report finish() {
+    if (!checker_) return report();
+    pause();
+    settle();
+    checker_.reset();
+    rank_ = rank_ ? rank_ : context_->host->rank();
+    warn_of_idle_filters();
+    const bool saved = save();
+    Report result = report();
+    if (!context_->options.quiet) {
+      context_->host->print(summary(result) +
+                            (saved ? "  report: " + report_file(context_->options.out).string() + '\n' : ""));
+    }
+    return result;
+  }
+
+ private:
+  void begin_step(std::int64_t step) {
+    rank_ = rank_ ? rank_ : context_->host->rank();  // a process group may be made after the session
+    context_->begin_step(step, rank_.value_or(0));
+  }
+
+  void settle() {
+    attempt(context_->ledger, "the end of a step", [&] {
+      const intercept::Aside aside;
+      checker_->end_step();
+    });
+  }
+
+  void end_step() {
+    if (!checker_) return;
+    settle();
+    begin_step(++steps_ended_);
+    if (const std::size_t sites = context_->ledger.site_count(); sites != std::exchange(saved_sites_, sites))
+      save();
+  }
+
+  [[nodiscard]] std::filesystem::path report_file(const std::filesystem::path& out) const {
+    return (rank_ ? out / ("rank" + std::to_string(*rank_)) : out) / "report.json";
+  }
+
+  bool save() {
+    try {
+      write_file(report_file(out_), to_json(report()));
+      return true;
+    } catch (const std::system_error& error) {
+      context_->ledger.warn("out: cannot write " + report_file(out_).string() + " (" +
+                            error.code().message() + ')');
+      return false;
+    }
+  }
+
+  void warn_of_idle_filters() {
+    const Options& options = context_->options;
+    Ledger& ledger = context_->ledger;
+    if (!selects(options.ranks, rank_.value_or(0))) {
+      if (!rank_) ledger.warn("ranks: nothing was checked, since this process is in no job and so is rank 0");
+      return;
+    }
+    const auto was_reached = [&](const Range& range) { return range.first <= steps_ended_; };
+    const bool checked_nothing = report().coverage.checked == 0;
+    for (const Range& range : options.steps) {
+      // The step after the last one that ended has begun, but it may have been empty.
+      if (was_reached(range) && !(checked_nothing && range.first == steps_ended_ && steps_ended_ > 0))
+        continue;
+      ledger.warn("steps: " + std::to_string(range.first) + " matched nothing; steps count from 0, and " +
+                  std::to_string(steps_ended_) + " ended");
+    }
+    if (!options.steps.empty() && std::ranges::none_of(options.steps, was_reached)) return;
+    for (const std::string& warning : context_->filter.unmatched()) ledger.warn(warning);
+  }
+
+  std::shared_ptr<Context> context_;
+  std::filesystem::path out_;
+  std::shared_ptr<Checker> checker_;  // null once finished
+  std::optional<intercept::Listening> listening_;
+  std::optional<int> rank_;
+  std::int64_t steps_ended_ = 0;
+  bool steps_by_hand_ = false;
+  std::size_t saved_sites_ = 0;
+};
+
+Session::Session(const Options& options, std::shared_ptr<Host> host, std::source_location where) {
+  validate(options);
+  state_ = std::make_unique<State>(options, host ? std::move(host) : std::make_shared<Host>(),
+                                   Place{.file = where.file_name(), .line = static_cast<int>(where.line())});
+}
+
+Session::~Session() { state_->finish(); }
+
+void Session::step() { state_->step(); }
+void Session::optimizer_stepped() { state_->optimizer_stepped(); }
+void Session::pause() { state_->pause(); }
+void Session::resume() { state_->resume(); }
+Report Session::report() const { return state_->report(); }
+Report Session::finish() { return state_->finish(); }
+
+}  // namespace freebench

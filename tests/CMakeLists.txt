@@ -1,0 +1,6 @@
+find_package(GTest REQUIRED)
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(freebench_tests ${test_sources})
+target_link_libraries(freebench_tests PRIVATE freebench_engine GTest::gmock GTest::gtest_main)
+target_compile_options(freebench_tests PRIVATE -O0)  # the engine is optimised; its tests need only compile quickly
+target_precompile_headers(freebench_tests PRIVATE support/testing.h)

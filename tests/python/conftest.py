@@ -1,0 +1,18 @@
+import functools
+
+import freebench
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _seeded_in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def watch():
+    """freebench.watch, running one operator at a time in forward and judging by msprobe's rule."""
+    return functools.partial(freebench.watch, perturb="improve_precision", stage="forward", criterion="ratio")

@@ -1,0 +1,64 @@
+"""msprobe's answers on small inputs. They are not part of the project, so these tests run where they are present."""
+
+import json
+
+import pytest
+import torch
+from helpers import ROOT, same_bits
+
+VECTORS = ROOT.parent / "shared/msprobe/vectors"
+pytestmark = pytest.mark.skipif(not VECTORS.exists(), reason="msprobe's vectors are not beside the checkout")
+
+received, answers = [], []
+
+
+@torch.library.custom_op("vectors::scripted", mutates_args=())
+def scripted(x: torch.Tensor) -> torch.Tensor:
+    """Shows what a layer did to its input, and returns what the test wants compared."""
+    received.append(x.clone())
+    return answers.pop(0).clone()
+
+
+def vectors(name):
+    return [json.loads(line) for line in (VECTORS / name).read_text().splitlines()] if VECTORS.exists() else []
+
+
+def tensor(record):
+    values = torch.tensor([float(value) for value in record["values"]], dtype=torch.float64)
+    return values.to(getattr(torch, record["dtype"])).view(record["shape"])
+
+
+def run_twice(watch, layer, x, first, second):
+    received.clear()
+    answers[:] = [first, second]
+    with watch(perturb=layer) as run:
+        scripted(x)
+    assert run.coverage.failed == {}
+    return run
+
+
+@pytest.mark.parametrize("vector", vectors("layers.jsonl"))
+def test_layers(watch, vector):
+    x, expected = tensor(vector["input"]), tensor(vector["perturbed"])
+    if vector["layer"] == "bit_noise":  # msprobe flips an infinity into a NaN; freebench leaves it
+        expected = torch.where(x.isinf(), x, expected)
+    run_twice(watch, vector["layer"], x, x, x)
+    assert same_bits(received[-1], expected)
+
+
+@pytest.mark.parametrize("vector", [each for each in vectors("ratio.jsonl") if each["stage"] == "forward"])
+def test_ratio(watch, vector):
+    original, perturbed = tensor(vector["original"]), tensor(vector["perturbed"])
+    run = run_twice(watch, "bit_noise", torch.ones(1), original, perturbed)
+    assert (run.findings == []) == vector["consistent"]
+    if vector["ratio"] == "symbol_flipping":
+        assert "other sign" in run.findings[0].evidence
+    else:
+        error = run._report()["apis"][0]["worst_error"]
+        assert 1 + error == pytest.approx(vector["ratio"], rel=2 * torch.finfo(perturbed.dtype).eps)
+
+
+@pytest.mark.parametrize("vector", vectors("cpu_comparison.jsonl"))
+def test_cpu_comparison(watch, vector):
+    run = run_twice(watch, "to_cpu", torch.ones(1), tensor(vector["original"]), tensor(vector["cpu"]))
+    assert (run.findings == []) == vector["consistent"]

@@ -1,0 +1,120 @@
+"""Checking never changes the run (msprobe's fault 1)."""
+
+import functools
+
+import freebench
+import models
+import pytest
+import torch
+from helpers import LAYERS, assert_same_bits
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+
+@functools.cache
+def unwatched(make, precision):
+    return models.train(make, precision, steps=3)[1]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
+@pytest.mark.parametrize("make", [models.llama, models.gpt2, models.resnet])
+def test_training_is_bit_identical(make, precision, layer):
+    run, state = models.train(make, precision, 3, functools.partial(freebench.watch, perturb=layer))
+
+    assert_same_bits(state, unwatched(make, precision))
+    coverage = run.coverage
+    assert coverage.failed == {}
+    assert coverage.seen == coverage.checked + sum(coverage.skipped.values())
+    assert coverage.checked > 50 or (layer, precision) == ("improve_precision", "float32")
+    assert layer != "no_change" or run.findings == []
+
+
+def in_place(x):
+    x.add_(1).add_(x)
+    x[1:, ::2].exp_()
+    return [x]
+
+
+def out_argument(x):
+    values, indices = x.new_empty(0), torch.empty(0, dtype=torch.long)
+    torch.max(x, 0, out=(values, indices))
+    torch.mul(x, x, out=x)
+    return [x, values, indices]
+
+
+def random_operators(x):
+    own = torch.Generator().manual_seed(1)
+    attended = functional.scaled_dot_product_attention(x[None], x[None], x[None], dropout_p=0.5)
+    sampled = torch.normal(x, 1.0, generator=own)
+    return [attended, sampled, functional.dropout(x, inplace=True), functional.rrelu(x, training=True), own.get_state()]
+
+
+def running_statistics(x):
+    norms = [nn.BatchNorm1d(8).to(x.dtype), nn.InstanceNorm1d(8, track_running_stats=True).to(x.dtype)]
+    return [norms[0](x), norms[1](x.T[None]), *norms[0].buffers(), *norms[1].buffers()]
+
+
+def renormalised_embedding(x):
+    return [functional.embedding(torch.tensor([0, 2, 2]), x, max_norm=0.5), x]
+
+
+def real_infinity(x):
+    x[0, 0] = torch.inf
+    return [x * 2, x]
+
+
+def optimizers(x):
+    weights = []
+    for flavour in ({"foreach": True}, {"fused": True}):
+        weight = nn.Parameter(x.clone())
+        optimizer = torch.optim.AdamW([weight], lr=0.1, **flavour)
+        for _ in range(2):
+            weight.grad = x.sin()
+            optimizer.step()
+        weights += [weight, *optimizer.state[weight].values()]
+    return weights
+
+
+def checkpointing(x):
+    block = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Tanh()).to(x.dtype)
+    x.requires_grad_()
+    checkpoint(block, checkpoint(block, x, use_reentrant=True), use_reentrant=False).sum().backward()
+    return [x.grad, block[0].weight.grad]
+
+
+def inference(x):
+    with torch.inference_mode():
+        y = functional.linear(x, x)
+        return [y.relu_()]
+
+
+PROGRAMS = [
+    in_place,
+    out_argument,
+    random_operators,
+    running_statistics,
+    renormalised_embedding,
+    real_infinity,
+    optimizers,
+    checkpointing,
+    inference,
+]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_call_with_side_effects_has_them_once(program, layer):
+    def results():
+        torch.manual_seed(0)
+        return dict(enumerate([*program(torch.randn(6, 8).bfloat16()), torch.get_rng_state()]))
+
+    expected = results()
+    with freebench.watch(perturb=layer) as run:
+        got = results()
+
+    assert_same_bits(got, expected)
+    assert run.coverage.failed == {}
+    assert run.coverage.checked > 0
+    assert layer != "no_change" or run.findings == []

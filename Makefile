@@ -16,7 +16,7 @@ demo: build
 
 build: $(VENV)/.build
 	@echo "Building freebench; the first time takes a few minutes."
-	$(BIN)/pip install -q --no-build-isolation --no-deps -e . -Cbuild-dir=$(BUILD) -Ccmake.define.FREEBENCH_DEVELOP=ON
+	$(BIN)/pip install -q --no-build-isolation -e . -Cbuild-dir=$(BUILD) -Ccmake.define.FREEBENCH_DEVELOP=ON
 
 test: build $(VENV)/.test
 	cmake --build $(BUILD) --target freebench_tests

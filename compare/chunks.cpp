@@ -96,21 +96,27 @@ void HostChunks::for_each(c10::function_ref<void(std::int64_t, Run, Run, std::in
   });
 }
 
-void for_each_device_chunk(const at::Tensor& actual, const at::Tensor& reference,
-                           c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit) {
+void for_each_slice(const at::Tensor& actual, const at::Tensor& reference,
+                    c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit) {
   constexpr std::int64_t kLimit = std::int64_t{1} << 20;
-  if (actual.numel() == 0) return;
   if (actual.numel() <= kLimit) {
-    const at::ScalarType dtype = widest_dtype(actual.device());
-    visit(actual.to(dtype).flatten(), reference.to(actual.device(), dtype).flatten());
+    if (actual.numel() > 0) visit(actual, reference);
     return;
   }
   std::int64_t dim = 0;
   while (actual.size(dim) == 1) ++dim;
   const std::int64_t rows = std::max<std::int64_t>(1, kLimit / (actual.numel() / actual.size(dim)));
   for (std::int64_t row = 0; row < actual.size(dim); row += rows) {
-    for_each_device_chunk(actual.slice(dim, row, row + rows), reference.slice(dim, row, row + rows), visit);
+    for_each_slice(actual.slice(dim, row, row + rows), reference.slice(dim, row, row + rows), visit);
   }
+}
+
+void for_each_device_chunk(const at::Tensor& actual, const at::Tensor& reference,
+                           c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit) {
+  const at::ScalarType dtype = widest_dtype(actual.device());
+  for_each_slice(actual, reference, [&](const at::Tensor& a, const at::Tensor& r) {
+    visit(a.to(dtype).flatten(), r.to(a.device(), dtype).flatten());
+  });
 }
 
 at::ScalarType widest_dtype(at::Device device) { return device.is_mps() ? at::kFloat : at::kDouble; }

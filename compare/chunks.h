@@ -41,8 +41,11 @@ class HostChunks {
   Side reference_;
 };
 
-/// The same for any device: calls `visit` on flat pieces of at most 2^20 elements, both on actual's device
-/// and in the widest floating dtype that it has.
+/// For any device: calls `visit` on corresponding views of at most 2^20 elements, in row-major order.
+void for_each_slice(const at::Tensor& actual, const at::Tensor& reference,
+                    c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit);
+
+/// The same with flat pieces, both on actual's device and in the widest floating dtype that it has.
 void for_each_device_chunk(const at::Tensor& actual, const at::Tensor& reference,
                            c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit);
 

@@ -31,7 +31,8 @@ Sums reduce(const at::Tensor& actual, const at::Tensor& reference, Measure measu
     const at::Tensor both = a_finite.logical_and(r_finite);
     Scalars row{count(a_nan, r_nan.logical_not()), count(a_infinite, a.ne(r)),
                 count(a_finite, r_finite.logical_not()), count(a_nan, r_nan), count(a_infinite, a.eq(r))};
-    for (const at::Tensor& value : measure(a.where(both, 0), r.where(both, 0))) row.push_back(value.squeeze());
+    for (const at::Tensor& value : measure(a.where(both, 0), r.where(both, 0)))
+      row.push_back(value.squeeze());
     rows.push_back(at::stack(row));
   });
 

@@ -69,6 +69,7 @@ class Block {
     for (std::int64_t i = count; i < padded(count); ++i) scratch_[i] = 0;
   }
 
+  [[nodiscard]] const T* data() const { return data_; }
   [[nodiscard]] Packet<T> packet(std::int64_t i) const { return simd::ploadu<Packet<T>>(data_ + i); }
 
   /// Counts the pairs that are not both finite, and zeroes them in both blocks.
@@ -219,8 +220,26 @@ void distance(Run actual, Run reference, std::int64_t count, double tiny, Distan
       });
 }
 
+void values(Run run, std::int64_t count, ValueSums& sums) {
+  for (std::int64_t offset = 0; offset < count; offset += kBlock) {
+    const std::int64_t size = block_size(count - offset);
+    const Block<double> block(run, offset, size);
+    const Eigen::Map<const Eigen::ArrayXd> x(block.data(), size);
+    sums.max = larger(sums.max, x.maxCoeff());
+    sums.min = -larger(-sums.min, -x.minCoeff());
+    sums.squares += x.square().sum();
+    sums.zeros += (x == 0).count();
+    sums.nans += size - (x <= __builtin_huge_val()).count();
+    for (std::int64_t i = 0; i < sums.bound_count; ++i) sums.at_most[i] += (x <= sums.bounds[i]).count();
+    if (sums.directions == nullptr) continue;
+    Eigen::Map<Eigen::ArrayX<char>>(sums.directions, size) = (x > 0).cast<char>();
+    sums.directions += size;
+  }
+}
+
 }  // namespace
 
-const Kernels FREEBENCH_KERNEL_TABLE{.ratio = ratio, .scaled_error = scaled_error, .distance = distance};
+const Kernels FREEBENCH_KERNEL_TABLE{
+    .ratio = ratio, .scaled_error = scaled_error, .distance = distance, .values = values};
 
 }  // namespace freebench::compare

@@ -44,6 +44,19 @@ struct DistanceSums {
   NonFinite non_finite;
 };
 
+/// Of one run. If there are NaNs, `max` and `min` mean nothing.
+struct ValueSums {
+  double max = 0;
+  double min = 0;
+  double squares = 0;
+  std::int64_t zeros = 0;
+  std::int64_t nans = 0;
+  const double* bounds = nullptr;
+  std::int64_t bound_count = 0;
+  std::int64_t* at_most = nullptr;  ///< one count per bound
+  char* directions = nullptr;       ///< if not null, it gets x > 0 for each value, and moves on
+};
+
 /// Elements that a kernel holds at once; also the block of DistanceSums.
 inline constexpr std::int64_t kBlock = 512;
 
@@ -52,6 +65,7 @@ struct Kernels {
   void (*ratio)(Run actual, Run reference, std::int64_t count, double floor, RatioSums& sums);
   void (*scaled_error)(Run actual, Run reference, std::int64_t count, ScaledErrorSums& sums);
   void (*distance)(Run actual, Run reference, std::int64_t count, double tiny, DistanceSums& sums);
+  void (*values)(Run run, std::int64_t count, ValueSums& sums);
 };
 
 extern const Kernels baseline_kernels;  ///< SSE2 on x86-64, NEON on AArch64

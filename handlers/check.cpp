@@ -1,36 +1,43 @@
 // Compares the two results and leaves the program's alone.
 #include "handlers/criterion.h"
 #include "handlers/handler.h"
+#include "handlers/limits.h"
 
 namespace freebench::handlers {
 namespace {
 
 class Check final : public Handler {
  public:
-  explicit Check(Ledger& ledger) : ledger_(ledger) {}
+  Check(const Options& options, Ledger& ledger) : ledger_(ledger), limits_(load_limits(options)) {}
 
   void handle(const Trial& trial) override {
-    double error = 0;
-    std::optional<Verdict> worst;
-    for (const ResultPair& pair : trial.pairs) {
-      Assessment assessment = assess_ratio(trial, pair);
-      error = std::max(error, assessment.error);
-      if (assessment.verdict && (!worst || assessment.verdict->error > worst->error)) {
-        worst = std::move(assessment.verdict);
-      }
-    }
-    if (worst) ledger_.flag(trial.label, *worst);
-    ledger_.checked(trial.label, error);
+    const auto learnt = limits_.empty() ? limits_.end() : limits_.find(key_of(trial));
+    const auto limit = learnt == limits_.end() ? std::nullopt : std::optional(learnt->second.limit);
+    enter(ledger_, trial, [&](const ResultPair& pair) { return assess_ratio(trial, pair, limit); });
   }
 
  private:
   Ledger& ledger_;
+  Limits limits_;
 };
 
 }  // namespace
 
-std::unique_ptr<Handler> make_check(const Options& /*options*/, Ledger& ledger) {
-  return std::make_unique<Check>(ledger);
+double enter(Ledger& ledger, const Trial& trial, c10::function_ref<Assessment(const ResultPair&)> assess) {
+  double error = 0;
+  std::vector<Verdict> verdicts;
+  for (const ResultPair& pair : trial.pairs) {
+    Assessment assessment = assess(pair);
+    error = std::max(error, assessment.error);
+    if (assessment.verdict) verdicts.push_back(std::move(*assessment.verdict));
+  }
+  if (!verdicts.empty()) ledger.flag(trial.label, verdicts);
+  ledger.checked(trial.label, error);
+  return error;
+}
+
+std::unique_ptr<Handler> make_check(const Options& options, Ledger& ledger) {
+  return std::make_unique<Check>(options, ledger);
 }
 
 }  // namespace freebench::handlers

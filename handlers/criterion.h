@@ -1,11 +1,13 @@
 // When two results differ by too much. docs/method.md states each rule.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <optional>
 
 #include "compare/measures.h"
 #include "handlers/trial.h"
-#include "report/verdict.h"
+#include "report/ledger.h"
 
 namespace freebench::handlers {
 
@@ -15,6 +17,10 @@ struct Assessment {
 };
 
 /// msprobe's rules: the largest elementwise ratio, or the scaled error for a result from the CPU.
-Assessment assess_ratio(const Trial& trial, const ResultPair& pair);
+/// `learnt_limit` takes the place of the dtype's.
+Assessment assess_ratio(const Trial& trial, const ResultPair& pair, std::optional<double> learnt_limit = {});
+
+/// Assesses each pair, enters the call in the ledger, and returns its largest error.
+double enter(Ledger& ledger, const Trial& trial, c10::function_ref<Assessment(const ResultPair&)> assess);
 
 }  // namespace freebench::handlers

@@ -40,8 +40,12 @@ Verdict explain(const Trial& trial, const ResultPair& pair, const compare::NonFi
           .limit = limit,
           .dtype = trial.precision->name,
           .shape = pair.actual.sizes().vec(),
-          .evidence = mismatches.empty() ? "Against " + second_run + ", " + measured + '.'
-                                         : mismatches + ", but not in " + second_run + '.'};
+          .evidence = (pair.input.empty() ? "" : "Gradient of " + pair.input + ". ") +
+                      (mismatches.empty() ? "Against " + second_run + ", " + measured
+                                          : mismatches + ", but not in " + second_run) +
+                      '.',
+          .index = pair.index,
+          .input = pair.input};
 }
 
 }  // namespace freebench::handlers

@@ -13,6 +13,7 @@ class Fix final : public Handler {
 
   void handle(const Trial& trial) override {
     check_->handle(trial);
+    if (trial.label.stage == Stage::kBackward) return;  // a vjp's gradients are not the program's
     for (const ResultPair& pair : trial.pairs) intercept::overwrite(pair.actual, pair.reference);
     for (const ResultPair& pair : trial.decisions) intercept::overwrite(pair.actual, pair.reference);
     ledger_.fixed(trial.label);

@@ -19,10 +19,13 @@ class Handler {
 
   /// Enters the call in the ledger as checked, unless it throws. May run on any thread.
   virtual void handle(const Trial& trial) = 0;
+
+  virtual void end_step() {}
 };
 
 std::unique_ptr<Handler> make_check(const Options& options, Ledger& ledger);
 std::unique_ptr<Handler> make_fix(const Options& options, Ledger& ledger);
+std::unique_ptr<Handler> make_preheat(const Options& options, Ledger& ledger);
 
 /// The one that `options.handler` names.
 std::unique_ptr<Handler> make_handler(const Options& options, Ledger& ledger);

@@ -12,7 +12,7 @@ constexpr double kCpuBiasLimit = 1e-4;
 constexpr double kFlippedSignError = 2;
 
 Assessment against_cpu(const Trial& trial, const ResultPair& pair) {
-  const double limit = compare::precision_of(pair.actual.scalar_type()).cpu_tolerance;
+  const double limit = trial.precision->cpu_tolerance;
   const compare::ScaledError error = compare::scaled_error(pair.actual, pair.reference);
   Assessment assessment{.error = error.worst};
   if (error.worst > limit) {
@@ -28,22 +28,23 @@ Assessment against_cpu(const Trial& trial, const ResultPair& pair) {
 
 }  // namespace
 
-Assessment assess_ratio(const Trial& trial, const ResultPair& pair) {
+Assessment assess_ratio(const Trial& trial, const ResultPair& pair, std::optional<double> learnt_limit) {
   if (trial.expectation == Expectation::kReference) return against_cpu(trial, pair);
   const double floor = trial.label.stage == Stage::kBackward
                            ? kBackwardFloor
                            : std::sqrt(compare::precision_of(pair.reference.scalar_type()).noise);
   const double limit = trial.expectation == Expectation::kIdentical
                            ? 0
-                           : compare::precision_of(pair.actual.scalar_type()).ratio_limit - 1;
+                           : learnt_limit.value_or(trial.precision->ratio_limit) - 1;
   const compare::Ratio ratio = compare::ratio(pair.actual, pair.reference, floor);
   Assessment assessment{.error =
                             ratio.sign_flipped ? std::max(ratio.excess, kFlippedSignError) : ratio.excess};
-  if (assessment.error > limit) {
+  if (ratio.sign_flipped || ratio.excess > limit) {
     assessment.verdict = explain(trial, pair, ratio.non_finite, assessment.error, limit,
                                  ratio.sign_flipped ? "a value has the other sign"
                                                     : "the worst value is off by " + brief(ratio.excess) +
                                                           " of its size (limit " + brief(limit) + ')');
+    assessment.verdict->sign_flipped = ratio.sign_flipped;
   }
   return assessment;
 }

@@ -9,6 +9,7 @@ const auto& makers() {
   static const std::map<std::string, decltype(&make_check)> table{
       {"check", make_check},
       {"fix", make_fix},
+      {"preheat", make_preheat},
   };
   return table;
 }

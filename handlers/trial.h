@@ -5,7 +5,7 @@
 #include <c10/util/SmallVector.h>
 #include <freebench/layer.h>
 
-#include <span>
+#include <functional>
 
 #include "compare/precision.h"
 #include "report/label.h"
@@ -15,7 +15,8 @@ namespace freebench::handlers {
 struct ResultPair {
   at::Tensor actual;     ///< from the program's own inputs
   at::Tensor reference;  ///< from the second run
-  std::size_t index;     ///< its position among the call's results
+  std::size_t index;     ///< its position among the call's results, or a gradient's among the operands
+  std::string input;     ///< for a gradient: the operand's name
 };
 
 struct Trial {
@@ -24,6 +25,7 @@ struct Trial {
   const compare::Precision* precision;    ///< the coarsest that the real call used
   c10::SmallVector<ResultPair, 2> pairs;  ///< the floating results
   std::vector<ResultPair> decisions;      ///< the indices that go with them, as from max or topk
+  std::function<Trial()> against_cpu;     ///< makes the same trial under the layer to_cpu
 };
 
 }  // namespace freebench::handlers

@@ -74,6 +74,8 @@ struct Nesting {
 };
 thread_local Nesting nesting;
 
+std::atomic<bool> dropout_is_removed = false;
+
 /// Sends this thread's calls to `listener` or, if it is null, to nobody. Excluding the key is only the quick
 /// way to nobody: a Python dispatch mode puts the key set back as it was outside the hook.
 auto redirect(Listener* listener) {
@@ -87,6 +89,10 @@ auto redirect(Listener* listener) {
 }
 
 void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  if (dropout_is_removed.load(std::memory_order_relaxed)) {
+    const Call call(handle, keys, *stack);
+    if (const auto rate = call.op().dropout_rate) call.values()[*rate] = 0.0;
+  }
   std::shared_ptr<Listener> outer;
   Listener* listener = nesting.listener;
   if (!nesting.within_call) {
@@ -142,7 +148,14 @@ Listening::Listening(std::shared_ptr<Listener> listener) : listener_(std::move(l
 }
 
 Listening::~Listening() {
-  c10::impl::tls_set_dispatch_key_included(kHookKey, Audience::instance().remove(listener_.get()));
+  const bool has_listener = Audience::instance().remove(listener_.get());
+  c10::impl::tls_set_dispatch_key_included(kHookKey, has_listener || dropout_is_removed);
+}
+
+void remove_dropout() {
+  register_fallback();
+  dropout_is_removed = true;
+  c10::impl::tls_set_dispatch_key_included(kHookKey, true);
 }
 
 }  // namespace freebench::intercept

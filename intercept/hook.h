@@ -56,6 +56,9 @@ class Listening {
   std::shared_ptr<Listener> listener_;
 };
 
+/// From now on, every dropout rate that this thread passes to an operator is taken as zero.
+void remove_dropout();
+
 /// The key of the hook. Exclude it to run operators unseen.
 inline constexpr c10::DispatchKey kHookKey = c10::DispatchKey::DeferredInit;
 

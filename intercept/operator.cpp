@@ -101,12 +101,13 @@ class Catalogue final : public c10::OpRegistrationListener {
     using Use = Argument::Use;
     const c10::FunctionSchema& schema = handle.schema();
     const std::vector<std::string> hidden = rule_arguments("hidden_writes", schema.name());
-    const bool has_private_dropout = rule_covers("private_dropout", schema.name());
+    const std::vector<std::string> rates = rule_arguments("dropout_rate", schema.name());
     Operator op{};
+    op.private_dropout = rule_covers("private_dropout", schema.name());
     for (const c10::Argument& argument : schema.arguments()) {
       Use use = std::ranges::count(hidden, argument.name()) > 0 ? Use::kHiddenWrite : Use::kRead;
       if (use == Use::kRead && is_written(argument)) use = argument.is_out() ? Use::kOut : Use::kUpdate;
-      if (has_private_dropout && argument.name() == "dropout") op.private_dropout = op.arguments.size();
+      if (std::ranges::count(rates, argument.name()) > 0) op.dropout_rate = op.arguments.size();
       op.writes = op.writes || use != Use::kRead;
       op.arguments.push_back({.name = argument.name(),
                               .use = use,

@@ -35,10 +35,11 @@ struct Operator {
   std::vector<bool> returns_argument;  ///< per result: it is an argument that was written
   std::optional<Skip> skip;            ///< why no call of it is ever run again
   bool writes = false;
-  bool draws = false;      ///< it may use a generator
-  bool composite = false;  ///< written in other operators, which autograd differentiates
-  bool custom = false;     ///< from outside ATen, so its schema is all that is known of it
-  std::optional<std::size_t> private_dropout;  ///< the argument with the dropout rate; see rules.yaml
+  bool draws = false;                       ///< it may use a generator
+  bool composite = false;                   ///< written in other operators, which autograd differentiates
+  bool custom = false;                      ///< from outside ATen, so its schema is all that is known of it
+  bool private_dropout = false;             ///< see rules.yaml
+  std::optional<std::size_t> dropout_rate;  ///< the argument that holds it
 
   /// Runs the operator through the dispatcher: arguments in, results out.
   std::function<void(std::vector<c10::IValue>&)> invoke;

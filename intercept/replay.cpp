@@ -51,7 +51,8 @@ Replay::Replay(const Call& call) : op_(&call.op()) {
     }));
   }
   if (obstacle_) return;
-  if (op_->private_dropout && !device_.is_cpu() && arguments_[*op_->private_dropout].toDouble() > 0) {
+  if (op_->private_dropout && op_->dropout_rate && !device_.is_cpu() &&
+      arguments_[*op_->dropout_rate].toDouble() > 0) {
     obstacle_ = Skip::kSideEffects;
   }
   autocast_ = autocast_dtype(device_.type());

@@ -46,6 +46,9 @@ class Replay {
   [[nodiscard]] std::span<Operand> operands() { return operands_; }
   [[nodiscard]] at::Device device() const { return device_; }
 
+  /// Whether autograd was recording, and some operand required a gradient.
+  [[nodiscard]] bool records_graph() const { return recorded_graph_; }
+
   /// Why this call cannot be run again.
   [[nodiscard]] std::optional<Skip> obstacle() const { return obstacle_; }
 

@@ -26,5 +26,11 @@ hidden_writes:
   "aten::mkldnn_rnn_layer_backward": [workspace]
   "aten::@(_cudnn_rnn_backward|miopen_rnn_backward)": [reserve]
 
+# The arguments that hold a dropout rate.
+dropout_rate:
+  "aten::*dropout?(_)": [p]
+  "aten::*attention*": [dropout_p]
+  "aten::@(lstm|gru|rnn_tanh|rnn_relu|_cudnn_rnn*|miopen_rnn*)": [dropout]
+
 # On an accelerator these keep their dropout generator in a library's buffer, where it cannot be rewound.
 private_dropout: ["aten::@(lstm|gru|rnn_tanh|rnn_relu|_cudnn_rnn*|miopen_rnn*)"]

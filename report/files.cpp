@@ -10,10 +10,17 @@ namespace freebench {
 
 namespace fs = std::filesystem;
 
-void prepare_folder(const fs::path& folder) {
-  const fs::path probe = folder / (".probe" + std::to_string(getpid()));
-  write_file(probe, "x");
-  fs::remove(probe);
+fs::path prepare_folder(const fs::path& out) {
+  try {
+    fs::path folder = fs::absolute(out);
+    const fs::path probe = folder / (".probe" + std::to_string(getpid()));
+    write_file(probe, "x");
+    fs::remove(probe);
+    return folder;
+  } catch (const std::system_error& error) {
+    throw std::invalid_argument("out: cannot write in '" + out.string() + "' (" + error.code().message() +
+                                "); choose another folder");
+  }
 }
 
 void write_file(const fs::path& file, std::string_view content) {

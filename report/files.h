@@ -1,15 +1,22 @@
-// Writing results to disk. Each function throws std::system_error.
+// Results on disk.
 #pragma once
+
+#include <freebench/report.h>
 
 #include <filesystem>
 #include <string_view>
 
 namespace freebench {
 
-/// Creates the folder, and proves that a file can be written in it.
-void prepare_folder(const std::filesystem::path& folder);
+/// Creates the folder `out`, proves that a file can be written in it, and returns its absolute path, since
+/// the program may change its working folder. Throws std::invalid_argument.
+std::filesystem::path prepare_folder(const std::filesystem::path& out);
 
-/// Replaces the file in one move, so that a reader or a crash never meets half of it.
+/// Replaces the file in one move, so that a reader or a crash never meets half of it. Throws
+/// std::system_error.
 void write_file(const std::filesystem::path& file, std::string_view content);
+
+/// The limits in a report.json. Throws std::invalid_argument.
+std::vector<LearntLimit> read_limits(const std::filesystem::path& file);
 
 }  // namespace freebench

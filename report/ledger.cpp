@@ -40,7 +40,16 @@ void Ledger::failed(const std::string& op, std::string_view what) {
   }
 }
 
-void Ledger::flag(Label label, const Verdict& verdict) {
+void Ledger::learnt(const LearntLimit& limit) {
+  const std::scoped_lock lock(mutex_);
+  limits_[{limit.api, limit.stage, limit.dtype}] = limit;
+}
+
+void Ledger::flag(Label label, std::span<const Verdict> verdicts) {
+  for (const Verdict& each : verdicts) {
+    if (!label.alias.empty()) callbacks_.flagged(label, each);
+  }
+  const Verdict& verdict = *std::ranges::max_element(verdicts, {}, &Verdict::error);
   if (label.place == nullptr) label.place = callbacks_.locate();
   const std::scoped_lock lock(mutex_);
   ++totals_of(label).flagged;
@@ -63,6 +72,7 @@ void Ledger::flag(Label label, const Verdict& verdict) {
   finding.limit = verdict.limit;
   finding.dtype = verdict.dtype;
   finding.shape = verdict.shape;
+  finding.input = verdict.input;
   finding.evidence = verdict.evidence;
   finding.advice = advice_for(verdict.kind, *label.op, verdict.dtype);
 }
@@ -91,6 +101,7 @@ Report Ledger::report(int rank) const {
   Report report;
   report.rank = rank;
   report.warnings = warnings_;
+  for (const auto& [key, limit] : limits_) report.limits.push_back(limit);
 
   std::vector<const Entry*> entries;
   entries.reserve(sites_.size());

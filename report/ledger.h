@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <span>
 #include <tuple>
 
 #include "intercept/skip.h"
@@ -22,6 +23,7 @@ class Ledger {
   struct Callbacks {
     std::function<const Place*()> locate;  ///< the place of the call in progress
     std::function<void(const std::string&)> warn;
+    std::function<void(const Label&, const Verdict&)> flagged;  ///< for calls with an alias
   };
   explicit Ledger(Callbacks callbacks) : callbacks_(std::move(callbacks)) {}
 
@@ -32,8 +34,9 @@ class Ledger {
   /// freebench's own failure. The first one is also a warning.
   void failed(const std::string& op, std::string_view what);
 
-  /// Adds a call to its site's finding.
-  void flag(Label label, const Verdict& verdict);
+  /// Adds a call to its site's finding, with a verdict for each result that failed.
+  void flag(Label label, std::span<const Verdict> verdicts);
+  void learnt(const LearntLimit& limit);
   void fixed(const Label& label);
 
   /// Warns, and keeps the message for the report. The same message is given once.
@@ -57,6 +60,7 @@ class Ledger {
   mutable std::mutex mutex_;
   std::map<std::pair<const std::string*, Stage>, ApiTotals> apis_;
   std::map<std::tuple<const std::string*, Stage, const Place*>, Entry> sites_;
+  std::map<std::tuple<std::string, std::string, std::string>, LearntLimit> limits_;
   std::map<std::string, std::int64_t> failed_;
   std::vector<std::string> warnings_;
 };

@@ -27,6 +27,9 @@ struct Verdict {
   std::string_view dtype;  ///< static text
   std::vector<std::int64_t> shape;
   std::string evidence;
+  std::size_t index = 0;  ///< which result it was
+  std::string input;
+  bool sign_flipped = false;
 };
 
 const char* name_of(Kind kind);

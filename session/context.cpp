@@ -2,6 +2,8 @@
 
 #include <c10/core/GradMode.h>
 
+#include "report/patterns.h"
+
 namespace freebench {
 
 Context::Context(Options chosen, std::shared_ptr<Host> front, Place fallback)
@@ -9,7 +11,17 @@ Context::Context(Options chosen, std::shared_ptr<Host> front, Place fallback)
       host(std::move(front)),
       locator(*host, std::move(fallback)),
       ledger({.locate = [this] { return locator.here(); },
-              .warn = [this](const std::string& message) { host->warn(message); }}),
+              .warn = [this](const std::string& message) { host->warn(message); },
+              .flagged =
+                  [this](const Label& label, const Verdict& verdict) {
+                    host->flagged({.call = label.alias + '.' + name_of(label.stage),
+                                   .step = label.step,
+                                   .index = verdict.index,
+                                   .error = verdict.error,
+                                   .sign_flipped = verdict.sign_flipped,
+                                   .dtype = verdict.dtype,
+                                   .shape = verdict.shape});
+                  }}),
       filter(options),
       forward_(options.stage != "backward"),
       backward_(options.stage != "forward") {}
@@ -24,12 +36,14 @@ Stage Context::current_stage() {
 
 Label Context::label(const intercept::Operator& op) {
   const Stage stage = current_stage();
+  std::string alias = stage == Stage::kForward ? host->alias(*op.name, step_) : std::string();
   const std::scoped_lock lock(mutex_);
   if (counts_.size() <= op.id) counts_.resize(op.id + 1);
   return {.op = op.name,
           .ordinal = counts_[op.id].at(static_cast<std::size_t>(stage))++,
           .stage = stage,
-          .step = step_};
+          .step = step_,
+          .alias = std::move(alias)};
 }
 
 bool Context::selects(Label& label) {

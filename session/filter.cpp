@@ -1,17 +1,12 @@
 #include "session/filter.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 
+#include "report/patterns.h"
 #include "session/spelling.h"
 
 namespace freebench {
 namespace {
-
-bool matches(const std::string& glob, const std::string& text) {
-  return fnmatch(glob.c_str(), text.c_str(), 0) == 0;
-}
 
 /// Tries every pattern, since each must learn that it has matched.
 template <class Patterns, class Test>
@@ -25,20 +20,6 @@ bool mark_matches(Patterns& patterns, const Test& test) {
 
 }  // namespace
 
-bool selects(const std::vector<Range>& ranges, std::int64_t value) {
-  return ranges.empty() || std::ranges::any_of(ranges, [&](const Range& range) {
-           return range.first <= value && value <= range.last;
-         });
-}
-
-bool matches_module(const std::string& glob, const std::string& path) {
-  return matches(glob, path) || matches(glob + ".*", path);
-}
-
-bool matches_operator(const std::string& glob, const std::string& op) {
-  return matches(glob, op) || matches(glob, op.substr(op.find('.') + 1));
-}
-
 Filter::Filter(const Options& options) {
   for (std::string glob : options.ops) {
     if (const std::size_t at = glob.find("::"); at != std::string::npos) glob.replace(at, 2, ".");
@@ -51,6 +32,12 @@ Filter::Filter(const Options& options) {
 bool Filter::selects_operator(const Label& label) {
   if (ops_.empty()) return true;
   const std::scoped_lock lock(mutex_);
+  if (!label.alias.empty()) {
+    aliases_.insert(label.alias.substr(0, label.alias.rfind('.')));
+    const std::string call = label.alias + '.' + name_of(label.stage);
+    return mark_matches(
+        ops_, [&](const std::string& glob) { return matches(glob, call) || matches(glob, label.alias); });
+  }
   const auto [decision, is_new] = op_decisions_.try_emplace(label.op);
   if (is_new) {
     decision->second =
@@ -89,7 +76,7 @@ std::vector<std::string> Filter::unmatched() const {
           (seen.empty() ? "" : "; the nearest that ran is '" + nearest(pattern.glob, seen) + "'"));
     }
   };
-  std::vector<std::string> ops;
+  std::vector<std::string> ops(aliases_.begin(), aliases_.end());
   for (const auto& [op, selected] : op_decisions_)
     ops.insert(ops.end(), {*op, op->substr(op->find('.') + 1)});
   report("ops", ops_, std::move(ops));

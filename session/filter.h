@@ -13,15 +13,6 @@
 
 namespace freebench {
 
-/// Whether `ranges` is empty or holds `value`.
-bool selects(const std::vector<Range>& ranges, std::int64_t value);
-
-/// Whether a glob matches a module's path, or that of a module around it.
-bool matches_module(const std::string& glob, const std::string& path);
-
-/// Whether a glob matches "aten.linear", or "linear".
-bool matches_operator(const std::string& glob, const std::string& op);
-
 /// Remembers which patterns have matched. Safe to use from several threads.
 class Filter {
  public:
@@ -47,6 +38,7 @@ class Filter {
   bool names_calls_ = false;  // some pattern may name one call, such as aten.linear.3
   std::unordered_map<const std::string*, bool> op_decisions_;
   std::unordered_map<const Place*, bool> place_decisions_;
+  std::set<std::string> aliases_;  // without their counts
 };
 
 }  // namespace freebench

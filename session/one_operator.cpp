@@ -1,43 +1,41 @@
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 
 #include "handlers/handler.h"
-#include "handlers/trial.h"
 #include "intercept/aside.h"
 #include "intercept/side_effects.h"
-#include "intercept/tensors.h"
 #include "perturb/layers.h"
 #include "perturb/plan.h"
 #include "report/attempt.h"
 #include "session/checker.h"
+#include "session/trials.h"
 
 namespace freebench {
 namespace {
 
 using intercept::Call;
-using intercept::Operand;
 using intercept::Replay;
 
-/// Whether a result is only an argument again, as from `to` when it has nothing to do.
-bool is_argument_again(const at::Tensor& result, const Replay& replay) {
-  return std::ranges::any_of(replay.operands(), [&](const Operand& operand) {
-    return intercept::storage_of(operand.tensor) == intercept::storage_of(result);
-  });
-}
-
+/// Backward is checked by vjp, call by call. The user's own backward code may have side effects, so it never
+/// runs twice: the operators within it are checked one by one instead.
 class OneOperator final : public Checker {
  public:
   explicit OneOperator(std::shared_ptr<Context> context)
       : context_(std::move(context)),
         ledger_(context_->ledger),
         layer_(perturb::find_layer(context_->options.perturb)),
-        handler_(handlers::make_handler(context_->options, ledger_)) {}
+        handler_(handlers::make_handler(context_->options, ledger_)),
+        saver_(ledger_, context_->options.save_on_host, [this](const auto& call, auto cotangents) {
+          handle(backward_trial(call, cotangents, *layer_));
+        }) {}
 
   void on_call(Call& call) override {
     const std::string& name = *call.op().name;
-    std::optional<Skip> skip = context_->step_is_selected() ? call.op().skip : Skip::kFiltered;
     Pending pending;
-    if (skip || !attempt(ledger_, name, [&] { skip = begin(call, pending); }) || skip) {
-      if (skip) ledger_.skipped(*skip);
+    const bool began = attempt(ledger_, name, [&] { pending.skip = begin(call, pending); });
+    if (!began || pending.skip) {
+      if (pending.skip) ledger_.skipped(*pending.skip);
       call.proceed();
       return;
     }
@@ -48,70 +46,107 @@ class OneOperator final : public Checker {
     });
   }
 
+  void end_step() override {
+    saver_.end_step();
+    handler_->end_step();
+  }
+
  private:
   struct Pending {
+    std::optional<Skip> skip;
     Label label;
+    std::optional<Skip> skip_now;         // why only the vjp is wanted
+    std::optional<Label> backward_label;  // if the vjp is wanted
+    std::uint64_t first_node = 0;
     std::unique_ptr<Replay> replay;
     std::unique_ptr<intercept::SideEffects> side_effects;
   };
 
+  void handle(const std::optional<handlers::Trial>& trial) {
+    if (trial) {
+      handler_->handle(*trial);
+    } else {
+      ledger_.skipped(Skip::kNothingToPerturb);
+    }
+  }
+
+  /// Decides what is wanted of the call.
+  void choose(const intercept::Operator& op, Pending& pending) {
+    Label& label = pending.label;
+    label = context_->label(op);
+    const bool backward = context_->checks(Stage::kBackward);
+    if (backward && label.stage == Stage::kForward) {
+      label.place = context_->locator.here();
+      context_->locator.claim_nodes(label.place);  // this may be the first call in a custom Function
+    }
+    if (!context_->checks(label.stage)) {
+      pending.skip_now = Skip::kOtherStage;
+    } else if (const auto node = intercept::running_node();
+               label.stage == Stage::kBackward && node && !node->is_custom) {
+      pending.skip_now = Skip::kWithinVjp;
+    } else if (!context_->selects(label)) {
+      pending.skip_now = Skip::kFiltered;
+    }
+    if (backward && label.stage == Stage::kForward && c10::GradMode::is_enabled() && !op.custom) {
+      Label later = label;
+      later.stage = Stage::kBackward;
+      if (context_->selects(later)) pending.backward_label = std::move(later);
+    }
+  }
+
   std::optional<Skip> begin(const Call& call, Pending& pending) {
     const intercept::Operator& op = call.op();
-    pending.label = context_->label(op);
-    if (!context_->checks(pending.label.stage)) return Skip::kOtherStage;
-    if (!context_->selects(pending.label)) return Skip::kFiltered;
+    if (!context_->step_is_selected()) return Skip::kFiltered;
+    if (op.writes && context_->checks(Stage::kBackward)) {
+      const intercept::Aside aside;
+      saver_.before_write(call);
+    }
+    if (op.skip) return op.skip;
+    choose(op, pending);
+    if (pending.skip_now && !pending.backward_label) return pending.skip_now;
+
     pending.replay = std::make_unique<Replay>(call);
     Replay& replay = *pending.replay;
     if (replay.obstacle()) return replay.obstacle();
+    if (!replay.records_graph()) pending.backward_label.reset();
+    if (pending.skip_now && !pending.backward_label) return pending.skip_now;
     if (perturb::precision_of_call(replay, {}) == nullptr && !op.custom) return Skip::kNotFloating;
     if (op.custom) pending.side_effects = std::make_unique<intercept::SideEffects>(call);
     if (op.writes || op.draws) {
       const intercept::Aside aside;
       replay.prepare(/*keep_operands=*/true);
     }
+    pending.first_node = intercept::next_node().sequence;
     return std::nullopt;
   }
 
-  std::optional<Skip> end(const Call& call, const Pending& pending) {
+  std::optional<Skip> end(const Call& call, Pending& pending) {
     Replay& replay = *pending.replay;
     const std::vector<at::Tensor> results = replay.finish(call);
     if (replay.obstacle()) return replay.obstacle();
     if (pending.side_effects && pending.side_effects->found()) return pending.side_effects->found();
-
-    const auto is_new = [&](const at::Tensor& result) {
-      return result.defined() && !is_argument_again(result, replay);
+    if (std::ranges::none_of(results, [&](const at::Tensor& each) { return is_new(each, replay); }))
+      return Skip::kView;
+    const auto is_measurable = [&](const at::Tensor& each) {
+      return is_new(each, replay) && each.is_floating_point();
     };
-    if (std::ranges::none_of(results, is_new)) return Skip::kView;
-    if (std::ranges::none_of(
-            results, [&](const at::Tensor& each) { return is_new(each) && each.is_floating_point(); })) {
-      return Skip::kNotFloating;
-    }
-    handlers::Trial trial{.label = pending.label,
-                          .expectation = layer_->expectation(),
-                          .precision = perturb::precision_of_call(replay, results)};
-    const std::optional<perturb::Plan> plan = perturb::plan(replay, *layer_, *trial.precision);
-    if (!plan) return Skip::kNothingToPerturb;
+    if (std::ranges::none_of(results, is_measurable)) return Skip::kNotFloating;
 
-    std::vector<at::Tensor> again = replay.run(plan->tensors, plan->variation);
-    if (again.size() != results.size()) return Skip::kOtherShape;
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      if (!is_new(results[i]) || !again[i].defined()) continue;
-      const bool fits = results[i].sizes() == again[i].sizes();
-      if (results[i].is_floating_point()) {
-        if (!fits) return Skip::kOtherShape;
-        trial.pairs.push_back({.actual = results[i], .reference = std::move(again[i]), .index = i});
-      } else if (fits && results[i].scalar_type() == at::kLong) {
-        trial.decisions.push_back({.actual = results[i], .reference = std::move(again[i]), .index = i});
-      }
+    if (pending.backward_label) {
+      grad::SavedCall saved{.label = *pending.backward_label,
+                            .replay = replay,
+                            .precision = perturb::precision_of_call(replay, results)};
+      if (!saver_.save(std::move(saved), results, pending.first_node)) ledger_.skipped(Skip::kNoDerivative);
     }
-    handler_->handle(trial);
-    return std::nullopt;
+    if (!pending.skip_now) handle(forward_trial(pending.label, replay, results, *layer_));
+    return pending.skip_now;
   }
 
   std::shared_ptr<Context> context_;
   Ledger& ledger_;
   std::shared_ptr<const Layer> layer_;
   std::unique_ptr<handlers::Handler> handler_;
+  grad::Saver saver_;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "intercept/aside.h"
 #include "report/attempt.h"
 #include "report/files.h"
+#include "report/patterns.h"
 #include "session/checker.h"
 
 namespace freebench {
@@ -16,22 +17,16 @@ class Session::State {
  public:
   State(const Options& options, std::shared_ptr<Host> host, Place where)
       : context_(std::make_shared<Context>(options, std::move(host), std::move(where))),
-        out_(std::filesystem::absolute(options.out)),  // the program may change its working folder
+        out_(prepare_folder(options.out)),
         checker_(make_one_operator_checker(context_)) {
-    try {
-      prepare_folder(out_);
-    } catch (const std::system_error& error) {
-      throw std::invalid_argument("out: cannot write in '" + options.out + "' (" + error.code().message() +
-                                  "); choose another folder");
-    }
-    begin_step(0);
+    begin_step();
     resume();
   }
 
   void step() {
     if (!std::exchange(steps_by_hand_, true) && steps_ended_ > 0) {
       // The optimizer's steps so far were all part of the program's first step.
-      context_->ledger.renumber(0);
+      context_->ledger.renumber(first_step_);
       steps_ended_ = 0;
     }
     end_step();
@@ -39,6 +34,11 @@ class Session::State {
 
   void optimizer_stepped() {
     if (!steps_by_hand_) end_step();
+  }
+
+  void set_step(std::int64_t step) {
+    first_step_ = step - steps_ended_;
+    begin_step();
   }
 
   void pause() { listening_.reset(); }
@@ -70,9 +70,11 @@ class Session::State {
   }
 
  private:
-  void begin_step(std::int64_t step) {
+  [[nodiscard]] std::int64_t current_step() const { return first_step_ + steps_ended_; }
+
+  void begin_step() {
     rank_ = rank_ ? rank_ : context_->host->rank();  // a process group may be made after the session
-    context_->begin_step(step, rank_.value_or(0));
+    context_->begin_step(current_step(), rank_.value_or(0));
   }
 
   void settle() {
@@ -85,7 +87,8 @@ class Session::State {
   void end_step() {
     if (!checker_) return;
     settle();
-    begin_step(++steps_ended_);
+    ++steps_ended_;
+    begin_step();
     if (const std::size_t sites = context_->ledger.site_count(); sites != std::exchange(saved_sites_, sites))
       save();
   }
@@ -112,11 +115,11 @@ class Session::State {
       if (!rank_) ledger.warn("ranks: nothing was checked, since this process is in no job and so is rank 0");
       return;
     }
-    const auto was_reached = [&](const Range& range) { return range.first <= steps_ended_; };
+    const auto was_reached = [&](const Range& range) { return range.first <= current_step(); };
     const bool checked_nothing = report().coverage.checked == 0;
     for (const Range& range : options.steps) {
       // The step after the last one that ended has begun, but it may have been empty.
-      if (was_reached(range) && !(checked_nothing && range.first == steps_ended_ && steps_ended_ > 0))
+      if (was_reached(range) && !(checked_nothing && range.first == current_step() && steps_ended_ > 0))
         continue;
       ledger.warn("steps: " + std::to_string(range.first) + " matched nothing; steps count from 0, and " +
                   std::to_string(steps_ended_) + " ended");
@@ -130,6 +133,7 @@ class Session::State {
   std::shared_ptr<Checker> checker_;  // null once finished
   std::optional<intercept::Listening> listening_;
   std::optional<int> rank_;
+  std::int64_t first_step_ = 0;
   std::int64_t steps_ended_ = 0;
   bool steps_by_hand_ = false;
   std::size_t saved_sites_ = 0;
@@ -145,6 +149,7 @@ Session::~Session() { state_->finish(); }
 
 void Session::step() { state_->step(); }
 void Session::optimizer_stepped() { state_->optimizer_stepped(); }
+void Session::set_step(std::int64_t step) { state_->set_step(step); }
 void Session::pause() { state_->pause(); }
 void Session::resume() { state_->resume(); }
 Report Session::report() const { return state_->report(); }

@@ -25,6 +25,7 @@ class Setting {
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] bool is_null() const { return value_.IsNull(); }
+  [[nodiscard]] bool is_blank() const { return is_null() || (value_.IsScalar() && value_.Scalar().empty()); }
   [[nodiscard]] bool has(const std::string& key) const { return value_.IsMap() && value_[key].IsDefined(); }
 
   /// The entries of a map. With `keys`, any other key is an error.

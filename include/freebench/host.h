@@ -3,8 +3,10 @@
 
 #include <freebench/export.h>
 
+#include <cstdint>
 #include <optional>
 #include <source_location>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -19,6 +21,17 @@ struct Location {
   bool awaits_backward = false;
 };
 
+/// One result of one call that failed its check. The views last until the host returns.
+struct FlaggedResult {
+  std::string_view call;  ///< its alias, count and stage
+  std::int64_t step;
+  std::size_t index;  ///< among the call's results, or in backward among its tensor arguments
+  double error;
+  bool sign_flipped;
+  std::string_view dtype;
+  std::span<const std::int64_t> shape;
+};
+
 class FREEBENCH_API Host {
  public:
   virtual ~Host() = default;
@@ -28,6 +41,11 @@ class FREEBENCH_API Host {
 
   /// The rank in a distributed job, or nothing outside one. By default, the environment variable RANK.
   virtual std::optional<int> rank();
+
+  /// Another name for the forward call in progress, with its count, such as "Torch.matmul.0". If it is not
+  /// empty, the option `ops` is matched against it alone, and the call's failed results go to flagged().
+  virtual std::string alias(const std::string& /*op*/, std::int64_t /*step*/) { return {}; }
+  virtual void flagged(const FlaggedResult& /*result*/) {}
 
   /// Both write to standard error by default. Neither may throw.
   virtual void warn(const std::string& message);

@@ -32,6 +32,10 @@ struct Options {
   std::vector<Range> ranks;          ///< empty means all
   std::string out = "freebench-out";
   bool quiet = false;
+  bool save_on_host = false;
+  std::int64_t preheat_steps = 15;
+  std::int64_t preheat_samples = 20;
+  std::string limits;  ///< the path of a report.json
 };
 
 // Each function below throws std::invalid_argument with the setting, its value and the way out.

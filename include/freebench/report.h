@@ -26,6 +26,7 @@ struct Finding {
   int rank = 0;
   std::string dtype;
   std::vector<std::int64_t> shape;
+  std::string input;  ///< in a vjp: the argument whose gradient is unstable
   std::string evidence;
   std::string advice;
 };
@@ -48,6 +49,15 @@ struct ApiTotals {
   double worst_error = 0;
 };
 
+/// What handler "preheat" has learnt of one operator, stage and dtype.
+struct LearntLimit {
+  std::string api;
+  std::string stage;
+  std::string dtype;
+  double limit = 0;  ///< the largest ratio that passes
+  bool frozen = false;
+};
+
 struct Report {
   int format = 1;
   int rank = 0;
@@ -55,6 +65,7 @@ struct Report {
   std::vector<Finding> findings;  ///< worst first
   Coverage coverage;
   std::vector<ApiTotals> apis;
+  std::vector<LearntLimit> limits;
   std::vector<std::string> warnings;
 };
 

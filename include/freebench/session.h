@@ -28,6 +28,9 @@ class FREEBENCH_API Session {
   /// Ends the current step too, but only in a program that never calls step().
   void optimizer_stepped();
 
+  /// Gives the current step another number, as in a run that resumes from a checkpoint.
+  void set_step(std::int64_t step);
+
   /// Calls between the two are neither checked nor counted.
   void pause();
   void resume();

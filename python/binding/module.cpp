@@ -40,7 +40,10 @@ py::str lenient(const std::string& text) {
 class PythonHost final : public Host {
  public:
   /// `front` is a freebench._front.Front.
-  explicit PythonHost(py::object front) : front_(std::move(front)), stack_(front_.attr("landmarks")) {
+  explicit PythonHost(py::object front)
+      : front_(std::move(front)),
+        stack_(front_.attr("landmarks")),
+        has_aliases_(py::hasattr(front_, "alias")) {
     for (const auto& [path, module] : front_.attr("models").cast<py::dict>()) {
       stack_.name_modules(module, path.cast<std::string>());
     }
@@ -51,8 +54,19 @@ class PythonHost final : public Host {
   }
 
   std::optional<int> rank() override {
-    const auto rank = with_python([&] { return front_.attr("rank")().cast<std::optional<int>>(); });
-    return rank ? rank : Host::rank();
+    return with_python([&] { return front_.attr("rank")().cast<std::optional<int>>(); });
+  }
+
+  std::string alias(const std::string& op, std::int64_t step) override {
+    return has_aliases_ ? with_python([&] { return front_.attr("alias")(op, step).cast<std::string>(); })
+                        : std::string();
+  }
+
+  void flagged(const FlaggedResult& result) override {
+    with_python([&] {
+      front_.attr("flagged")(result.call, result.step, result.index, result.error, result.sign_flipped,
+                             result.dtype, std::vector(result.shape.begin(), result.shape.end()));
+    });
   }
 
   void warn(const std::string& message) override { say("warn", message); }
@@ -69,14 +83,27 @@ class PythonHost final : public Host {
 
   py::object front_;
   StackReader stack_;
+  bool has_aliases_;
 };
 
-Options make_options(const std::optional<std::filesystem::path>& config,
-                     const std::vector<std::pair<std::string, std::string>>& settings) {
-  Options options = config ? load_options(*config) : Options();
-  for (const auto& [name, value] : settings) set_option(options, name, value);
-  validate(options);
-  return options;
+/// Binds a struct of options, which Python sets by name.
+template <class Record>
+auto bind_options(py::module_& module, const char* name) {
+  return py::class_<Record>(module, name, py::module_local())
+      .def(py::init())
+      .def("set", [](Record& record, std::string_view key,
+                     std::string_view value) { set_option(record, key, value); })
+      .def("validate", [](const Record& record) { validate(record); })
+      .def_readonly("out", &Record::out);
+}
+
+std::vector<std::string> record(const GradientMonitor& monitor, const py::dict& gradients, std::int64_t step,
+                                int rank) {
+  GradientMonitor::Gradients named;
+  for (const auto& [name, gradient] : gradients)
+    named.emplace_back(name.cast<std::string>(), unwrap(gradient));
+  const py::gil_scoped_release unlocked;
+  return monitor.record(named, step, rank);
 }
 
 void register_function(const std::string& name, const py::function& function) {
@@ -89,7 +116,25 @@ void register_function(const std::string& name, const py::function& function) {
 
 PYBIND11_MODULE(_native, module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
-  py::class_<Options>(module, "Options", py::module_local()).def(py::init(&make_options));
+  bind_options<Options>(module, "Options").def_readonly("perturb", &Options::perturb);
+  bind_options<MonitorOptions>(module, "MonitorOptions");
+  module.def("load_options", &load_options);
+  module.def("is_msprobe_config", &is_msprobe_config);
+  module.def("load_msprobe_config", &load_msprobe_config);
+  module.def("remove_dropout", &remove_dropout);
+
+  py::class_<GradientMonitor>(module, "GradientMonitor", py::module_local())
+      .def(py::init<MonitorOptions>())
+      .def("record", &record);
+  module.def("compare_gradients", [](const std::filesystem::path& first, const std::filesystem::path& second,
+                                     const std::filesystem::path& out) {
+    py::dict ranks;
+    for (const auto& [rank, each] : compare_gradients(first, second, out)) {
+      ranks[py::int_(rank)] =
+          py::make_tuple(each.steps, each.parameters, each.overall, each.first_suspect_step);
+    }
+    return ranks;
+  });
 
   py::class_<Session>(module, "Session", py::module_local())
       .def(py::init([](const Options& options, py::object front) {
@@ -98,6 +143,7 @@ PYBIND11_MODULE(_native, module) {
       }))
       .def("step", &Session::step, Unlocked())
       .def("optimizer_stepped", &Session::optimizer_stepped, Unlocked())
+      .def("set_step", &Session::set_step)
       .def("pause", &Session::pause)
       .def("resume", &Session::resume)
       .def(

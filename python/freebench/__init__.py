@@ -1,8 +1,22 @@
 """Find the numerically unstable operators of a PyTorch run, without a reference run."""
 
 from ._engine import __version__
+from ._front import FreebenchWarning
 from ._layers import register_layer
+from ._monitor import GradientMonitor
 from ._results import Coverage, Finding
-from ._run import FreebenchWarning, Run, watch
+from ._run import Run, watch
+from ._similarities import Similarities, compare_gradients
 
-__all__ = ["Coverage", "Finding", "FreebenchWarning", "Run", "__version__", "register_layer", "watch"]
+__all__ = [
+    "Coverage",
+    "Finding",
+    "FreebenchWarning",
+    "GradientMonitor",
+    "Run",
+    "Similarities",
+    "__version__",
+    "compare_gradients",
+    "register_layer",
+    "watch",
+]

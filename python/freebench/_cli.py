@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from types import TracebackType
 
 from ._engine import __version__, native
-from ._run import watch
+from ._run import observer
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     with ExitStack() as stack:
         try:
-            watched = watch(**options)
+            watched = observer(None, options.pop("config"), options)
             if unknown:
                 run.error(f"unrecognized arguments: {' '.join(unknown)}")
             if not program:

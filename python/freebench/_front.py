@@ -42,7 +42,7 @@ def _landmarks() -> Landmarks:
     )
 
 
-def _by_path(model: Models) -> dict[str, torch.nn.Module]:
+def by_path(model: Models) -> dict[str, torch.nn.Module]:
     models: dict[str, object]
     if model is None:
         models = {}
@@ -60,21 +60,31 @@ def _by_path(model: Models) -> dict[str, torch.nn.Module]:
     return modules
 
 
+def current_rank() -> int | None:
+    """None outside a distributed job."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else None
+
+
+def say(text: str) -> None:
+    sys.stdout.flush()
+    print(text, end="", file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    try:
+        warnings.warn_explicit(message, FreebenchWarning, "freebench", 0)
+    except FreebenchWarning:  # the program has made warnings errors, and this one must not end it
+        say(f"freebench: warning: {message}\n")
+
+
 class Front:
+    rank = staticmethod(current_rank)
+    warn = staticmethod(warn)
+    print = staticmethod(say)
+
     def __init__(self, model: Models) -> None:
-        self.models = _by_path(model)
+        self.models = by_path(model)
         self.landmarks = _landmarks()
-
-    def rank(self) -> int | None:
-        distributed = torch.distributed
-        return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
-
-    def warn(self, message: str) -> None:
-        try:
-            warnings.warn_explicit(message, FreebenchWarning, "freebench", 0)
-        except FreebenchWarning:  # the program has made warnings errors, and this one must not end it
-            self.print(f"freebench: warning: {message}\n")
-
-    def print(self, text: str) -> None:
-        sys.stdout.flush()
-        print(text, end="", file=sys.stderr, flush=True)

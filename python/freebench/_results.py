@@ -22,6 +22,7 @@ class Finding:
     rank: int
     dtype: str
     shape: tuple[int, ...]
+    input: str
     evidence: str
     advice: str
 

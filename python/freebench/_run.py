@@ -1,38 +1,17 @@
 """`watch`, and the run that it returns."""
 
 import json
-import os
-from collections.abc import Mapping
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from ._engine import native
-from ._front import FreebenchWarning, Front, Models
+from ._front import Front, Models
+from ._monitor import GradientMonitor
+from ._msprobe_front import MsprobeFront
+from ._options import Path, load, updated
 from ._results import Coverage, Finding, read_finding
-
-__all__ = ["FreebenchWarning", "Run", "make_options", "watch"]
-
-Path = str | os.PathLike[str]
-
-
-def _plain(value: object) -> object:
-    """What json lacks a spelling for."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, range) and value.step == 1 and value:
-        return f"{value.start}-{value.stop - 1}"
-    if isinstance(value, range | set | frozenset):
-        return list(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return str(value).removeprefix("torch.")
-
-
-def make_options(config: Path | None, settings: Mapping[str, object]) -> native.Options:
-    texts = [(name, json.dumps(value, default=_plain, ensure_ascii=False)) for name, value in settings.items()]
-    return native.Options(config, texts)
 
 
 class Run:
@@ -84,6 +63,15 @@ class Run:
         return json.loads(self._session.report())
 
 
+def observer(model: Models, config: Path | None, settings: dict[str, object]) -> Run | GradientMonitor:
+    """What a file of options asks for, be it freebench's or msprobe's."""
+    options = updated(load(config), settings)
+    if isinstance(options, native.MonitorOptions):
+        return GradientMonitor._with(model, options)
+    is_msprobes = config is not None and native.is_msprobe_config(config)
+    return Run(options, MsprobeFront(model, options) if is_msprobes else Front(model))
+
+
 def watch(model: Models = None, *, config: Path | None = None, **options: object) -> Run:
     """Watch the PyTorch operators within a `with` block.
 
@@ -91,4 +79,7 @@ def watch(model: Models = None, *, config: Path | None = None, **options: object
     `config` is a YAML or JSON file of options, which keywords override. docs/options.md and `freebench run --help`
     list the options. A bad one raises ValueError.
     """
-    return Run(make_options(config, options), Front(model))
+    run = observer(model, config, options)
+    if not isinstance(run, Run):
+        raise ValueError(f"config: {config} has the task grad_probe; use freebench.compat or `freebench run` for it")
+    return run

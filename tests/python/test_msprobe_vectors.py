@@ -28,11 +28,25 @@ def tensor(record):
     return values.to(getattr(torch, record["dtype"])).view(record["shape"])
 
 
-def run_twice(watch, layer, x, first, second):
+class InBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        scripted(gradient)
+        return gradient
+
+
+def run_twice(watch, layer, x, first, second, stage="forward"):
     received.clear()
     answers[:] = [first, second]
-    with watch(perturb=layer) as run:
-        scripted(x)
+    with watch(perturb=layer, stage=stage, ops="scripted") as run:
+        if stage == "forward":
+            scripted(x)
+        else:
+            InBackward.apply(x.clone().requires_grad_()).backward(x)
     assert run.coverage.failed == {}
     return run
 
@@ -46,10 +60,10 @@ def test_layers(watch, vector):
     assert same_bits(received[-1], expected)
 
 
-@pytest.mark.parametrize("vector", [each for each in vectors("ratio.jsonl") if each["stage"] == "forward"])
+@pytest.mark.parametrize("vector", vectors("ratio.jsonl"))
 def test_ratio(watch, vector):
     original, perturbed = tensor(vector["original"]), tensor(vector["perturbed"])
-    run = run_twice(watch, "bit_noise", torch.ones(1), original, perturbed)
+    run = run_twice(watch, "bit_noise", torch.ones(1), original, perturbed, vector["stage"])
     assert (run.findings == []) == vector["consistent"]
     if vector["ratio"] == "symbol_flipping":
         assert "other sign" in run.findings[0].evidence

@@ -21,7 +21,7 @@ def unwatched(make, precision):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
 @pytest.mark.parametrize("make", [models.llama, models.gpt2, models.resnet])
 def test_training_is_bit_identical(make, precision, layer):
-    run, state = models.train(make, precision, 3, functools.partial(freebench.watch, perturb=layer))
+    run, state = models.train(make, precision, 3, functools.partial(freebench.watch, perturb=layer, stage="both"))
 
     assert_same_bits(state, unwatched(make, precision))
     coverage = run.coverage
@@ -111,7 +111,7 @@ def test_a_call_with_side_effects_has_them_once(program, layer):
         return dict(enumerate([*program(torch.randn(6, 8).bfloat16()), torch.get_rng_state()]))
 
     expected = results()
-    with freebench.watch(perturb=layer) as run:
+    with freebench.watch(perturb=layer, stage="both") as run:
         got = results()
 
     assert_same_bits(got, expected)

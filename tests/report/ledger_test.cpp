@@ -11,8 +11,9 @@ class Ledgers : public testing::Test {
  protected:
   void flag(const Place& place, std::int64_t step, double error) {
     const Label label{.op = &op_, .ordinal = step, .step = step, .place = &place};
-    ledger_.flag(label,
-                 {.kind = Kind::kOverflow, .error = error, .dtype = "float16", .evidence = "Too big."});
+    const Verdict verdict{
+        .kind = Kind::kOverflow, .error = error, .dtype = "float16", .evidence = "Too big."};
+    ledger_.flag(label, {&verdict, 1});
     ledger_.checked(label, error);
   }
 

@@ -43,10 +43,11 @@ TEST_F(OptionsFile, NamesTheLineAndTheWayOut) {
 }
 
 TEST(Options, AreCheckedWhenSetDirectly) {
-  EXPECT_NO_THROW(validate({}));
-  EXPECT_THAT([] { validate({.handler = "chek"}); }, refuses_with("handler", "'chek'", "mean 'check'"));
-  EXPECT_THAT([] { validate({.steps = {{5, 2}}}); }, refuses_with("steps", "{5, 2}"));
-  EXPECT_THAT([] { validate({.perturb = "add_noise", .handler = "fix"}); },
+  EXPECT_NO_THROW(validate(Options{}));
+  EXPECT_THAT([] { validate(Options{.handler = "chek"}); },
+              refuses_with("handler", "'chek'", "mean 'check'"));
+  EXPECT_THAT([] { validate(Options{.steps = {{5, 2}}}); }, refuses_with("steps", "{5, 2}"));
+  EXPECT_THAT([] { validate(Options{.perturb = "add_noise", .handler = "fix"}); },
               refuses_with("fix", "add_noise", "no better"));
 }
 

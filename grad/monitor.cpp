@@ -1,0 +1,116 @@
+#include <freebench/gradient_monitor.h>
+
+#include <algorithm>
+#include <iomanip>
+#include <sstream>
+
+#include "compare/statistics.h"
+#include "grad/monitor_files.h"
+#include "intercept/aside.h"
+#include "intercept/tensors.h"
+#include "report/files.h"
+#include "report/patterns.h"
+
+namespace freebench {
+namespace {
+
+using grad::python_float;
+using Cells = std::vector<std::string>;
+
+Cells header(const MonitorOptions& options) {
+  Cells cells{"param_name"};
+  if (options.level == "L0") cells.emplace_back("MD5");  // msprobe's name for its CRC-32
+  if (options.level == "L2") {
+    std::string lower = "-inf";
+    for (const double bound : options.bounds) {
+      std::string upper = python_float(bound);
+      if (upper.ends_with(".0")) upper.resize(upper.size() - 2);
+      cells.push_back('(' + std::exchange(lower, upper).append(", ").append(upper) + ']');
+    }
+    cells.insert(cells.end(), {'(' + lower + ", inf)", "=0"});
+  }
+  cells.insert(cells.end(), {"max", "min", "norm", "shape"});
+  return cells;
+}
+
+Cells row(const std::string& level, const std::string& name, const at::Tensor& gradient,
+          const compare::Statistics& statistics) {
+  Cells cells{name};
+  if (level == "L0") {
+    std::ostringstream digits;
+    digits << std::hex << std::setw(8) << std::setfill('0') << statistics.checksum;
+    cells.push_back(digits.str());
+  }
+  if (level == "L2") {
+    const auto add_share = [&](std::int64_t count) {
+      cells.push_back(python_float(static_cast<double>(count) / static_cast<double>(gradient.numel())));
+    };
+    std::int64_t below = 0;
+    for (const std::int64_t at_most : statistics.at_most) add_share(at_most - std::exchange(below, at_most));
+    add_share(gradient.numel() - statistics.nans - below);
+    add_share(statistics.zeros);
+  }
+  cells.insert(cells.end(), {python_float(statistics.max), python_float(statistics.min),
+                             python_float(statistics.norm), '[' + grad::joined(gradient.sizes()) + ']'});
+  return cells;
+}
+
+/// Writes the gradient's directions into `folder`, and returns its row of the summary.
+Cells record_one(const MonitorOptions& options, const std::string& name, const at::Tensor& given,
+                 const std::filesystem::path& folder) {
+  const at::Tensor gradient = given.is_sparse() ? given.to_dense() : given;
+  if (const std::optional<Skip> reason = intercept::obstacle(gradient)) {
+    throw std::invalid_argument(std::string(kSkipNames.at(static_cast<std::size_t>(*reason))));
+  }
+  compare::StatisticsWanted wanted{.checksum = options.level == "L0", .directions = options.level != "L0"};
+  if (options.level == "L2") wanted.bounds = options.bounds;
+  const compare::Statistics statistics = compare::statistics(gradient, wanted);
+  if (wanted.directions) {
+    write_file(folder / grad::direction_file(name),
+               grad::encode_directions(gradient.sizes(), statistics.directions));
+  }
+  return row(options.level, name, gradient, statistics);
+}
+
+}  // namespace
+
+GradientMonitor::GradientMonitor(MonitorOptions options) : options_(std::move(options)) {
+  validate(options_);
+  options_.out = prepare_folder(options_.out);
+}
+
+std::vector<std::string> GradientMonitor::record(const Gradients& gradients, std::int64_t step,
+                                                 int rank) const {
+  std::vector<std::string> problems;
+  if (!selects(options_.steps, step) || !selects(options_.ranks, rank)) return problems;
+  const intercept::Aside aside;
+  const std::filesystem::path folder = std::filesystem::path(options_.out) / ("rank" + std::to_string(rank));
+  const auto fits = [](const std::string& glob, const std::string& name) {
+    return glob == name || matches(glob, name);
+  };
+  for (const std::string& glob : options_.parameters) {
+    if (std::ranges::any_of(gradients, [&](const auto& each) { return fits(glob, each.first); })) continue;
+    problems.push_back("parameters: '" + glob + "' matched nothing; use the names of named_parameters()");
+  }
+
+  std::string table = std::string(grad::kByteOrderMark) + grad::csv_line(header(options_));
+  for (const auto& entry : gradients) {
+    const auto selects_it = [&](const std::string& glob) { return fits(glob, entry.first); };
+    if (!options_.parameters.empty() && std::ranges::none_of(options_.parameters, selects_it)) continue;
+    if (!entry.second.defined() || entry.second.numel() == 0) continue;
+    try {
+      table += grad::csv_line(
+          record_one(options_, entry.first, entry.second, folder / ("step" + std::to_string(step))));
+    } catch (const std::exception& error) {
+      problems.push_back("could not record the gradient of " + entry.first + " (" + error.what() + ')');
+    }
+  }
+  try {
+    write_file(folder / ("grad_summary_" + std::to_string(step) + ".csv"), table);
+  } catch (const std::exception& error) {
+    problems.push_back(std::string("could not write the gradient summary (") + error.what() + ')');
+  }
+  return problems;
+}
+
+}  // namespace freebench

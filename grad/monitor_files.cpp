@@ -1,0 +1,86 @@
+#include "grad/monitor_files.h"
+
+#include <array>
+#include <boost/algorithm/string/replace.hpp>
+#include <charconv>
+#include <cmath>
+#include <fstream>
+#include <sstream>
+#include <stdexcept>
+
+namespace freebench::grad {
+namespace {
+
+constexpr std::string_view kNpyMagic("\x93NUMPY\x01\x00", 8);
+constexpr std::string_view kNpyHeader = "{'descr': '|b1', 'fortran_order': False, 'shape': (";
+constexpr std::size_t kNpyPrefix = kNpyMagic.size() + 2;  // then the header's length, in two bytes
+
+}  // namespace
+
+std::string csv_line(std::vector<std::string> cells) {
+  if (cells.front().find_first_of("=+-@\t\r") == 0) cells.front().insert(0, "'");
+  std::string line;
+  for (const std::string& cell : cells) {
+    if (&cell != cells.data()) line += ',';
+    const bool plain = cell.find_first_of(",\"\r\n") == std::string::npos;
+    line += plain ? cell : '"' + boost::replace_all_copy(cell, "\"", "\"\"") + '"';
+  }
+  return line + "\r\n";
+}
+
+std::string python_float(double value) {
+  if (std::isnan(value)) return "nan";
+  const bool fixed = value == 0 || (std::abs(value) >= 1e-4 && std::abs(value) < 1e16);
+  std::array<char, 40> buffer{};
+  const auto format = fixed ? std::chars_format::fixed : std::chars_format::scientific;
+  const std::string text(buffer.data(), std::to_chars(buffer.begin(), buffer.end(), value, format).ptr);
+  return fixed && text.find('.') == std::string::npos ? text + ".0" : text;
+}
+
+std::string joined(std::span<const std::int64_t> sizes) {
+  std::string text;
+  for (const std::int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return text;
+}
+
+std::string direction_file(const std::string& parameter) {
+  return boost::replace_all_copy(boost::replace_all_copy(parameter, "%", "%25"), "/", "%2F") + ".npy";
+}
+
+std::string encode_directions(std::span<const std::int64_t> shape, std::string_view bytes) {
+  constexpr std::size_t kAlignment = 64;
+  std::string header = std::string(kNpyHeader) + joined(shape) + (shape.size() == 1 ? ",), }" : "), }");
+  header.append(kAlignment - 1 - ((kNpyPrefix + header.size()) % kAlignment), ' ') += '\n';
+  std::string file(kNpyMagic);
+  file += static_cast<char>(header.size() % 256);
+  file += static_cast<char>(header.size() / 256);
+  return file.append(header).append(bytes);
+}
+
+Directions read_directions(const std::filesystem::path& file) {
+  std::ostringstream content;
+  content << std::ifstream(file, std::ios::binary).rdbuf();
+  const std::string text = std::move(content).str();
+  const auto refuse = [&](const char* problem) {
+    return std::invalid_argument(file.string() + ' ' + problem +
+                                 "; record that step again, or delete the file");
+  };
+  if (text.size() < kNpyPrefix || !text.starts_with(kNpyMagic) ||
+      text.compare(kNpyPrefix, kNpyHeader.size(), kNpyHeader) != 0) {
+    throw refuse("is not a NumPy array of booleans in C order");
+  }
+  const auto byte = [&](std::size_t at) {
+    return static_cast<std::size_t>(static_cast<unsigned char>(text[at]));
+  };
+  const std::size_t data = kNpyPrefix + byte(kNpyPrefix - 2) + (256 * byte(kNpyPrefix - 1));
+  const std::size_t shape = kNpyPrefix + kNpyHeader.size();
+  Directions directions{.shape = text.substr(shape, text.find(')', shape) - shape),
+                        .bytes = text.substr(std::min(data, text.size()))};
+  std::size_t elements = 1;
+  std::istringstream sizes(boost::replace_all_copy(directions.shape, ",", " "));
+  for (std::size_t size = 0; sizes >> size;) elements *= size;
+  if (directions.bytes.size() != elements) throw refuse("is truncated");
+  return directions;
+}
+
+}  // namespace freebench::grad

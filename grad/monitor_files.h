@@ -1,0 +1,36 @@
+// The formats of the gradient monitor's files, which are msprobe's.
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace freebench::grad {
+
+/// A CSV file begins with this, so that spreadsheets read it as UTF-8.
+inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
+/// One CSV line. The first cell is the user's text, and is kept from being read as a formula.
+std::string csv_line(std::vector<std::string> cells);
+
+/// The shortest text that reads back as the same number, spelt as Python spells a float.
+std::string python_float(double value);
+
+/// The sizes, separated by ", ".
+std::string joined(std::span<const std::int64_t> sizes);
+
+/// The file for a parameter's directions: its name, with the characters that a file name cannot hold escaped.
+std::string direction_file(const std::string& parameter);
+
+/// A NumPy array of booleans, in the .npy format.
+std::string encode_directions(std::span<const std::int64_t> shape, std::string_view bytes);
+
+struct Directions {
+  std::string shape;
+  std::string bytes;
+};
+/// Throws std::invalid_argument unless the file is a whole array of booleans. Nothing in it is evaluated.
+Directions read_directions(const std::filesystem::path& file);
+
+}  // namespace freebench::grad

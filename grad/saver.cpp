@@ -1,0 +1,196 @@
+#include "grad/saver.h"
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <map>
+
+#include "intercept/aside.h"
+#include "intercept/tensors.h"
+#include "intercept/traverse.h"
+#include "report/attempt.h"
+
+namespace freebench::grad {
+namespace {
+
+/// Where a view lies within its base.
+struct Window {
+  Window(const at::TensorBase& view, const at::TensorBase& base)
+      : sizes(view.sizes()),
+        strides(view.strides()),
+        base_strides(base.strides()),
+        offset(view.storage_offset() - base.storage_offset()) {}
+
+  [[nodiscard]] at::Tensor of(at::Tensor gradient) const {
+    if (gradient.strides() != at::IntArrayRef(base_strides)) {
+      gradient = gradient.new_empty_strided(gradient.sizes(), base_strides).copy_(gradient);
+    }
+    return gradient.as_strided(sizes, strides, gradient.storage_offset() + offset);
+  }
+
+  at::DimVector sizes, strides, base_strides;
+  std::int64_t offset;
+};
+
+/// Which of a node's incoming gradients is the cotangent of which result.
+struct Tap {
+  std::size_t result;
+  std::size_t gradient;
+  std::optional<Window> window;
+};
+
+torch::autograd::Node* node_made_since(const at::TensorBase& tensor, std::uint64_t first_node) {
+  torch::autograd::Node* node = tensor.requires_grad() ? tensor.grad_fn().get() : nullptr;
+  return node != nullptr && node->sequence_nr() >= first_node ? node : nullptr;
+}
+
+}  // namespace
+
+struct Saver::Held {
+  Held(SavedCall saved, std::size_t results) : call(std::move(saved)), result_count(results) {}
+
+  std::mutex mutex;
+  SavedCall call;
+  std::size_t result_count;
+  std::vector<at::Device> homes;  // of the operands, if they wait on the host
+};
+
+/// One node's share of a saved call. The node owns it.
+struct Saver::Trigger {
+  std::mutex mutex;
+  Saver* saver = nullptr;
+  std::shared_ptr<Held> held;  // null once disarmed, and then `saver` may be gone
+  std::vector<Tap> taps;
+  bool fired = false;
+};
+
+class Saver::Hook final : public torch::autograd::FunctionPreHook {
+ public:
+  explicit Hook(std::shared_ptr<Trigger> trigger) : trigger_(std::move(trigger)) {}
+
+  torch::autograd::variable_list operator()(const torch::autograd::variable_list& gradients) override {
+    const std::scoped_lock lock(trigger_->mutex);
+    if (trigger_->held) trigger_->saver->arrive(*trigger_, gradients);
+    return gradients;
+  }
+
+ private:
+  std::shared_ptr<Trigger> trigger_;
+};
+
+Saver::Saver(Ledger& ledger, bool on_host, OnBackward on_backward)
+    : ledger_(ledger), on_host_(on_host), on_backward_(std::move(on_backward)) {}
+
+bool Saver::save(SavedCall call, std::span<const at::Tensor> results, std::uint64_t first_node) {
+  std::map<torch::autograd::Node*, std::vector<Tap>> taps;
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const at::Tensor& result = results[i];
+    if (!result.defined() || !result.requires_grad()) continue;
+    // A view's own node is bypassed once the view or its base is written in place, so prefer the base's.
+    const bool has_base = result.is_view() && result._base().scalar_type() == result.scalar_type();
+    if (torch::autograd::Node* base = has_base ? node_made_since(result._base(), first_node) : nullptr) {
+      taps[base].push_back({.result = i,
+                            .gradient = static_cast<std::size_t>(result._base().output_nr()),
+                            .window = Window(result, result._base())});
+    } else if (torch::autograd::Node* own = node_made_since(result, first_node)) {
+      taps[own].push_back({.result = i, .gradient = static_cast<std::size_t>(result.output_nr())});
+    }
+  }
+  if (taps.empty()) return false;
+
+  const auto held = std::make_shared<Held>(std::move(call), results.size());
+  for (intercept::Operand& operand : held->call.replay.operands()) {
+    operand.tensor = operand.tensor.tensor_data();  // without its graph, which will own us
+    if (!on_host_) continue;
+    held->homes.push_back(operand.tensor.device());
+    operand.tensor = operand.tensor.cpu();
+  }
+  const std::scoped_lock lock(mutex_);
+  for (const intercept::Operand& operand : held->call.replay.operands()) {
+    readers_.emplace(intercept::storage_of(operand.tensor), held);
+  }
+  for (auto& [node, node_taps] : taps) {
+    const auto trigger = std::make_shared<Trigger>();
+    trigger->saver = this;
+    trigger->held = held;
+    trigger->taps = std::move(node_taps);
+    triggers_.push_back(trigger);
+    node->add_pre_hook(std::make_unique<Hook>(trigger));
+  }
+  if (triggers_.size() >= next_cleaning_) forget_the_dead();
+  return true;
+}
+
+void Saver::forget_the_dead() {
+  std::erase_if(triggers_, [](const auto& trigger) { return trigger.expired(); });
+  std::erase_if(readers_, [](const auto& reader) { return reader.second.expired(); });
+  next_cleaning_ = (2 * triggers_.size()) + 1024;
+}
+
+void Saver::arrive(Trigger& trigger, std::span<const at::Tensor> gradients) {
+  const std::shared_ptr<Held> held = trigger.held;
+  trigger.fired = true;
+  if (!torch::autograd::get_current_graph_task_keep_graph()) trigger.held.reset();
+  attempt(ledger_, *held->call.label.op, [&] {
+    const intercept::Aside aside;
+    std::vector<at::Tensor> cotangents(held->result_count);
+    for (const Tap& tap : trigger.taps) {
+      const at::Tensor& gradient = gradients[tap.gradient];
+      if (!gradient.defined()) continue;
+      if (const std::optional<Skip> reason = intercept::obstacle(gradient)) throw Skipped{*reason};
+      cotangents[tap.result] = tap.window ? tap.window->of(gradient.tensor_data()) : gradient.tensor_data();
+    }
+    if (std::ranges::none_of(cotangents, &at::Tensor::defined)) throw Skipped{Skip::kNoBackward};
+
+    std::unique_lock lock(held->mutex);
+    SavedCall call = held->call;
+    lock.unlock();
+    for (std::size_t i = 0; i < call.replay.operands().size(); ++i) {
+      at::Tensor& tensor = call.replay.operands()[i].tensor;
+      if (const std::optional<Skip> reason = intercept::obstacle(tensor)) throw Skipped{*reason};
+      if (on_host_) tensor = tensor.to(held->homes[i]);
+    }
+    on_backward_(call, cotangents);
+  });
+}
+
+void Saver::before_write(const intercept::Call& call) {
+  std::vector<std::pair<const c10::StorageImpl*, std::shared_ptr<Held>>> threatened;
+  for (std::size_t i = 0; i < call.values().size(); ++i) {
+    if (call.op().arguments[i].use == intercept::Argument::Use::kRead) continue;
+    intercept::for_each_tensor(call.values()[i], [&](const at::Tensor& tensor) {
+      const std::scoped_lock lock(mutex_);
+      const auto [first, last] = readers_.equal_range(intercept::storage_of(tensor));
+      for (auto reader = first; reader != last; ++reader)
+        threatened.emplace_back(reader->first, reader->second.lock());
+      readers_.erase(first, last);
+    });
+  }
+  for (const auto& [storage, held] : threatened) {
+    if (!held) continue;
+    const std::scoped_lock lock(held->mutex);
+    for (intercept::Operand& operand : held->call.replay.operands()) {
+      if (intercept::storage_of(operand.tensor) == storage && !intercept::obstacle(operand.tensor)) {
+        operand.tensor = intercept::copy_of(operand.tensor);
+      }
+    }
+  }
+}
+
+void Saver::end_step() {
+  std::vector<std::weak_ptr<Trigger>> triggers;
+  {
+    const std::scoped_lock lock(mutex_);
+    triggers.swap(triggers_);
+    readers_.clear();
+  }
+  for (const std::weak_ptr<Trigger>& weak : triggers) {
+    const std::shared_ptr<Trigger> trigger = weak.lock();
+    if (!trigger) continue;
+    const std::scoped_lock lock(trigger->mutex);
+    if (!trigger->fired) ledger_.skipped(Skip::kNoBackward);
+    trigger->held.reset();
+  }
+}
+
+}  // namespace freebench::grad

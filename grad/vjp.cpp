@@ -1,0 +1,67 @@
+#include "grad/vjp.h"
+
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <algorithm>
+
+#include "intercept/tensors.h"
+
+namespace freebench::grad {
+
+std::vector<at::Tensor> vjp(const intercept::Replay& replay, const perturb::Plan& plan,
+                            std::span<const at::Tensor> cotangents) {
+  std::vector<at::Tensor> tensors = plan.tensors;
+  std::vector<at::Tensor> leaves;
+  std::vector<std::size_t> positions;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const intercept::Operand& operand = replay.operands()[i];
+    if (!operand.required_grad) continue;
+    const c10::AutoGradMode recording(true);
+    leaves.push_back(tensors[i].variable_data().set_requires_grad(true));
+    positions.push_back(i);
+    tensors[i] = operand.is_written() ? leaves.back().clone() : leaves.back();  // a leaf may not be written
+  }
+  intercept::Variation variation = plan.variation;
+  variation.with_graph = true;
+  const std::vector<at::Tensor> results = replay.run(tensors, variation);
+  if (results.size() != cotangents.size()) throw Skipped{Skip::kOtherShape};
+
+  std::vector<at::Tensor> outputs;
+  std::vector<at::Tensor> weights;
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    if (!cotangents[i].defined() || !results[i].requires_grad()) continue;
+    if (results[i].sizes() != cotangents[i].sizes()) throw Skipped{Skip::kOtherShape};
+    outputs.push_back(results[i]);
+    weights.push_back(cotangents[i].to(results[i].device(), results[i].scalar_type()));
+  }
+  if (outputs.empty()) throw Skipped{Skip::kNoDerivative};
+
+  std::vector<at::Tensor> found;
+  try {
+    found = torch::autograd::grad(outputs, leaves, weights, /*retain_graph=*/false, /*create_graph=*/false,
+                                  /*allow_unused=*/true);
+  } catch (const std::exception& error) {
+    const std::string_view message = error.what();
+    if (message.find("not implemented") == std::string_view::npos) throw;
+    throw Skipped{message.find("derivative") != std::string_view::npos ? Skip::kNoDerivative
+                                                                       : Skip::kNoKernel};
+  }
+  std::vector<at::Tensor> gradients(tensors.size());
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    if (!found[i].defined()) continue;
+    if (const std::optional<Skip> reason = intercept::obstacle(found[i])) throw Skipped{*reason};
+    gradients[positions[i]] = std::move(found[i]);
+  }
+  return gradients;
+}
+
+std::string operand_name(const intercept::Replay& replay, std::size_t operand) {
+  const auto operands = replay.operands();
+  const intercept::Argument* argument = operands[operand].argument;
+  if (std::ranges::count(operands, argument, &intercept::Operand::argument) == 1) return argument->name;
+  const auto position = std::ranges::count(operands.first(operand), argument, &intercept::Operand::argument);
+  return argument->name + '[' + std::to_string(position) + ']';
+}
+
+}  // namespace freebench::grad

@@ -1,0 +1,25 @@
+// Reads msprobe's config.json. docs/msprobe.md lists the differences.
+#pragma once
+
+#include <freebench/export.h>
+#include <freebench/gradient_monitor.h>
+#include <freebench/options.h>
+
+#include <filesystem>
+#include <optional>
+#include <variant>
+
+namespace freebench {
+
+/// Whether the file has msprobe's keys rather than freebench's.
+FREEBENCH_API bool is_msprobe_config(const std::filesystem::path& file);
+
+/// Options for the task free_benchmark, MonitorOptions for grad_probe; `out` is the dump_path. A `task` that
+/// is given overrides the file's. Without a file, the task has its defaults. Throws as load_options does.
+FREEBENCH_API std::variant<Options, MonitorOptions> load_msprobe_config(
+    const std::optional<std::filesystem::path>& file, const std::optional<std::string>& task = {});
+
+/// From now on, and for good, every dropout rate that this thread passes to an operator is taken as zero.
+FREEBENCH_API void remove_dropout();
+
+}  // namespace freebench

@@ -1,0 +1,151 @@
+"""msprobe's interface on freebench's engine. Change the import, and keep config.json, filters and scripts.
+
+docs/msprobe.md lists every difference.
+"""
+
+import atexit
+import os
+import pathlib
+import random
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy
+import torch
+
+from ._engine import native
+from ._front import Models, say
+from ._monitor import GradientMonitor
+from ._msprobe_front import MsprobeFront
+from ._options import Path, updated
+from ._similarities import compare_gradients, plot
+
+__all__ = ["GradComparator", "PrecisionDebugger", "seed_all"]
+
+
+class PrecisionDebugger:
+    """Runs the task free_benchmark or grad_probe. Arguments override the config.
+
+    As in msprobe, the methods act on the newest debugger and may be called on the class.
+    """
+
+    _newest: ClassVar["PrecisionDebugger | None"] = None
+
+    def __init__(
+        self,
+        config_path: Path | None = None,
+        task: str | None = None,
+        dump_path: Path | None = None,
+        level: str | None = None,  # it chooses what dumps hold; neither task reads it
+        model: Models = None,
+        step: Sequence[int | str] | None = None,
+    ) -> None:
+        overrides = {name: value for name, value in {"out": dump_path, "steps": step}.items() if value is not None}
+        self._options = updated(native.load_msprobe_config(config_path, task), overrides)
+        config = config_path and pathlib.Path(config_path).read_bytes()
+        self._arguments = (os.getcwd(), config, task, overrides)
+        self._model = model
+        self._step = 0
+        self._session: native.Session | None = None
+        self._monitor: GradientMonitor | None = None
+        previous = PrecisionDebugger._newest
+        if previous is not None and previous._arguments == self._arguments:
+            return  # programs that make their debugger within the loop count on there being only one
+        if previous is not None:
+            previous._finish()
+        PrecisionDebugger._newest = self
+
+    @classmethod
+    def _current(cls) -> "PrecisionDebugger":
+        if cls._newest is None:
+            raise RuntimeError("there is no debugger yet; call PrecisionDebugger(config_path=...) first")
+        return cls._newest
+
+    @classmethod
+    def start(cls, model: Models = None) -> None:
+        """Check the calls from here to `stop`."""
+        self = cls._current()
+        if not isinstance(self._options, native.Options):
+            return
+        if self._session is None:
+            front = MsprobeFront(self._model if model is None else model, self._options)
+            self._session = native.Session(self._options, front)
+            self._session.set_step(self._step)
+        self._session.resume()
+
+    @classmethod
+    def stop(cls) -> None:
+        if session := cls._current()._session:
+            session.pause()
+
+    @classmethod
+    def step(cls) -> None:
+        """End the step. The gradient monitor counts the optimizer's steps instead."""
+        self = cls._current()
+        self._step += 1
+        if self._session:
+            self._session.step()
+
+    @classmethod
+    def set_init_step(cls, step: int) -> None:
+        """Give the current step this number."""
+        if not isinstance(step, int) or step < 0:
+            raise ValueError(f"set_init_step: expected a whole number from 0 up, got {step!r}")
+        self = cls._current()
+        self._step = step
+        if self._session:
+            self._session.set_step(step)
+        if self._monitor:
+            self._monitor.step = step
+
+    @classmethod
+    def monitor(cls, model: Models) -> None:
+        """For grad_probe: record the model's gradients before each optimizer step from now on."""
+        self = cls._current()
+        if isinstance(self._options, native.MonitorOptions) and self._monitor is None:
+            self._monitor = GradientMonitor._with(model, self._options).__enter__()
+            self._monitor.step = self._step
+
+    def _finish(self) -> None:
+        if self._session:
+            self._session.finish()
+        if self._monitor:
+            self._monitor.__exit__()
+
+
+@atexit.register
+def _finish() -> None:
+    """msprobe's interface has no end, so the report is completed when the program exits."""
+    debugger, PrecisionDebugger._newest = PrecisionDebugger._newest, None
+    if debugger is not None:
+        debugger._finish()
+
+
+class GradComparator:
+    @staticmethod
+    def compare_distributed(path1: Path, path2: Path, output_dir: Path) -> None:
+        """Compare two grad_probe dumps rank by rank, with a table, and a plot for each parameter."""
+        for rank, similarities in compare_gradients(path1, path2, output_dir).items():
+            for parameter in similarities.parameters:
+                plot(similarities, parameter, pathlib.Path(output_dir, f"rank{rank}"))
+            suspect = similarities.first_suspect_step
+            say(
+                f"freebench: rank {rank}: {'no step is suspect' if suspect is None else f'step {suspect} is suspect'}\n"
+            )
+
+
+def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> None:
+    """Seed Python, NumPy and torch. `mode` asks for deterministic algorithms; `rm_dropout` turns dropout off for good."""
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise ValueError(f"seed: expected a whole number from 0 to 2**32 - 1, got {seed!r}")
+    os.environ["PYTHONHASHSEED"] = str(seed)
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
+    if mode:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(mode)
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False
+    if rm_dropout:
+        native.remove_dropout()

@@ -1,0 +1,128 @@
+#include <freebench/msprobe.h>
+
+#include <algorithm>
+#include <regex>
+
+#include "intercept/hook.h"
+#include "perturb/layers.h"
+#include "session/settings.h"
+
+namespace freebench {
+namespace {
+
+using Names = std::vector<std::string>;
+
+std::string literal_glob(const std::string& text) {
+  static const std::regex special(R"([*?\[\\])");
+  return std::regex_replace(text, special, R"(\$&)");
+}
+
+/// msprobe selects a call's backward by its forward name, so the stage in a name says nothing.
+std::string without_stage(const std::string& name) {
+  static const std::regex stage(R"(\.(for|back)ward$)");
+  return std::regex_replace(name, stage, ".");
+}
+
+void read_calls(const Setting& setting, Options& options) {
+  Names names;
+  setting.read(names);
+  if (!names.empty() && !options.ops.empty())
+    setting.refuse("`scope` and `list` do not go together; empty one");
+  for (const std::string& name : names) {
+    const std::string glob = literal_glob(without_stage(name));
+    const bool whole = setting.name() == "scope";
+    options.ops.push_back((whole ? "" : "*") + glob + (whole && !glob.ends_with('.') ? "" : "*"));
+  }
+}
+
+Options read_free_benchmark(const Setting& section) {
+  Options options{.perturb = "improve_precision", .stage = "forward", .criterion = "ratio"};
+  std::optional<Setting> device;
+  bool preheats = false;
+  for (const Setting& each :
+       section.entries({"scope", "list", "fuzz_device", "pert_mode", "handler_type", "fuzz_level",
+                        "fuzz_stage", "if_preheat", "preheat_step", "max_sample"})) {
+    const std::string& key = each.name();
+    if (each.is_blank()) continue;
+    if (key == "scope" || key == "list") read_calls(each, options);
+    if (key == "fuzz_device") device.emplace(each);
+    if (key == "pert_mode") options.perturb = each.choice(perturb::layer_names());
+    if (key == "handler_type") options.handler = each.choice({"check", "fix"});
+    if (key == "fuzz_level") std::ignore = each.choice({"L1"});
+    if (key == "fuzz_stage") options.stage = each.choice({"forward", "backward"});
+    if (key == "if_preheat") each.read(preheats);
+    if (key == "preheat_step") each.read(options.preheat_steps);
+    if (key == "max_sample") each.read(options.preheat_samples);
+  }
+  if (device && (device->choice({"npu", "cpu"}) == "cpu") != (options.perturb == "to_cpu")) {
+    device->refuse(
+        "'cpu' goes with pert_mode 'to_cpu' and only with it, as every other mode runs on the tensor's "
+        "own device ('npu'); pert_mode is '" +
+        options.perturb + "'");
+  }
+  if (preheats && options.handler == "fix") {
+    section.refuse(
+        "handler_type 'fix' does not go with if_preheat: fix substitutes every result, so there is no "
+        "limit to learn; set if_preheat to false");
+  }
+  if (preheats) options.handler = "preheat";
+  try {
+    validate(options);
+  } catch (const std::invalid_argument& error) {
+    section.refuse(error.what());
+  }
+  return options;
+}
+
+MonitorOptions read_grad_probe(const Setting& section) {
+  MonitorOptions options;
+  for (const Setting& each : section.entries({"grad_level", "param_list", "bounds"})) {
+    if (each.is_blank()) continue;
+    if (each.name() == "grad_level") options.level = each.choice({"L0", "L1", "L2"});
+    if (each.name() == "param_list") each.read(options.parameters);
+    if (each.name() == "bounds") each.read(options.bounds);
+  }
+  return options;
+}
+
+}  // namespace
+
+bool is_msprobe_config(const std::filesystem::path& file) {
+  const Setting config = Setting::load(file);
+  return std::ranges::any_of(Names{"task", "dump_path", "free_benchmark", "grad_probe"},
+                             [&](const std::string& key) { return config.has(key); });
+}
+
+std::variant<Options, MonitorOptions> load_msprobe_config(const std::optional<std::filesystem::path>& file,
+                                                          const std::optional<std::string>& task) {
+  const Names tasks{"free_benchmark", "grad_probe", "statistics", "tensor",
+                    "overflow_check", "run_ut",     "structure"};
+  Names keys{"task",  "dump_path",         "rank",          "step",
+             "level", "enable_dataloader", "async_dump",    "precision",
+             "seed",  "is_deterministic",  "exception_dump"};
+  keys.insert(keys.end(), tasks.begin(), tasks.end());
+  const std::vector<Setting> entries = file ? Setting::load(*file).entries(keys) : std::vector<Setting>{};
+  const auto entry = [&](const std::string& key) {
+    const auto found = std::ranges::find(entries, key, &Setting::name);
+    return found != entries.end() ? *found : Setting("", key, YAML::Node(YAML::NodeType::Null), 0);
+  };
+
+  const Setting named = task ? Setting("", "task", YAML::Node(*task), 0) : entry("task");
+  const std::string chosen = named.is_blank() ? "statistics" : named.choice(tasks);
+  if (chosen != "free_benchmark" && chosen != "grad_probe") {
+    named.refuse("freebench does not run '" + chosen + "'; use free_benchmark or grad_probe");
+  }
+  const auto with_common = [&](auto options) {
+    options.out = "dump_path";
+    if (!entry("dump_path").is_blank()) entry("dump_path").read(options.out);
+    entry("step").read(options.steps);
+    entry("rank").read(options.ranks);
+    return options;
+  };
+  if (chosen == "grad_probe") return with_common(read_grad_probe(entry(chosen)));
+  return with_common(read_free_benchmark(entry(chosen)));
+}
+
+void remove_dropout() { intercept::remove_dropout(); }
+
+}  // namespace freebench

@@ -14,6 +14,7 @@ SECONDS_PER_ROUND = 0.3
 MODES: list[tuple[str, dict[str, object]]] = [
     ("forward", {"perturb": "no_change", "stage": "forward"}),
     ("step", {"perturb": "no_change", "stage": "backward"}),
+    ("step", {}),
 ]
 
 

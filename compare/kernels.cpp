@@ -237,9 +237,32 @@ void values(Run run, std::int64_t count, ValueSums& sums) {
   }
 }
 
+/// Fletcher's two running sums, on eight lanes of 64 bits: the second makes it depend on the order.
+std::uint64_t checksum(const char* bytes, std::int64_t count) {
+  using Words [[gnu::vector_size(64)]] = std::uint64_t;
+  constexpr std::int64_t kWidth = sizeof(Words);
+  Words sum{};
+  Words sum_of_sums{};
+  const auto add = [&](const char* from, std::int64_t size) {
+    Words words{};
+    __builtin_memcpy(&words, from, size);
+    sum += words ^ (words >> 29);  // sign bits would otherwise be shifted out in pairs
+    sum_of_sums += sum;
+  };
+  for (std::int64_t at = 0; at + kWidth <= count; at += kWidth) add(bytes + at, kWidth);
+  if (count % kWidth != 0) add(bytes + (count / kWidth * kWidth), count % kWidth);
+  constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15;
+  std::uint64_t result = 0;
+  for (int lane = 0; lane < 8; ++lane) result = (((result * kOdd) + sum[lane]) * kOdd) + sum_of_sums[lane];
+  return result;
+}
+
 }  // namespace
 
-const Kernels FREEBENCH_KERNEL_TABLE{
-    .ratio = ratio, .scaled_error = scaled_error, .distance = distance, .values = values};
+const Kernels FREEBENCH_KERNEL_TABLE{.ratio = ratio,
+                                     .scaled_error = scaled_error,
+                                     .distance = distance,
+                                     .values = values,
+                                     .checksum = checksum};
 
 }  // namespace freebench::compare

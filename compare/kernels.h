@@ -66,6 +66,7 @@ struct Kernels {
   void (*scaled_error)(Run actual, Run reference, std::int64_t count, ScaledErrorSums& sums);
   void (*distance)(Run actual, Run reference, std::int64_t count, double tiny, DistanceSums& sums);
   void (*values)(Run run, std::int64_t count, ValueSums& sums);
+  std::uint64_t (*checksum)(const char* bytes, std::int64_t count);
 };
 
 extern const Kernels baseline_kernels;  ///< SSE2 on x86-64, NEON on AArch64

@@ -2,21 +2,32 @@
 #include "handlers/criterion.h"
 #include "handlers/handler.h"
 #include "handlers/limits.h"
+#include "report/patterns.h"
 
 namespace freebench::handlers {
 namespace {
 
 class Check final : public Handler {
  public:
-  Check(const Options& options, Ledger& ledger) : ledger_(ledger), limits_(load_limits(options)) {}
+  Check(const Options& options, Ledger& ledger)
+      : options_(options), ledger_(ledger), limits_(load_limits(options)) {}
 
   void handle(const Trial& trial) override {
+    const std::optional<double> tolerance = tolerance_for(options_.tolerance, *trial.label.op);
+    if (options_.criterion == "calibrated" && limits_.empty()) {
+      enter(ledger_, trial,
+            [&](const ResultPair& pair) { return assess_calibrated(trial, pair, tolerance); });
+      return;
+    }
     const auto learnt = limits_.empty() ? limits_.end() : limits_.find(key_of(trial));
-    const auto limit = learnt == limits_.end() ? std::nullopt : std::optional(learnt->second.limit);
+    std::optional<double> limit =
+        learnt == limits_.end() ? std::nullopt : std::optional(learnt->second.limit);
+    if (tolerance) limit = 1 + *tolerance;
     enter(ledger_, trial, [&](const ResultPair& pair) { return assess_ratio(trial, pair, limit); });
   }
 
  private:
+  const Options& options_;
   Ledger& ledger_;
   Limits limits_;
 };

@@ -20,6 +20,10 @@ struct Assessment {
 /// `learnt_limit` takes the place of the dtype's.
 Assessment assess_ratio(const Trial& trial, const ResultPair& pair, std::optional<double> learnt_limit = {});
 
+/// The relative L2 error, against what the dtype's rounding and the perturbation explain, or against
+/// `tolerance`.
+Assessment assess_calibrated(const Trial& trial, const ResultPair& pair, std::optional<double> tolerance);
+
 /// Assesses each pair, enters the call in the ledger, and returns its largest error.
 double enter(Ledger& ledger, const Trial& trial, c10::function_ref<Assessment(const ResultPair&)> assess);
 

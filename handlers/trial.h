@@ -25,7 +25,10 @@ struct Trial {
   const compare::Precision* precision;    ///< the coarsest that the real call used
   c10::SmallVector<ResultPair, 2> pairs;  ///< the floating results
   std::vector<ResultPair> decisions;      ///< the indices that go with them, as from max or topk
-  std::function<Trial()> against_cpu;     ///< makes the same trial under the layer to_cpu
+  bool is_sum = false;       ///< the operator sums many terms, so a few results may be small by chance
+  bool is_listwise = false;  ///< its results have nothing to do with each other
+  double perturbation = 0;   ///< the largest relative change of an input
+  std::function<Trial()> against_cpu;  ///< makes the same trial under the layer to_cpu
 };
 
 }  // namespace freebench::handlers

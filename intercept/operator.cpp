@@ -14,6 +14,25 @@
 namespace freebench::intercept {
 namespace {
 
+/// In the order of Family.
+constexpr std::array kFamilyRules{"whole",
+                                  "whole_off_cpu",
+                                  "few_dtypes",
+                                  "computed_factory",
+                                  "reads",
+                                  "listwise",
+                                  "first_result_only",
+                                  "overwrites",
+                                  "updates",
+                                  "adds",
+                                  "sums",
+                                  "products",
+                                  "accumulates",
+                                  "solvers",
+                                  "discontinuous",
+                                  "surrogate_gradient"};
+static_assert(kFamilyRules.size() == static_cast<std::size_t>(Family::kSurrogateGradient) + 1);
+
 bool contains(const c10::TypePtr& type, c10::TypeKind kind) {
   return type->kind() == kind || std::ranges::any_of(type->containedTypes(), [&](const c10::TypePtr& inner) {
            return contains(inner, kind);
@@ -100,23 +119,31 @@ class Catalogue final : public c10::OpRegistrationListener {
   static Operator study(const c10::OperatorHandle& handle) {
     using Use = Argument::Use;
     const c10::FunctionSchema& schema = handle.schema();
-    const std::vector<std::string> hidden = rule_arguments("hidden_writes", schema.name());
-    const std::vector<std::string> rates = rule_arguments("dropout_rate", schema.name());
+    const auto named_by = [&](const char* rule, const c10::Argument& argument) {
+      return std::ranges::count(rule_arguments(rule, schema.name()), argument.name()) > 0;
+    };
     Operator op{};
     op.private_dropout = rule_covers("private_dropout", schema.name());
     for (const c10::Argument& argument : schema.arguments()) {
-      Use use = std::ranges::count(hidden, argument.name()) > 0 ? Use::kHiddenWrite : Use::kRead;
+      Use use = named_by("hidden_writes", argument) ? Use::kHiddenWrite : Use::kRead;
       if (use == Use::kRead && is_written(argument)) use = argument.is_out() ? Use::kOut : Use::kUpdate;
-      if (std::ranges::count(rates, argument.name()) > 0) op.dropout_rate = op.arguments.size();
+      if (named_by("dropout_rate", argument)) op.dropout_rate = op.arguments.size();
       op.writes = op.writes || use != Use::kRead;
       op.arguments.push_back({.name = argument.name(),
                               .use = use,
-                              .is_dtype = contains(argument.real_type(), c10::TypeKind::ScalarTypeType)});
+                              .is_dtype = contains(argument.real_type(), c10::TypeKind::ScalarTypeType),
+                              .chooses_branch = named_by("branch_arguments", argument),
+                              .is_off_when_wide = named_by("off_when_wide", argument)});
     }
     for (const c10::Argument& result : schema.returns()) op.returns_argument.push_back(is_written(result));
     op.custom = !schema.name().starts_with("aten::");
     op.draws = op.custom || handle.hasTag(at::Tag::nondeterministic_seeded);
     op.composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+    op.decomposes = op.composite && !handle.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
+                    !handle.hasKernelForDispatchKey(c10::DispatchKey::CUDA);
+    for (std::size_t family = 0; family < kFamilyRules.size(); ++family) {
+      if (rule_covers(kFamilyRules.at(family), schema.name())) op.families |= 1U << family;
+    }
     op.skip = static_skip(handle, op);
     op.invoke = [handle](torch::jit::Stack& stack) { handle.callBoxed(stack); };
     return op;

@@ -26,6 +26,28 @@ struct Argument {
   std::string name;
   Use use = Use::kRead;
   bool is_dtype = false;
+  bool chooses_branch = false;  ///< see rules.yaml, as for the next
+  bool is_off_when_wide = false;
+};
+
+/// The lists of rules.yaml that only say what kind of operator it is.
+enum class Family : std::uint8_t {
+  kWhole,
+  kWholeOffCpu,
+  kFewDtypes,
+  kComputedFactory,
+  kReads,
+  kListwise,
+  kFirstResultOnly,
+  kOverwrites,
+  kUpdates,
+  kAdds,
+  kSums,
+  kProducts,
+  kAccumulates,
+  kSolvers,
+  kDiscontinuous,
+  kSurrogateGradient,
 };
 
 struct Operator {
@@ -40,6 +62,11 @@ struct Operator {
   bool custom = false;                      ///< from outside ATen, so its schema is all that is known of it
   bool private_dropout = false;             ///< see rules.yaml
   std::optional<std::size_t> dropout_rate;  ///< the argument that holds it
+
+  bool decomposes = false;  ///< a composite with no kernel of its own for any device
+  std::uint32_t families = 0;
+
+  [[nodiscard]] bool is(Family family) const { return (families >> static_cast<unsigned>(family) & 1U) != 0; }
 
   /// Runs the operator through the dispatcher: arguments in, results out.
   std::function<void(std::vector<c10::IValue>&)> invoke;

@@ -29,8 +29,18 @@ bool is_transformed() {
   return c10::impl::tls_local_dispatch_key_set().included_.has_any(kModes);
 }
 
-bool tells_of_no_kernel(const c10::Error& error) {
-  const std::string_view message = error.msg();
+/// Brings an argument that is no tensor into line with wider tensors.
+void widen(const Argument& argument, bool is_factory, at::ScalarType dtype, c10::IValue& value) {
+  if (argument.is_off_when_wide) value = false;
+  if (!argument.is_dtype) return;
+  const bool is_narrower = value.isInt() && c10::isFloatingType(value.toScalarType()) &&
+                           c10::elementSize(value.toScalarType()) < c10::elementSize(dtype);
+  if (is_narrower || (is_factory && value.isNone())) value = dtype;
+}
+
+bool tells_of_no_kernel(const std::exception& error) {
+  const auto* torchs = dynamic_cast<const c10::Error*>(&error);
+  const std::string_view message = torchs != nullptr ? std::string_view(torchs->msg()) : "";
   return dynamic_cast<const c10::NotImplementedError*>(&error) != nullptr ||
          message.find("not implemented for") != std::string_view::npos;
 }
@@ -75,6 +85,12 @@ void Replay::prepare(bool keep_operands) {
   }
 }
 
+bool Replay::is_new(const at::Tensor& result) const {
+  return result.defined() && std::ranges::none_of(operands_, [&](const Operand& each) {
+           return storage_of(each.tensor) == storage_of(result);
+         });
+}
+
 void Replay::append_made(std::span<const c10::IValue> returned, std::vector<at::Tensor>& results) const {
   for (std::size_t i = 0; i < returned.size(); ++i) {
     if (op_->returns_argument[i]) continue;
@@ -99,7 +115,7 @@ std::vector<at::Tensor> Replay::finish(const Call& call) {
 std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
                                            const Variation& variation) const {
   // Composites choose their kernels by what requires a gradient, so a faithful repeat needs the same flags.
-  const bool mirrors_grad = recorded_graph_ && op_->composite && !variation.with_graph;
+  const bool mirrors_grad = recorded_graph_ && op_->composite && !variation.with_graph && !variation.widen_to;
   std::vector<c10::IValue> stack;
   stack.reserve(arguments_.size());
   std::size_t next = 0;
@@ -111,11 +127,8 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
           mirrors_grad && operand.required_grad && !operand.is_written() && !tensor.requires_grad();
       return lost_flag ? tensor.tensor_data().set_requires_grad(true) : tensor;
     });
-    if (variation.widen_to && op_->arguments[stack.size()].is_dtype && value.isInt() &&
-        c10::isFloatingType(value.toScalarType()) &&
-        c10::elementSize(value.toScalarType()) < c10::elementSize(*variation.widen_to)) {
-      value = *variation.widen_to;
-    }
+    if (variation.widen_to)
+      widen(op_->arguments[stack.size()], op_->is(Family::kComputedFactory), *variation.widen_to, value);
     if (variation.on_cpu && value.isDevice()) value = at::Device(at::kCPU);
     stack.push_back(std::move(value));
   }
@@ -132,11 +145,13 @@ std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const V
     const Rewind rewind(before_);
     std::optional<Autocast> autocast;
     if (autocast_ && !variation.widen_to) autocast.emplace(device_.type(), *autocast_);
-    const c10::AutoGradMode grad_mode(variation.with_graph || (recorded_graph_ && op_->composite));
+    const c10::AutoGradMode grad_mode(variation.with_graph ||
+                                      (recorded_graph_ && op_->composite && !variation.widen_to));
     try {
       op_->invoke(stack);
-    } catch (const c10::Error& error) {
-      if (tells_of_no_kernel(error)) throw Skipped{Skip::kNoKernel};
+    } catch (const std::exception& error) {
+      const bool may_refuse = variation.widen_to && (op_->custom || op_->is(Family::kFewDtypes));
+      if (may_refuse || tells_of_no_kernel(error)) throw Skipped{Skip::kNoKernel};
       throw;
     }
     if (before_.now() != after_) throw Skipped{Skip::kOtherDraws};

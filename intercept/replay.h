@@ -60,6 +60,9 @@ class Replay {
   /// made.
   std::vector<at::Tensor> finish(const Call& call);
 
+  /// Whether a result is new, and not only an operand again, as from `to` when it has nothing to do.
+  [[nodiscard]] bool is_new(const at::Tensor& result) const;
+
   /// Runs the operator on `tensors`, one for each operand, and returns results in the order of finish().
   /// It writes into `tensors` as the real call did into its own. Generators are left as they were found.
   /// Throws Skipped.

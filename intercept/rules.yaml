@@ -34,3 +34,59 @@ dropout_rate:
 
 # On an accelerator these keep their dropout generator in a library's buffer, where it cannot be rewound.
 private_dropout: ["aten::@(lstm|gru|rnn_tanh|rnn_relu|_cudnn_rnn*|miopen_rnn*)"]
+
+# ---- For the shadow ----
+
+# Composites that are run on the twins as a whole, because the kernels that they choose have no wider version.
+whole: ["aten::lstm"]
+whole_off_cpu: ["aten::@(scaled_dot_product_attention|gru|rnn_tanh|rnn_relu)"]
+
+# Kernels that refuse some dtypes in words of their own.
+few_dtypes: ["aten::*@(mkldnn|cudnn|miopen|attention|_scaled_mm|_grouped_mm|_fused_rms_norm)*"]
+
+# Factories whose values are computed, and so rounded.
+computed_factory: ["aten::@(arange|linspace|logspace)"]
+
+# How a value leaves for the program. tolist(), numpy() and printing all resolve the conjugate bit first.
+reads: ["aten::@(item|_local_scalar_dense|is_nonzero|resolve_conj)"]
+
+# Each result depends only on the items at its own position in the lists.
+listwise: ["aten::_foreach_*", "aten::_fused_@(adam|adamw|sgd|adagrad)?(_)"]
+
+# The results after the first are statistics for backward. A mean of centred data is all noise, and harmless.
+first_result_only:
+  - "aten::*@(layer_norm|group_norm|rms_norm|_weight_norm_interface|loss_forward|loss2d_forward|ctc_loss|embedding_bag|log_sigmoid_forward)"
+  - "aten::*batch_norm?(_legit*|_with_update|_no_update)"
+  - "aten::_scaled_dot_product_*attention?(_for_cpu)"
+
+# Arguments that only choose a branch. The twin takes the program's, and so gives the exact gradient of the branch
+# that the program took: a ReLU that falls on the other side of zero is ordinary rounding.
+branch_arguments:
+  "aten::@(threshold|leaky_relu|hardtanh|hardsigmoid|hardshrink|softshrink|rrelu_with_noise)_backward": [self]
+  "aten::@(sgn|sign)": [self]
+
+# Switches that make sense only for a narrow input.
+off_when_wide:
+  "aten::_?(log_)softmax": [half_to_float]
+
+# Operators that ignore the old values of what they write.
+overwrites: ["aten::?(_foreach_)@(copy_|fill_|zero_)"]
+
+# Operators that move their first argument by a step.
+updates:
+  - "aten::?(_foreach_)@(add|sub|addcmul|addcdiv|lerp|mul)?(_)"
+  - "aten::@(index_add|scatter_add|addmm|addr|_fused_adam|_fused_adamw|_fused_sgd|_fused_adagrad)?(_)"
+
+# Families that decide a finding's kind.
+adds: ["aten::?(_foreach_)@(add|sub|rsub|addcmul|addcdiv|lerp)?(_)"]
+sums: ["aten::@(sum|nansum|mean|dot|vdot|trace)"]
+products: ["aten::@(*mm|*mv|*convolution*|*dist*|*cross|*_norm_backward|*softmax_backward_data|var*|std*)"]
+accumulates: ["aten::@(embedding*backward|_embedding_bag*|index_add|?(_)index_put*|scatter_add|scatter_reduce|index_reduce|cumsum|*sample*backward|*pool*|bincount|hist*)?(_)"]
+solvers: ["aten::?(_)?(linalg_)@(svd*|eig*|lstsq|solve*|inv*|pinv*|cholesky*|lu*|qr|det|slogdet|logdet|triangular_solve|ldl*|matrix_exp)"]
+
+# Operators with steps in their graph: input noise says nothing about them.
+discontinuous:
+  - "aten::?(_foreach_)@(floor*|ceil|round|trunc|frac*|sign|sgn|remainder|fmod|div|heaviside|hist*|*unique*|mode|threshold*|hardshrink|angle|atan2|frexp|*quantize*)?(_)"
+
+# Operators whose backward is, by design, not the derivative of their forward.
+surrogate_gradient: ["aten::@(*embedding*|*fake_quant*|*ctc_loss*|*eigh|*eigvalsh|*cholesky*|*pinv*|*lstsq|*ldl*|linalg_cond|*svd*)"]

@@ -59,6 +59,14 @@ at::Tensor copy_of(const at::Tensor& tensor) {
   return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options()).copy_(tensor);
 }
 
+at::Tensor converted(const at::Tensor& tensor, at::ScalarType dtype) {
+  if (tensor.scalar_type() == dtype) return tensor;
+  if (!may_overlap_itself(tensor)) return tensor.to(dtype);
+  return tensor.as_strided({extent_of(tensor)}, {1})
+      .to(dtype)
+      .as_strided(tensor.sizes(), tensor.strides(), 0);
+}
+
 void overwrite(const at::Tensor& target, const at::Tensor& values) {
   const at::AutoDispatchBelowADInplaceOrView unversioned;
   at::Tensor to = target;

@@ -28,6 +28,9 @@ std::int64_t extent_of(const at::Tensor& tensor);
 /// A copy with the same strides, since kernels, and so last bits, depend on them.
 at::Tensor copy_of(const at::Tensor& tensor);
 
+/// In another dtype, without filling out the dimensions that are only expanded.
+at::Tensor converted(const at::Tensor& tensor, at::ScalarType dtype);
+
 /// Writes `values` into `target`, converted. Autograd does not count it as a change of `target`.
 void overwrite(const at::Tensor& target, const at::Tensor& values);
 

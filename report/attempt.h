@@ -13,8 +13,8 @@
 namespace freebench {
 
 /// Runs `work`. If it throws, enters the call of `op` as skipped or failed and returns false.
-template <class Work>
-bool attempt(Ledger& ledger, const std::string& op, const Work& work) {
+template <class Counts, class Work>
+bool attempt(Counts& ledger, const std::string& op, const Work& work) {
   try {
     work();
     return true;

@@ -51,9 +51,13 @@ void Ledger::flag(Label label, std::span<const Verdict> verdicts) {
   }
   const Verdict& verdict = *std::ranges::max_element(verdicts, {}, &Verdict::error);
   if (label.place == nullptr) label.place = callbacks_.locate();
+  const auto silence =
+      std::ranges::find_if(silences_, [&](const Silence& each) { return each.covers(label, verdict.kind); });
+  const std::string excuse =
+      silence == silences_.end() ? verdict.excuse : "ignore has '" + silence->text() + "'";
   const std::scoped_lock lock(mutex_);
-  ++totals_of(label).flagged;
-  const auto [entry, is_new] = sites_.try_emplace({label.op, label.stage, label.place});
+  if (excuse.empty()) ++totals_of(label).flagged;
+  const auto [entry, is_new] = sites_.try_emplace({label.op, label.stage, label.place, !excuse.empty()});
   Finding& finding = entry->second.finding;
   if (is_new) {
     entry->second.order = sites_.size();
@@ -66,7 +70,7 @@ void Ledger::flag(Label label, std::span<const Verdict> verdicts) {
   ++finding.count;
   if (!is_new && verdict.error <= finding.error) return;
   finding.kind = name_of(verdict.kind);
-  finding.severity = severity_of(verdict.error);
+  finding.severity = excuse.empty() ? severity_of(verdict.error) : "note";
   finding.api = label.api();
   finding.error = verdict.error;
   finding.limit = verdict.limit;
@@ -74,7 +78,10 @@ void Ledger::flag(Label label, std::span<const Verdict> verdicts) {
   finding.shape = verdict.shape;
   finding.input = verdict.input;
   finding.evidence = verdict.evidence;
-  finding.advice = advice_for(verdict.kind, *label.op, verdict.dtype);
+  finding.advice =
+      excuse.empty() ? advice_for(verdict.kind, *label.op, verdict.dtype) : "No alarm: " + excuse + '.';
+  finding.path = verdict.path;
+  finding.reached = verdict.reached;
 }
 
 void Ledger::warn(const std::string& message) {
@@ -108,7 +115,10 @@ Report Ledger::report(int rank) const {
   for (const auto& [site, entry] : sites_) entries.push_back(&entry);
   std::ranges::sort(entries, {},
                     [](const Entry* entry) { return std::pair(-entry->finding.error, entry->order); });
-  for (const Entry* entry : entries) report.findings.emplace_back(entry->finding).rank = rank;
+  for (const Entry* entry : entries) {
+    (entry->finding.severity == "note" ? report.notes : report.findings).emplace_back(entry->finding).rank =
+        rank;
+  }
 
   Coverage& coverage = report.coverage;
   for (const auto& [key, totals] : apis_) {
@@ -119,6 +129,7 @@ Report Ledger::report(int rank) const {
                     [](const ApiTotals& totals) { return std::tie(totals.api, totals.stage); });
   coverage.seen = coverage.checked;
   coverage.failed = failed_;
+  coverage.twins_dropped = twins_dropped_;
   for (const auto& [reason, count] : failed_) coverage.seen += count;
   for (std::size_t reason = 0; reason < skipped_.size(); ++reason) {
     const std::int64_t count = skipped_.at(reason).load();

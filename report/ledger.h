@@ -13,6 +13,7 @@
 
 #include "intercept/skip.h"
 #include "report/label.h"
+#include "report/silence.h"
 #include "report/verdict.h"
 
 namespace freebench {
@@ -25,7 +26,8 @@ class Ledger {
     std::function<void(const std::string&)> warn;
     std::function<void(const Label&, const Verdict&)> flagged;  ///< for calls with an alias
   };
-  explicit Ledger(Callbacks callbacks) : callbacks_(std::move(callbacks)) {}
+  explicit Ledger(Callbacks callbacks, const std::vector<std::string>& ignore = {})
+      : callbacks_(std::move(callbacks)), silences_(ignore.begin(), ignore.end()) {}
 
   void checked(const Label& label, double error);
   void skipped(Skip reason) {
@@ -38,6 +40,7 @@ class Ledger {
   void flag(Label label, std::span<const Verdict> verdicts);
   void learnt(const LearntLimit& limit);
   void fixed(const Label& label);
+  void dropped_twins(std::int64_t count) { twins_dropped_ += count; }
 
   /// Warns, and keeps the message for the report. The same message is given once.
   void warn(const std::string& message);
@@ -56,10 +59,12 @@ class Ledger {
   ApiTotals& totals_of(const Label& label);
 
   Callbacks callbacks_;
+  std::vector<Silence> silences_;
+  std::atomic<std::int64_t> twins_dropped_ = 0;
   std::array<std::atomic<std::int64_t>, kSkipNames.size()> skipped_{};
   mutable std::mutex mutex_;
   std::map<std::pair<const std::string*, Stage>, ApiTotals> apis_;
-  std::map<std::tuple<const std::string*, Stage, const Place*>, Entry> sites_;
+  std::map<std::tuple<const std::string*, Stage, const Place*, bool>, Entry> sites_;  // the last: is a note
   std::map<std::tuple<std::string, std::string, std::string>, LearntLimit> limits_;
   std::map<std::string, std::int64_t> failed_;
   std::vector<std::string> warnings_;

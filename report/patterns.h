@@ -5,6 +5,7 @@
 #include <freebench/options.h>
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,19 @@ inline bool matches_module(const std::string& glob, const std::string& path) {
 /// Whether a glob matches "aten.linear", or "linear".
 inline bool matches_operator(const std::string& glob, const std::string& op) {
   return matches(glob, op) || matches(glob, op.substr(op.find('.') + 1));
+}
+
+/// The user's tolerance for an operator such as "aten.linear".
+inline std::optional<double> tolerance_for(const std::vector<Tolerance>& tolerances, const std::string& op) {
+  std::optional<double> for_all;
+  for (const Tolerance& each : tolerances) {
+    if (each.ops == "*") {
+      for_all = each.error;
+    } else if (matches_operator(each.ops, op)) {
+      return each.error;
+    }
+  }
+  return for_all;
 }
 
 }  // namespace freebench

@@ -4,11 +4,14 @@
 #include <algorithm>
 #include <filesystem>
 #include <sstream>
+#include <utility>
+
+#include "report/verdict.h"
 
 namespace freebench {
 namespace {
 
-constexpr std::size_t kFindingsShown = 4;
+constexpr std::size_t kFindingsShown = 3;
 constexpr std::size_t kReasonsShown = 5;
 
 std::string counted(std::int64_t count, const std::string& noun) {
@@ -40,6 +43,19 @@ std::vector<std::vector<const Finding*>> by_line(const std::vector<Finding>& fin
   return groups;
 }
 
+void write_path(std::ostream& out, const Finding& finding) {
+  if (finding.reached.empty()) return;
+  out << "     It";
+  for (const PathStep& step : finding.path) {
+    if (step.file == finding.file && step.line == finding.line) continue;
+    out << ' ' << step.role << " at " << std::filesystem::path(step.file).filename().string() << ':'
+        << step.line << " and";
+  }
+  const char* separator = " reached: ";
+  for (const std::string& what : finding.reached) out << std::exchange(separator, ", ") << what;
+  out << " (relative error " << brief(finding.error) << ").\n";
+}
+
 void write_findings(std::ostream& out, const std::vector<Finding>& findings) {
   const auto groups = by_line(findings);
   std::size_t hidden = findings.size();
@@ -50,7 +66,9 @@ void write_findings(std::ostream& out, const std::vector<Finding>& findings) {
         << first.severity << ") in " << first.api;
     if (!first.module.empty()) out << ", module " << first.module;
     if (groups[i].size() > 1) out << " and " << groups[i].size() - 1 << " more";
-    out << ", from step " << first.step << "\n     " << first.evidence << "\n     " << first.advice << '\n';
+    out << ", from step " << first.step << "\n     " << first.evidence << '\n';
+    write_path(out, first);
+    out << "     " << first.advice << '\n';
   }
   if (hidden > 0) out << "  ... and " << hidden << " more in the report\n";
 }
@@ -79,16 +97,21 @@ std::string summary(const Report& report) {
   const Coverage& coverage = report.coverage;
   out << "freebench: ";
   if (!report.findings.empty()) {
-    out << counted(std::ssize(report.findings), "finding") << '\n';
+    out << counted(std::ssize(report.findings), "finding");
   } else {
-    out << (coverage.checked > 0 ? "no findings\n" : "nothing was checked\n");
+    out << (coverage.checked > 0 ? "no findings" : "nothing was checked");
   }
+  if (!report.notes.empty())
+    out << " (and " << counted(std::ssize(report.notes), "note") << " in the report)";
+  out << '\n';
   write_findings(out, report.findings);
 
   out << "  checked " << coverage.checked << " of " << counted(coverage.seen, "call");
   if (report.steps > 0) out << " in " << counted(report.steps, "step");
   std::int64_t fixed = 0;
   for (const ApiTotals& api : report.apis) fixed += api.fixed;
+  if (coverage.twins_dropped > 0)
+    out << "; dropped " << counted(coverage.twins_dropped, "twin") << " at the memory limit";
   if (fixed > 0) out << "; substituted the results of " << fixed;
   out << '\n';
   write_reasons(out, "skipped", coverage.skipped);

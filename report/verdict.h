@@ -1,6 +1,8 @@
 // What was wrong with one call.
 #pragma once
 
+#include <freebench/report.h>
+
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -30,6 +32,9 @@ struct Verdict {
   std::size_t index = 0;  ///< which result it was
   std::string input;
   bool sign_flipped = false;
+  std::vector<PathStep> path;
+  std::vector<std::string> reached;
+  std::string excuse;  ///< if not empty, it is only a note, for this reason
 };
 
 const char* name_of(Kind kind);

@@ -18,6 +18,9 @@ class Checker : public intercept::Listener {
 /// Runs each call again by itself, as a layer alters it.
 std::shared_ptr<Checker> make_one_operator_checker(std::shared_ptr<Context> context);
 
+/// Runs each call again on wider twins that are carried from call to call.
+std::shared_ptr<Checker> make_shadow_checker(std::shared_ptr<Context> context);
+
 /// Runs the real operator of a call that was to be checked. If it throws, the call counts as skipped.
 inline void proceed_or_count(intercept::Call& call, Ledger& ledger, intercept::Listener* inner = nullptr) {
   try {

@@ -21,7 +21,8 @@ Context::Context(Options chosen, std::shared_ptr<Host> front, Place fallback)
                                    .sign_flipped = verdict.sign_flipped,
                                    .dtype = verdict.dtype,
                                    .shape = verdict.shape});
-                  }}),
+                  }},
+             options.ignore),
       filter(options),
       forward_(options.stage != "backward"),
       backward_(options.stage != "forward") {}

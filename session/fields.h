@@ -56,6 +56,13 @@ std::string problem_with(const Field<Record, T>& each, const T& value) {
       return "{" + std::to_string(range.first) + ", " + std::to_string(range.last) +
              "} is not a rising range from 0 up, such as {4, 6}";
     }
+  } else if constexpr (std::is_same_v<T, std::vector<Tolerance>>) {
+    for (const Tolerance& tolerance : value) {
+      if (!(tolerance.error > 0))
+        return "expected a relative error above 0, got " + YAML::Node(tolerance.error).Scalar();
+    }
+  } else if constexpr (std::is_same_v<T, Size>) {
+    if (value.bytes < 0) return "expected a size from 0 up, got " + std::to_string(value.bytes);
   } else if constexpr (std::is_same_v<T, std::vector<double>>) {
     if (value.empty() || std::ranges::adjacent_find(value, std::greater_equal{}) != value.end()) {
       return "expected numbers that rise, such as [-1, 0, 1]";

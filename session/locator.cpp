@@ -22,31 +22,49 @@ const Place* Locator::intern(std::string_view file, int line, std::string_view m
               ->second;
 }
 
-const Place* Locator::place_of(intercept::NodeNumber node) {
+const Locator::Claim* Locator::claim_of(intercept::NodeNumber node) {
   const auto claims = claims_.find(node.thread);
   if (claims == claims_.end() || node.sequence < claims->second.begin) return nullptr;
   const auto claim = std::ranges::upper_bound(claims->second.list, node.sequence, {}, &Claim::end);
-  return claim == claims->second.list.end() ? nullptr : claim->place;
+  return claim == claims->second.list.end() ? nullptr : &*claim;
 }
 
-const Place* Locator::here() {
+std::pair<const Place*, std::optional<Locator::Claim>> Locator::locate() {
   const std::optional<intercept::RunningNode> node = intercept::running_node();
   Location location = host_.locate();  // may wait for Python's lock, so not under ours
   const std::scoped_lock lock(mutex_);
-  if (const Place* forward = node ? place_of(node->number) : nullptr) {
-    if (location.awaits_backward) return forward;
-    if (location.module.empty()) location.module = forward->module;
+  if (const Claim* forward = node ? claim_of(node->number) : nullptr) {
+    if (location.awaits_backward)
+      return {forward->place, node->is_custom ? std::nullopt : std::optional(*forward)};
+    if (location.module.empty()) location.module = forward->place->module;
   }
-  if (location.file.empty()) return intern(fallback_.file, fallback_.line, location.module);
-  return intern(location.file, location.line, location.module);
+  if (location.file.empty()) return {intern(fallback_.file, fallback_.line, location.module), std::nullopt};
+  return {intern(location.file, location.line, location.module), std::nullopt};
 }
 
-void Locator::claim_nodes(const Place* place) {
+const Place* Locator::here() { return locate().first; }
+
+const intercept::Operator* Locator::name(Label& label, const intercept::Operator& op) {
+  const auto [place, forward] = locate();
+  label.place = place;
+  if (!forward || label.stage != Stage::kBackward) return &op;
+  label.op = forward->op->name;
+  label.ordinal = forward->ordinal;
+  return forward->op;
+}
+
+const Place* Locator::within(const Place& line, const std::string& module) {
+  const std::scoped_lock lock(mutex_);
+  return intern(line.file, line.line, module);
+}
+
+void Locator::claim_nodes(const Label& label, const intercept::Operator& op) {
   const intercept::NodeNumber next = intercept::next_node();
   const std::scoped_lock lock(mutex_);
   Claims& claims = claims_[next.thread];
   if (!claims.list.empty() && claims.list.back().end == next.sequence) return;
-  claims.list.push_back({.end = next.sequence, .place = place, .step = step_});
+  claims.list.push_back(
+      {.end = next.sequence, .place = label.place, .op = &op, .ordinal = label.ordinal, .step = step_});
   if (claims.list.size() > kMostClaims) {
     claims.begin = claims.list.front().end;
     claims.list.pop_front();

@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "intercept/graph.h"
+#include "intercept/operator.h"
 #include "report/label.h"
 
 namespace freebench {
@@ -26,8 +27,15 @@ class Locator {
   /// backward.
   bool runs_user_code() { return !host_.locate().awaits_backward; }
 
-  /// Says that the nodes which this thread made since it last said so belong to `place`.
-  void claim_nodes(const Place* place);
+  /// Fills in the place of the call in progress. A call that autograd makes by itself also takes the name of
+  /// the forward call that it serves. Returns the operator that the label then names.
+  const intercept::Operator* name(Label& label, const intercept::Operator& op);
+
+  /// The same line, in another module.
+  const Place* within(const Place& line, const std::string& module);
+
+  /// Says that the nodes which this thread made since it last said so belong to a forward call.
+  void claim_nodes(const Label& label, const intercept::Operator& op);
 
   /// Forgets the nodes from before the previous step.
   void end_step();
@@ -36,6 +44,8 @@ class Locator {
   struct Claim {
     std::uint64_t end;  // one past its last sequence number
     const Place* place;
+    const intercept::Operator* op;
+    std::int64_t ordinal;
     std::int64_t step;
   };
   struct Claims {
@@ -44,7 +54,9 @@ class Locator {
   };
 
   const Place* intern(std::string_view file, int line, std::string_view module);
-  const Place* place_of(intercept::NodeNumber node);
+  const Claim* claim_of(intercept::NodeNumber node);
+  /// With the claim, if the place is that of the forward call.
+  std::pair<const Place*, std::optional<Claim>> locate();
 
   Host& host_;
   Place fallback_;

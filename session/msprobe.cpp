@@ -108,7 +108,8 @@ std::variant<Options, MonitorOptions> load_msprobe_config(const std::optional<st
   };
 
   const Setting named = task ? Setting("", "task", YAML::Node(*task), 0) : entry("task");
-  const std::string chosen = named.is_blank() ? "statistics" : named.choice(tasks);
+  if (named.is_blank()) named.refuse("none is named; use free_benchmark or grad_probe");
+  const std::string chosen = named.choice(tasks);
   if (chosen != "free_benchmark" && chosen != "grad_probe") {
     named.refuse("freebench does not run '" + chosen + "'; use free_benchmark or grad_probe");
   }

@@ -77,7 +77,7 @@ class OneOperator final : public Checker {
     const bool backward = context_->checks(Stage::kBackward);
     if (backward && label.stage == Stage::kForward) {
       label.place = context_->locator.here();
-      context_->locator.claim_nodes(label.place);  // this may be the first call in a custom Function
+      context_->locator.claim_nodes(label, op);  // this may be the first call in a custom Function
     }
     if (!context_->checks(label.stage)) {
       pending.skip_now = Skip::kOtherStage;
@@ -125,10 +125,10 @@ class OneOperator final : public Checker {
     const std::vector<at::Tensor> results = replay.finish(call);
     if (replay.obstacle()) return replay.obstacle();
     if (pending.side_effects && pending.side_effects->found()) return pending.side_effects->found();
-    if (std::ranges::none_of(results, [&](const at::Tensor& each) { return is_new(each, replay); }))
+    if (std::ranges::none_of(results, [&](const at::Tensor& each) { return replay.is_new(each); }))
       return Skip::kView;
     const auto is_measurable = [&](const at::Tensor& each) {
-      return is_new(each, replay) && each.is_floating_point();
+      return replay.is_new(each) && each.is_floating_point();
     };
     if (std::ranges::none_of(results, is_measurable)) return Skip::kNotFloating;
 

@@ -5,6 +5,7 @@
 #include "compare/route.h"
 #include "handlers/handler.h"
 #include "perturb/layers.h"
+#include "report/silence.h"
 #include "session/fields.h"
 
 namespace freebench {
@@ -14,12 +15,19 @@ using fields::field;
 using fields::Names;
 using fields::refuse;
 
+Names perturbations() {
+  Names names = perturb::layer_names();
+  names.insert(names.begin(), "shadow");
+  return names;
+}
+
 constexpr auto kOptions = boost::hana::make_tuple(
-    field("perturb", &Options::perturb, "how the second run differs from the first", perturb::layer_names),
+    field("perturb", &Options::perturb, "how the second run differs from the first", perturbations),
     field("handler", &Options::handler, "what is done with the second result", handlers::handler_names),
     field("stage", &Options::stage, "which pass is checked",
           [] { return Names{"forward", "backward", "both"}; }),
-    field("criterion", &Options::criterion, "when a difference is a finding", [] { return Names{"ratio"}; }),
+    field("criterion", &Options::criterion, "when a difference is a finding",
+          [] { return Names{"calibrated", "ratio"}; }),
     field("ops", &Options::ops, "check only these operators: names or globs, such as linear,*norm*"),
     field("modules", &Options::modules,
           "check only within these modules: paths or globs, such as layers.*.mlp"),
@@ -27,6 +35,14 @@ constexpr auto kOptions = boost::hana::make_tuple(
     field("ranks", &Options::ranks, "check only on these ranks, such as 0,4-6"),
     field("out", &Options::out, "the folder for the report"),
     field("quiet", &Options::quiet, "print no summary"),
+    field("tolerance", &Options::tolerance,
+          "the relative error that passes, such as 0.01 or 0.01,softmax=0.1"),
+    field("ignore", &Options::ignore,
+          "known findings, which become notes, such as model.py:42 or 'op=softmax kind=rounding'"),
+    field("twin_dtype", &Options::twin_dtype, "the dtype of the shadow's twins",
+          [] { return Names{"auto", "float32", "float64"}; }),
+    field("twin_memory", &Options::twin_memory,
+          "the most memory that the twins may take, such as 4GiB (default: a quarter of what is free)"),
     field("save_on_host", &Options::save_on_host, "hold the inputs that wait for backward in host memory"),
     field("preheat_steps", &Options::preheat_steps, "the steps in which handler preheat learns"),
     field("preheat_samples", &Options::preheat_samples,
@@ -40,16 +56,31 @@ constexpr auto kMonitorOptions = boost::hana::make_tuple(
     field("out", &MonitorOptions::out));
 
 void check_combinations(const Options& options) {
-  const Expectation expectation = perturb::find_layer(options.perturb)->expectation();
+  for (const std::string& text : options.ignore) {
+    try {
+      const Silence silence(text);
+    } catch (const std::invalid_argument& error) {
+      refuse("ignore", error.what());
+    }
+  }
+  const bool is_shadow = options.perturb == "shadow";
+  if (is_shadow &&
+      (options.criterion == "ratio" || options.handler == "preheat" || !options.limits.empty())) {
+    refuse("perturb",
+           "criterion 'ratio', handler 'preheat' and `limits` judge one operator at a time, and 'shadow' "
+           "carries errors from one to the next; set perturb to a layer such as improve_precision");
+  }
+  const Expectation expectation =
+      is_shadow ? Expectation::kWider : perturb::find_layer(options.perturb)->expectation();
   if (options.handler == "fix" && expectation != Expectation::kWider &&
       expectation != Expectation::kReference) {
     refuse("handler", "'fix' substitutes the second result, and that of perturb '" + options.perturb +
-                          "' is no better than the first; use improve_precision or to_cpu");
+                          "' is no better than the first; use shadow, improve_precision or to_cpu");
   }
   if (options.handler == "fix" && options.stage == "backward") {
     refuse("stage",
-           "a vjp is computed apart from the program's gradients, so handler 'fix' has nothing to "
-           "substitute in 'backward'; use forward");
+           "handler 'fix' substitutes forward results, and has nothing to substitute in 'backward' alone; "
+           "use forward or both");
   }
   if (options.handler == "preheat" &&
       (expectation == Expectation::kReference || expectation == Expectation::kIdentical)) {

@@ -18,7 +18,8 @@ class Session::State {
   State(const Options& options, std::shared_ptr<Host> host, Place where)
       : context_(std::make_shared<Context>(options, std::move(host), std::move(where))),
         out_(prepare_folder(options.out)),
-        checker_(make_one_operator_checker(context_)) {
+        checker_(options.perturb == "shadow" ? make_shadow_checker(context_)
+                                             : make_one_operator_checker(context_)) {
     begin_step();
     resume();
   }

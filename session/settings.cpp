@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstring>
 #include <fstream>
+#include <map>
 #include <sstream>
 #include <stdexcept>
 
@@ -34,6 +35,11 @@ std::string normalised(std::string text) {
   std::ranges::replace(text, '\r', '\n');
   boost::replace_all(text, "\xC2\xA0", " ");  // no-break spaces, from text pasted off a page
   boost::replace_all(text, "\t", "  ");
+  for (std::size_t at = 0; (at = text.find("//", at)) != std::string::npos;
+       at += 2) {  // a comment, as editors allow in JSON
+    const std::size_t before = at == 0 ? std::string::npos : text.find_last_not_of(' ', at - 1);
+    if (before == std::string::npos || text[before] == '\n') text[at] = '#';
+  }
   return text;
 }
 
@@ -160,6 +166,37 @@ void Setting::read(std::vector<Range>& ranges) const {
     }
     ranges.push_back(range);
   }
+}
+
+void Setting::read(std::vector<Tolerance>& tolerances) const {
+  tolerances.clear();
+  for (const Setting& item : value_.IsMap() ? entries() : items()) {
+    const std::string text = item.scalar("a number, or op=number");
+    const std::size_t equals = text.find('=');
+    Tolerance& tolerance = tolerances.emplace_back();
+    if (value_.IsMap()) tolerance.ops = item.name_;
+    if (equals != std::string::npos) tolerance.ops = boost::trim_copy(text.substr(0, equals));
+    const bool in_percent = text.ends_with('%');
+    if (!parse_number(text.substr(equals + 1, text.size() - (equals + 1) - (in_percent ? 1 : 0)),
+                      tolerance.error)) {
+      refuse("expected a relative error such as 0.01, 1% or softmax=0.1, got '" + text + "'");
+    }
+    if (in_percent) tolerance.error /= 100;
+  }
+}
+
+void Setting::read(Size& size) const {
+  const std::string text = scalar("a size");
+  const std::size_t letters = std::min(text.find_first_not_of("0123456789. "), text.size());
+  const std::map<std::string, double> units{{"", 1},     {"b", 1},        {"kb", 1e3},     {"mb", 1e6},
+                                            {"gb", 1e9}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}};
+  const auto unit = units.find(boost::to_lower_copy(text.substr(letters)));
+  double number = 0;
+  if (unit == units.end() || !parse_number(text.substr(0, letters), number) || number * unit->second < 1 ||
+      number * unit->second > 0x1p59) {
+    refuse("expected a size such as 500MB or 4GiB, got '" + text + "'");
+  }
+  size.bytes = static_cast<std::int64_t>(number * unit->second);
 }
 
 std::string Setting::choice(const std::vector<std::string>& choices) const {

@@ -41,6 +41,8 @@ class Setting {
   void read(std::vector<std::string>& texts) const;
   void read(std::vector<double>& numbers) const;
   void read(std::vector<Range>& ranges) const;
+  void read(std::vector<Tolerance>& tolerances) const;
+  void read(Size& size) const;
 
   /// Reads a text that must be one of `choices`, in any case.
   [[nodiscard]] std::string choice(const std::vector<std::string>& choices) const;

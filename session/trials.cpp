@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compare/tolerance.h"
 #include "grad/vjp.h"
 #include "intercept/tensors.h"
 #include "perturb/layers.h"
@@ -18,13 +19,22 @@ T unless_idle(std::optional<T> value) {
   return std::move(*value);
 }
 
-}  // namespace
-
-bool is_new(const at::Tensor& result, const intercept::Replay& replay) {
-  return result.defined() && std::ranges::none_of(replay.operands(), [&](const intercept::Operand& operand) {
-           return intercept::storage_of(operand.tensor) == intercept::storage_of(result);
-         });
+/// Fills in what the calibrated criterion needs to know of the operator and the plan.
+void describe(Trial& trial, const intercept::Replay& replay, const perturb::Plan& plan) {
+  trial.is_sum = replay.op().is(intercept::Family::kSums) || trial.label.stage == Stage::kBackward;
+  trial.is_listwise = replay.op().is(intercept::Family::kListwise);
+  if (trial.expectation != Expectation::kNearby) return;
+  for (std::size_t i = 0; i < plan.tensors.size(); ++i) {
+    const intercept::Operand& operand = replay.operands()[i];
+    if (!operand.is_input() || !intercept::is_floating(operand.tensor) ||
+        plan.tensors[i].is_same(operand.tensor))
+      continue;
+    trial.perturbation = std::max(trial.perturbation,
+                                  compare::finite_error(compare::distance(plan.tensors[i], operand.tensor)));
+  }
 }
+
+}  // namespace
 
 std::optional<Trial> forward_trial(const Label& label, const intercept::Replay& replay,
                                    std::span<const at::Tensor> results, const Layer& layer) {
@@ -34,10 +44,11 @@ std::optional<Trial> forward_trial(const Label& label, const intercept::Replay& 
   const std::optional<perturb::Plan> plan = perturb::plan(replay, layer, *trial.precision);
   if (!plan) return std::nullopt;
 
+  describe(trial, replay, *plan);
   std::vector<at::Tensor> again = replay.run(plan->tensors, plan->variation);
   if (again.size() != results.size()) throw Skipped{Skip::kOtherShape};
   for (std::size_t i = 0; i < results.size(); ++i) {
-    if (!is_new(results[i], replay) || !again[i].defined()) continue;
+    if (!replay.is_new(results[i]) || !again[i].defined()) continue;
     const bool fits = results[i].sizes() == again[i].sizes();
     if (results[i].is_floating_point()) {
       if (!fits) throw Skipped{Skip::kOtherShape};
@@ -59,10 +70,12 @@ std::optional<Trial> backward_trial(const grad::SavedCall& call, std::span<const
   const std::optional<perturb::Plan> plan = perturb::plan(replay, layer, *call.precision);
   if (!plan) return std::nullopt;
 
+  Trial trial{.label = call.label, .expectation = layer.expectation(), .precision = call.precision};
+  describe(trial, replay, *plan);
   std::vector<at::Tensor> actual =
       grad::vjp(replay, unless_idle(perturb::plan(replay, *unaltered, *call.precision)), cotangents);
   std::vector<at::Tensor> again = grad::vjp(replay, *plan, cotangents);
-  Trial trial{.label = call.label, .expectation = layer.expectation(), .precision = call.precision};
+
   for (std::size_t i = 0; i < actual.size(); ++i) {
     if (!actual[i].defined() || !again[i].defined()) continue;
     trial.pairs.push_back({.actual = std::move(actual[i]),

@@ -10,9 +10,6 @@
 
 namespace freebench {
 
-/// Whether a result is new, and not only an argument again, as from `to` when it has nothing to do.
-bool is_new(const at::Tensor& result, const intercept::Replay& replay);
-
 /// Nothing if the layer finds nothing to alter. The trial refers to the arguments.
 std::optional<handlers::Trial> forward_trial(const Label& label, const intercept::Replay& replay,
                                              std::span<const at::Tensor> results, const Layer& layer);

@@ -21,17 +21,32 @@ struct Range {
   std::int64_t last;
 };
 
+/// The relative error that passes for the operators that `ops`, a name or a glob, matches.
+struct Tolerance {
+  std::string ops = "*";
+  double error = 0;
+};
+
+struct Size {
+  std::int64_t bytes = 0;
+};
+
 struct Options {
-  std::string perturb = "improve_precision";
+  std::string perturb = "shadow";
   std::string handler = "check";
-  std::string stage = "forward";
-  std::string criterion = "ratio";
+  std::string stage = "both";
+  std::string criterion = "calibrated";
   std::vector<std::string> ops;      ///< names or globs; empty means all
   std::vector<std::string> modules;  ///< paths or globs; empty means all
   std::vector<Range> steps;          ///< empty means all
   std::vector<Range> ranks;          ///< empty means all
   std::string out = "freebench-out";
   bool quiet = false;
+  std::vector<Tolerance>
+      tolerance;  ///< the first that matches holds, and "*" last; otherwise it follows the dtype
+  std::vector<std::string> ignore;  ///< known findings, such as "model.py:42"
+  std::string twin_dtype = "auto";
+  Size twin_memory;  ///< 0 means a quarter of the free memory
   bool save_on_host = false;
   std::int64_t preheat_steps = 15;
   std::int64_t preheat_samples = 20;

@@ -10,6 +10,15 @@
 
 namespace freebench {
 
+/// A call on an error's way.
+struct PathStep {
+  std::string role;  ///< "origin", "flipped" or "grew"
+  std::string api;
+  std::string module;
+  std::string file;
+  int line = 0;
+};
+
 /// One unstable site: an operator at a source line in a module. It describes the site's worst call.
 struct Finding {
   std::string kind;
@@ -29,6 +38,8 @@ struct Finding {
   std::string input;  ///< in a vjp: the argument whose gradient is unstable
   std::string evidence;
   std::string advice;
+  std::vector<PathStep> path;
+  std::vector<std::string> reached;  ///< such as "loss", "gradient", "weight"
 };
 
 /// seen = checked + all skipped + all failed.
@@ -37,6 +48,7 @@ struct Coverage {
   std::int64_t checked = 0;
   std::map<std::string, std::int64_t> skipped;  ///< by reason
   std::map<std::string, std::int64_t> failed;   ///< by operator and error
+  std::int64_t twins_dropped = 0;               ///< to stay within the memory limit
 };
 
 /// Totals for one operator in one stage.
@@ -63,6 +75,7 @@ struct Report {
   int rank = 0;
   std::int64_t steps = 0;         ///< steps that ended
   std::vector<Finding> findings;  ///< worst first
+  std::vector<Finding> notes;     ///< errors that are no alarm; `advice` says why
   Coverage coverage;
   std::vector<ApiTotals> apis;
   std::vector<LearntLimit> limits;

@@ -5,6 +5,17 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class PathStep:
+    """A call on an error's way: its `role` is "origin", "flipped" or "grew"."""
+
+    role: str
+    api: str
+    module: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
 class Finding:
     """One unstable site: an operator at a source line in a module. It describes the site's worst call."""
 
@@ -25,6 +36,8 @@ class Finding:
     input: str
     evidence: str
     advice: str
+    path: tuple[PathStep, ...]
+    reached: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -35,7 +48,15 @@ class Coverage:
     checked: int
     skipped: dict[str, int]
     failed: dict[str, int]
+    twins_dropped: int = 0
 
 
 def read_finding(record: dict[str, Any]) -> Finding:
-    return Finding(**record | {"error": float(record["error"]), "shape": tuple(record["shape"])})
+    converted = {
+        "error": float(record["error"]),
+        "limit": float(record["limit"]),
+        "shape": tuple(record["shape"]),
+        "path": tuple(PathStep(**step) for step in record["path"]),
+        "reached": tuple(record["reached"]),
+    }
+    return Finding(**record | converted)

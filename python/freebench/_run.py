@@ -42,8 +42,13 @@ class Run:
 
     @property
     def findings(self) -> list[Finding]:
-        """One per site, worst first."""
+        """One per site, worst first. The shadow adds a step's findings when that step ends."""
         return [read_finding(record) for record in self._report()["findings"]]
+
+    @property
+    def notes(self) -> list[Finding]:
+        """Errors that are no alarm; the `advice` of each says why."""
+        return [read_finding(record) for record in self._report()["notes"]]
 
     @property
     def coverage(self) -> Coverage:

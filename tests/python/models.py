@@ -69,6 +69,54 @@ def resnet():
     return ImageClassifier(nn.Sequential(*stem, ResidualBlock(8), ResidualBlock(8), *head))
 
 
+def vit():
+    config = transformers.ViTConfig(
+        image_size=16,
+        patch_size=4,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_labels=10,
+    )
+    return ImageClassifier(transformers.ViTForImageClassification(config))
+
+
+class Lstm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(200, 32)
+        self.lstm = nn.LSTM(32, 32, num_layers=2, dropout=0.1, batch_first=True)
+        self.head = nn.Linear(32, 200)
+
+    def batch(self, _dtype):
+        return (torch.randint(200, (4, 25)),)
+
+    def forward(self, tokens):
+        logits = self.head(self.lstm(self.embedding(tokens[:, :-1]))[0])
+        return functional.cross_entropy(logits.transpose(1, 2), tokens[:, 1:])
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+
+        def block(inputs, outputs, norm):
+            return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), norm, nn.ReLU(inplace=True))
+
+        self.down = block(3, 8, nn.BatchNorm2d(8))
+        self.middle = nn.Sequential(nn.MaxPool2d(2), block(8, 16, nn.GroupNorm(4, 16)), nn.ConvTranspose2d(16, 8, 2, 2))
+        self.up = nn.Sequential(block(16, 8, nn.BatchNorm2d(8)), nn.Conv2d(8, 1, 1))
+
+    def batch(self, dtype):
+        return (torch.randn(4, 3, 16, 16).to(dtype),)
+
+    def forward(self, images):
+        skip = self.down(images)
+        logits = self.up(torch.cat([skip, self.middle(skip)], 1))
+        return functional.binary_cross_entropy_with_logits(logits, (images[:, :1] > 0).to(logits.dtype))
+
+
 PRECISIONS = {
     "float32": (torch.float32, None),
     "bfloat16": (torch.bfloat16, None),

@@ -1,0 +1,316 @@
+// The checker for perturb "shadow".
+//
+// Note [The shadow works on kernels]
+// The hook sees calls as users know them, and findings are named after those. But the twins follow the
+// kernels within each call: autocast's casts and a composite's parts. So whatever autograd saves has a twin,
+// and backward is as wide as forward.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/GradMode.h>
+
+#include <mutex>
+
+#include "compare/tolerance.h"
+#include "intercept/aside.h"
+#include "intercept/side_effects.h"
+#include "intercept/traverse.h"
+#include "perturb/plan.h"
+#include "report/attempt.h"
+#include "session/checker.h"
+#include "shadow/twin_run.h"
+
+namespace freebench {
+namespace {
+
+using intercept::Call;
+using intercept::Family;
+
+/// What became of the kernels of one call. The call counts by the gravest.
+struct Outcome {
+  void skipped(Skip reason) {
+    const auto is_routine = [](Skip each) { return each <= Skip::kNotFloating; };
+    if (!skip || (is_routine(*skip) && !is_routine(reason))) skip = reason;
+    lost = lost || !is_routine(reason);
+  }
+  void failed(const std::string& /*op*/, std::string_view what) { failure = what; }
+
+  std::optional<double> error;  // set once a kernel was checked
+  std::optional<Skip> skip;
+  bool lost = false;  // a kernel that computes was skipped
+  std::optional<std::string> failure;
+};
+
+bool is_made_of_kernels(const Call& call) {
+  const intercept::Operator& op = call.op();
+  const bool is_on_cpu = call.keys().highestBackendKey() <= c10::BackendComponent::CPUBit;
+  if (op.is(Family::kWhole) || (op.is(Family::kWholeOffCpu) && !is_on_cpu) ||
+      call.keys().has(c10::DispatchKey::Python)) {
+    return false;
+  }
+  return op.decomposes || call.keys().has_any(c10::autocast_dispatch_keyset);
+}
+
+class Shadowed final : public Checker {
+ public:
+  explicit Shadowed(std::shared_ptr<Context> context)
+      : context_(std::move(context)),
+        ledger_(context_->ledger),
+        shadow_(context_->options, ledger_,
+                [this](const Place& line, const std::string& module) {
+                  return context_->locator.within(line, module);
+                }),
+        saver_(ledger_, context_->options.save_on_host,
+               [this](const auto& call, auto cotangents) { check_slope(call, cotangents); }) {}
+
+  void on_call(Call& call) override {
+    if (!context_->step_is_selected() && !shadow_.fixes) {
+      ledger_.skipped(Skip::kFiltered);
+      call.proceed();
+      return;
+    }
+    Kernels kernels(*this, call.op());
+    attempt(kernels.outcome, *call.op().name, [&] { kernels.begin(call); });
+    try {
+      kernels.run(call, /*is_internal=*/false);
+    } catch (...) {
+      ledger_.skipped(Skip::kRaised);
+      throw;
+    }
+    attempt(kernels.outcome, *call.op().name, [&] { kernels.end(call); });
+    count(kernels.label, *call.op().name, kernels.outcome);
+  }
+
+  void end_step() override {
+    saver_.end_step();
+    const std::scoped_lock lock(mutex_);
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    if (in_backward_.exchange(false)) shadow_.end_backward();
+    shadow_.end_step();
+  }
+
+ private:
+  /// One call of the program's, and the listener for the kernels within it.
+  class Kernels final : public intercept::Listener {
+   public:
+    Kernels(Shadowed& checker, const intercept::Operator& op)
+        : checker_(checker), context_(*checker.context_), op_(op) {}
+
+    void on_call(Call& call) override { run(call, /*is_internal=*/true); }
+
+    void begin(const Call& call) {
+      const bool is_forward = !intercept::running_node();
+      if (checker_.in_backward_.exchange(!is_forward) && is_forward)
+        checker_.aside([&] { shadow().end_backward(); });
+      if (op_.is(Family::kReads))
+        checker_.aside(
+            [&] { for_each_operand(call, [&](auto&, const at::Tensor& each) { shadow().read(each); }); });
+      if (op_.writes && checker_.has_saved_) {
+        const intercept::Aside aside;
+        checker_.saver_.before_write(call);
+      }
+      first_node_ = intercept::next_node().sequence;
+      if (op_.skip && !op_.is(Family::kComputedFactory)) return;
+
+      excluded_ = Skip::kFiltered;  // until it is known to be wanted
+      label = context_.label(op_);
+      named_ = context_.locator.name(label, op_);
+      if (label.stage == Stage::kBackward && !context_.checks(Stage::kBackward)) {
+        excluded_ = Skip::kOtherStage;
+      } else if (context_.step_is_selected() && context_.selects(label)) {
+        excluded_.reset();
+        prepare_slope(call);
+      }
+    }
+
+    void run(Call& call, bool is_internal) {
+      const intercept::Operator& op = call.op();
+      const std::optional<Skip> skip = op.is(Family::kComputedFactory) ? std::nullopt : op.skip;
+      if (skip || excluded_ || named_ == nullptr) {
+        pass(call, skip ? *skip : excluded_.value_or(Skip::kFiltered));
+      } else if (is_made_of_kernels(call)) {
+        call.proceed(this);
+      } else {
+        run_twice(call, is_internal);
+      }
+    }
+
+    void end(const Call& call) {
+      // Views make nodes too, and their backward may sum.
+      const bool made_nodes = intercept::next_node().sequence != first_node_;
+      if (label.place == nullptr && made_nodes)
+        named_ = context_.locator.name(label = context_.label(op_), op_);
+      if (label.place != nullptr && label.stage == Stage::kForward) context_.locator.claim_nodes(label, op_);
+      if (!outcome.error) return;
+      checker_.aside([&] {
+        for (const c10::IValue& result : call.values()) {
+          intercept::for_each_tensor(result, [&](const at::Tensor& each) {
+            if (shadow::Twin* twin = shadow().twins.peek(each)) twin->is_internal = false;
+          });
+        }
+      });
+      if (slope_) save_slope(call);
+    }
+
+    Label label;
+    Outcome outcome;
+
+   private:
+    shadow::Shadow& shadow() { return checker_.shadow_; }
+
+    static void for_each_operand(const Call& call, const auto& visit) {
+      for (std::size_t i = 0; i < call.values().size(); ++i) {
+        intercept::for_each_tensor(call.values()[i],
+                                   [&](const at::Tensor& each) { visit(call.op().arguments[i], each); });
+      }
+    }
+
+    void pass(Call& call, Skip reason) {
+      outcome.skipped(reason);
+      const intercept::Operator& op = call.op();
+      const bool loses_trail = reason == Skip::kFiltered || reason == Skip::kSideEffects;
+      const bool unscales = *op.name == "aten._amp_foreach_non_finite_check_and_unscale_";
+      std::vector<c10::IValue> scaler;
+      if (unscales) scaler.assign(call.values().begin(), call.values().end());
+      if ((op.writes && reason != Skip::kView) || loses_trail) {
+        attempt(outcome, *op.name, [&] {
+          checker_.aside([&] {
+            for_each_operand(call, [&](auto& argument, const at::Tensor& each) {
+              shadow().bypass(argument, each, loses_trail);
+            });
+            if (*op.name == "aten._amp_update_scale_") shadow().tape.scaler_updated();
+          });
+        });
+      }
+      call.proceed();
+      if (unscales) attempt(outcome, *op.name, [&] { checker_.aside([&] { note_scaler(scaler); }); });
+    }
+
+    /// An overflow is the scaler's doing only while it scales up.
+    void note_scaler(const std::vector<c10::IValue>& arguments) {
+      if (arguments[1].toTensor().item<double>() > 0 && arguments[2].toTensor().item<double>() < 1)
+        shadow().tape.scaler_skips();
+    }
+
+    void run_twice(Call& call, bool is_internal) {
+      const std::string& name = *call.op().name;
+      std::optional<shadow::TwinRun> twin;
+      std::optional<intercept::SideEffects> effects;
+      std::optional<Skip> skip;
+      bool goes_on = attempt(outcome, name, [&] {
+        twin.emplace(shadow(), call, label, *named_);
+        if (call.op().custom) effects.emplace(call);
+        checker_.aside([&] { skip = twin->prepare(); });
+      });
+      if (skip) outcome.skipped(*skip);
+      call.proceed(effects ? &*effects : nullptr);
+      goes_on = goes_on && !skip && attempt(outcome, name, [&] {
+                  if (const std::optional<Skip> found = effects ? effects->found() : std::nullopt)
+                    throw Skipped{*found};
+                  checker_.aside([&] {
+                    outcome.error = std::max(outcome.error.value_or(0), twin->finish(call, is_internal));
+                  });
+                });
+      if (!goes_on && twin && skip != Skip::kNotFloating)
+        attempt(outcome, name, [&] { checker_.aside([&] { twin->abandon(); }); });
+    }
+
+    void prepare_slope(const Call& call) {
+      if (label.stage != Stage::kForward || !context_.checks(Stage::kBackward) || shadow().fixes ||
+          op_.custom || op_.is(Family::kSurrogateGradient) || !c10::GradMode::is_enabled()) {
+        return;
+      }
+      bool is_chosen = false;
+      checker_.aside([&] { is_chosen = checker_.slopes_.chooses(op_, label); });
+      if (!is_chosen) return;
+      slope_ = std::make_unique<intercept::Replay>(call);
+      if (slope_->obstacle() || !slope_->records_graph() || slope_->device().is_mps()) {
+        slope_.reset();
+        return;
+      }
+      const intercept::Aside aside;
+      slope_->prepare(/*keep_operands=*/true);
+    }
+
+    void save_slope(const Call& call) {
+      const intercept::Aside aside;
+      const std::vector<at::Tensor> results = slope_->finish(call);
+      if (slope_->obstacle()) return;
+      Label later = label;
+      later.stage = Stage::kBackward;
+      const compare::Precision* precision = perturb::precision_of_call(*slope_, results);
+      checker_.has_saved_ = true;
+      checker_.saver_.save({.label = later, .replay = std::move(*slope_), .precision = precision}, results,
+                           first_node_);
+    }
+
+    Shadowed& checker_;
+    Context& context_;
+    const intercept::Operator& op_;
+    const intercept::Operator* named_ = nullptr;  // the operator that `label` names
+    std::optional<Skip> excluded_;
+    std::uint64_t first_node_ = 0;
+    std::unique_ptr<intercept::Replay> slope_;
+  };
+
+  /// Runs freebench's own work on the shadow.
+  void aside(const auto& work) {
+    const std::scoped_lock lock(mutex_);
+    const intercept::Aside aside;
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    work();
+  }
+
+  void count(const Label& label, const std::string& op, const Outcome& outcome) {
+    if (outcome.failure) {
+      ledger_.failed(op, *outcome.failure);
+    } else if (outcome.error && !outcome.lost) {
+      ledger_.checked(label, *outcome.error);
+      if (shadow_.fixes) ledger_.fixed(label);
+    } else {
+      ledger_.skipped(outcome.skip.value_or(Skip::kView));
+    }
+  }
+
+  void check_slope(const grad::SavedCall& call, std::span<const at::Tensor> cotangents) {
+    std::optional<double> error;
+    try {
+      error = shadow::slope_error(call, cotangents);
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a step beyond the operator's domain
+    }
+    if (!error) throw Skipped{Skip::kNotSmooth};
+    ledger_.checked(call.label, *error);
+    const auto kernel = std::make_shared<const shadow::Kernel>(shadow::Kernel{.label = call.label,
+                                                                              .op = &call.replay.op(),
+                                                                              .outer = &call.replay.op(),
+                                                                              .precision = call.precision});
+    const std::scoped_lock lock(mutex_);
+    const double limit = shadow_.tape.chosen_tolerance(*kernel).value_or(
+        std::max(compare::default_tolerance(*call.precision), shadow::kLeastSlopeError));
+    if (*error <= limit) return;
+    shadow_.tape.add(
+        {.kind = Kind::kInaccurateKernel,
+         .origin = kernel,
+         .grew = kernel,
+         .error = *error,
+         .evidence = "Even in float64, its gradient is off the slope of its result by " + brief(*error) + '.',
+         .reached = {"gradient"},
+         .effect = *error,
+         .limit = limit});
+  }
+
+  std::shared_ptr<Context> context_;
+  Ledger& ledger_;
+  std::mutex mutex_;  // for the two below; never held during the program's own work
+  shadow::Shadow shadow_;
+  shadow::Sampler slopes_;
+  grad::Saver saver_;
+  std::atomic<bool> in_backward_ = false;
+  std::atomic<bool> has_saved_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Checker> make_shadow_checker(std::shared_ptr<Context> context) {
+  return std::make_shared<Shadowed>(std::move(context));
+}
+
+}  // namespace freebench

@@ -1,0 +1,239 @@
+#include "shadow/diagnose.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "compare/range.h"
+#include "compare/tolerance.h"
+#include "intercept/tensors.h"
+
+namespace freebench::shadow {
+namespace {
+
+using intercept::Family;
+using intercept::Operand;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// How far the real result is from a wider run in which `choose(real, twin)` stands for each floating
+/// operand. Nothing where that cannot be tried, as when the call has overwritten its inputs.
+template <class Choose>
+std::optional<compare::Distance> experiment(const Observation& seen, Choose choose) {
+  if (seen.replay.op().writes) return std::nullopt;
+  std::vector<at::Tensor> tensors;
+  for (const Operand& operand : seen.replay.operands()) {
+    const at::Tensor& twin = seen.wide[tensors.size()];
+    tensors.push_back(intercept::is_floating(operand.tensor) ? choose(operand.tensor, twin) : operand.tensor);
+  }
+  try {
+    const at::Tensor result = seen.replay.run(tensors, {.widen_to = seen.twin.scalar_type()}).at(seen.index);
+    if (result.sizes() == seen.real.sizes()) return compare::distance(seen.real, result);
+  } catch (const Skipped&) {  // NOLINT(bugprone-empty-catch): the experiment then says nothing
+  }
+  return std::nullopt;
+}
+
+std::optional<compare::Distance> on_real_inputs(const Observation& seen) {
+  if (seen.inputs.empty()) return seen.distance;
+  return experiment(
+      seen, [](const at::Tensor& real, const at::Tensor& twin) { return real.to(twin.scalar_type()); });
+}
+
+/// Where an input underflowed, if that is what makes this result wrong.
+KernelRef underflow_behind(const Observation& seen) {
+  const auto flushed =
+      std::ranges::find_if(seen.inputs, [](const Trace* input) { return input->flushed_at != nullptr; });
+  if (flushed == seen.inputs.end()) return nullptr;
+  const auto with_same_zeros = experiment(seen, [](const at::Tensor& real, const at::Tensor& twin) {
+    const double tiny = compare::precision_of(real.scalar_type()).smallest_normal;
+    return real.to(twin.scalar_type()).where(twin.abs().lt(tiny), twin);
+  });
+  const std::int64_t mismatches = compare::mismatches(seen.distance.non_finite);
+  if (!with_same_zeros) return mismatches > 0 ? (*flushed)->flushed_at : nullptr;
+  const bool explains = mismatches > 0 ? 2 * compare::mismatches(with_same_zeros->non_finite) <= mismatches
+                                       : 2 * with_same_zeros->error <= seen.distance.error;
+  return explains ? (*flushed)->flushed_at : nullptr;
+}
+
+Cause cause_at(const Observation& seen, Kind kind, double error, std::string evidence) {
+  return {.kind = kind,
+          .origin = seen.kernel,
+          .grew = seen.kernel,
+          .error = error,
+          .gain = error,
+          .shape = seen.real.sizes().vec(),
+          .evidence = std::move(evidence)};
+}
+
+/// The kernel's name, which within a composite or in backward differs from the call's.
+std::string name_of(const Kernel& kernel) { return kernel.op->name->substr(kernel.op->name->find('.') + 1); }
+
+std::string share_of(const Observation& seen, std::int64_t count) {
+  return std::to_string(count) + " of " + std::to_string(seen.real.numel()) + " values of " +
+         name_of(*seen.kernel);
+}
+
+bool belongs_to(const Observation& seen, Family family) { return seen.kernel->op->is(family); }
+
+bool is_solver(const Observation& seen) {
+  return belongs_to(seen, Family::kSolvers) || seen.kernel->outer->is(Family::kSolvers);
+}
+
+/// Whether terms of opposite signs cancel in this kernel.
+bool cancels(const Observation& seen) {
+  if (belongs_to(seen, Family::kProducts)) return true;
+  if (!belongs_to(seen, Family::kAdds) && !belongs_to(seen, Family::kSums)) return false;
+  double largest = 0;
+  for (const Trace* input : seen.inputs) largest = std::max(largest, input->norm);
+  return seen.inputs.empty() ? belongs_to(seen, Family::kAdds) : 2 * seen.distance.reference < largest;
+}
+
+Kind kind_of_own_error(const Observation& seen) {
+  if (seen.varies) return Kind::kNondeterministic;
+  if (is_solver(seen) || seen.twin.scalar_type() == seen.real.scalar_type()) return Kind::kIllConditioned;
+  if (belongs_to(seen, Family::kAccumulates)) return Kind::kAbsorption;
+  return cancels(seen) ? Kind::kCancellation : Kind::kInaccurateKernel;
+}
+
+/// What the operands held before the call, as far as can still be told.
+struct Handed {
+  bool nan = false;
+  bool infinity = false;
+  bool zero = false;
+  bool as_constant = false;
+};
+
+Handed what_was_handed(const Observation& seen) {
+  Handed handed;
+  for (const Trace* input : seen.inputs) {
+    handed.nan = handed.nan || input->has_nan;
+    handed.infinity = handed.infinity || input->has_infinity;
+  }
+  for (const c10::IValue& argument : seen.replay.arguments()) {
+    handed.as_constant = handed.as_constant || (argument.isDouble() && !std::isfinite(argument.toDouble()));
+  }
+  for (const Operand& operand : seen.replay.operands()) {
+    if (operand.is_written() || !operand.tensor.is_floating_point()) continue;
+    const compare::NonFinite counts = compare::distance(operand.tensor, operand.tensor).non_finite;
+    if (!intercept::is_floating(operand.tensor) && counts.shared_nan + counts.shared_infinite > 0)
+      handed.as_constant = true;
+    handed.nan = handed.nan || counts.shared_nan > 0;
+    handed.infinity = handed.infinity || counts.shared_infinite > 0;
+    handed.zero = handed.zero || operand.tensor.eq(0).any().item<bool>();
+  }
+  return handed;
+}
+
+/// For NaNs and infinities that the twin has too.
+std::optional<Cause> diagnose_shared(const Observation& seen) {
+  const compare::NonFinite& counts = seen.distance.non_finite;
+  const Handed handed = what_was_handed(seen);
+  if (handed.as_constant) {
+    Cause cause = cause_at(seen, Kind::kOverflow, kInfinity,
+                           share_of(seen, counts.shared_nan + counts.shared_infinite) + " are not finite.");
+    cause.excuse = "the program asked for them";
+    return cause;
+  }
+  if (counts.shared_nan > 0) {
+    if (std::ranges::any_of(seen.inputs, &Trace::has_nan)) return std::nullopt;
+    Cause cause =
+        cause_at(seen, Kind::kNan, kInfinity,
+                 share_of(seen, counts.shared_nan) + (handed.nan ? " are NaN, as an input already held NaN."
+                                                                 : " are NaN, in a wider run too."));
+    cause.may_be_deliberate = cause.was_handed = handed.nan;
+    return cause;
+  }
+  if (handed.infinity) return std::nullopt;
+  return cause_at(seen, handed.zero ? Kind::kNan : Kind::kOverflow, kInfinity,
+                  share_of(seen, counts.shared_infinite) + " are infinite, in a wider run too.");
+}
+
+}  // namespace
+
+bool is_own_error(const Observation& seen) {
+  const std::optional<compare::Distance> own = on_real_inputs(seen);
+  return own ? 2 * own->error > seen.distance.error : belongs_to(seen, Family::kAccumulates);
+}
+
+Cause diagnose_jump(const Observation& seen, const Trace* source, double error, double came_in) {
+  const std::string here = name_of(*seen.kernel);
+  const std::string growth = "the relative error from " + brief(came_in) + " to " + brief(error) + '.';
+  Cause cause = cause_at(seen, Kind::kRounding, error, "");
+  cause.gain = error / came_in;
+  if (compare::range_loss(seen.real, seen.twin, seen.real.scalar_type()).underflow_share > 0.5) {
+    cause.kind = Kind::kUnderflow;
+    cause.evidence = "The values of " + here + " lie below the normal range; " +
+                     std::to_string(seen.distance.flushed) + " of " + std::to_string(seen.real.numel()) +
+                     " became 0, and the relative error is " + brief(error) + '.';
+  } else if (is_own_error(seen)) {
+    cause.kind = kind_of_own_error(seen);
+    cause.evidence = "On the inputs that it had, " + here + " is off by " + brief(error) +
+                     ", where rounding explains " + brief(came_in) + '.';
+  } else if (KernelRef flushed_at = underflow_behind(seen)) {
+    cause.kind = Kind::kUnderflow;
+    cause.origin = std::move(flushed_at);
+    cause.evidence = "Values underflow here, and " + here + " then raises " + growth;
+  } else if (source != nullptr && source->decision) {
+    cause.origin = source->origin ? source->origin : source->decision;
+    cause.decision = source->decision;
+    cause.evidence = "Rounding here flips " + brief(100 * source->error) + "% of the choices of " +
+                     name_of(*source->decision) + ", which raises " + growth;
+  } else if (is_solver(seen) || cancels(seen)) {
+    cause.kind = is_solver(seen) ? Kind::kIllConditioned : Kind::kCancellation;
+    cause.is_gradient_noise = !is_solver(seen) && seen.kernel->label.stage == Stage::kBackward;
+    cause.evidence = "Its inputs are rounded, and " + here + " raises " + growth;
+  } else {
+    if (source != nullptr && source->origin) cause.origin = source->origin;
+    cause.is_gradient_noise = seen.kernel->label.stage == Stage::kBackward;
+    cause.evidence = "The result is rounded here, and " + here + " then raises " + growth;
+  }
+  return cause;
+}
+
+Cause diagnose_drift(const Observation& seen, const Loop& loop, double error) {
+  const std::string growth =
+      "Over " + std::to_string(loop.turns) + " turns of a loop the relative error grows to " + brief(error);
+  if (loop.absorbed_at) {
+    Cause cause = cause_at(seen, Kind::kAbsorption, error, growth + ", as increments are rounded away.");
+    cause.origin = cause.grew = loop.absorbed_at;
+    return cause;
+  }
+  // Roundings that only add up stay below one per turn; beyond that, the recurrence multiplies them.
+  const bool multiplies = error > compare::kJump * loop.turns * seen.kernel->precision->roundoff;
+  return cause_at(seen, multiplies ? Kind::kIllConditioned : Kind::kRounding, error, growth + '.');
+}
+
+std::optional<Cause> diagnose_non_finite(const Observation& seen, const Trace* spoilt) {
+  const compare::NonFinite& counts = seen.distance.non_finite;
+  if (counts.nan + counts.infinite == 0) return diagnose_shared(seen);
+
+  const std::string what = counts.nan > 0 ? share_of(seen, counts.nan) + " are NaN"
+                                          : share_of(seen, counts.infinite) + " are infinite";
+  const compare::Precision& precision = compare::precision_of(seen.real.scalar_type());
+  const double largest = compare::range_loss(seen.real, seen.twin, precision.dtype).largest;
+  const bool overflows = largest > precision.largest;
+  const bool lost_range = spoilt != nullptr && spoilt->cause->kind == Kind::kUnderflow;
+  if (lost_range || (spoilt != nullptr && !overflows)) return std::nullopt;
+  if (KernelRef flushed_at = overflows ? nullptr : underflow_behind(seen)) {
+    Cause cause =
+        cause_at(seen, Kind::kUnderflow, kInfinity, "Values underflow to 0 here, and then " + what + '.');
+    cause.origin = std::move(flushed_at);
+    return cause;
+  }
+  if (overflows) {
+    return cause_at(seen, Kind::kOverflow, kInfinity,
+                    what + ": the largest is " + brief(largest) + ", and " + std::string(precision.name) +
+                        " ends at " + brief(precision.largest) + '.');
+  }
+  const std::optional<compare::Distance> own = on_real_inputs(seen);
+  if (own && compare::mismatches(own->non_finite) > 0) {
+    return cause_at(
+        seen, counts.infinite > 0 ? Kind::kOverflow : Kind::kNan, kInfinity,
+        what + ", from a value inside it that leaves the range of " + std::string(precision.name) + '.');
+  }
+  return cause_at(seen, Kind::kNan, kInfinity,
+                  what + ": rounding put an input on a pole or outside the domain.");
+}
+
+}  // namespace freebench::shadow

@@ -1,0 +1,106 @@
+#include "shadow/tape.h"
+
+#include <cmath>
+#include <limits>
+
+#include "compare/tolerance.h"
+#include "report/patterns.h"
+
+namespace freebench::shadow {
+namespace {
+
+constexpr const char* kScalerExcuse = "the loss scaler skipped this step";
+
+/// What is reached must be this much worse than ordinary, or ordinary rounding may be all that is left in it.
+constexpr double kAboveOrdinary = 3;
+
+PathStep step_of(const char* role, const Kernel& kernel) {
+  const Place& place = *kernel.label.place;
+  return {.role = role,
+          .api = kernel.label.api(),
+          .module = place.module,
+          .file = place.file,
+          .line = place.line};
+}
+
+}  // namespace
+
+Tape::Tape(const Options& options, Ledger& ledger) : options_(options), ledger_(ledger) {}
+
+std::shared_ptr<Cause> Tape::add(Cause cause) {
+  if (scaler_skips_ && std::isinf(cause.error)) cause.excuse = kScalerExcuse;
+  if (causes_.size() >=
+      next_clearing_) {  // in a program that ends no step: a cause that nothing carries is over
+    std::erase_if(causes_, [&](const std::shared_ptr<Cause>& each) {
+      const bool is_over = each.use_count() == 1 && !each->reached.contains("gradient");
+      if (is_over) enter(*each);
+      return is_over;
+    });
+    next_clearing_ = (2 * causes_.size()) + 1024;
+  }
+  cause.peak = cause.error;
+  return causes_.emplace_back(std::make_shared<Cause>(std::move(cause)));
+}
+
+std::optional<double> Tape::chosen_tolerance(const Kernel& kernel) const {
+  return tolerance_for(options_.tolerance, *kernel.label.op);
+}
+
+double Tape::tolerance(const Trace& trace) const {
+  const std::optional<double> at_origin = chosen_tolerance(*trace.cause->origin);
+  const std::optional<double> where_it_grew = chosen_tolerance(*trace.cause->grew);
+  if (at_origin || where_it_grew) return std::max(at_origin.value_or(0), where_it_grew.value_or(0));
+  return std::max(compare::default_tolerance(*trace.precision), kAboveOrdinary * trace.ordinary);
+}
+
+void Tape::reach(const Trace& trace, const char* what, double scale) const {
+  if (!trace.cause || trace.is_noise) return;
+  if (options_.stage == "backward" && what != std::string_view("gradient")) return;
+  Cause& cause = *trace.cause;
+  double error = trace.error;
+  if (cause.is_gradient_noise && scale > trace.norm) error = trace.absolute / scale;
+  if (!trace.is_finite() && std::isinf(cause.peak)) error = std::numeric_limits<double>::infinity();
+  const double limit = tolerance(trace);
+  if (error <= limit) return;
+  cause.reached.insert(what);
+  if (error <= cause.effect) return;
+  cause.effect = error;
+  cause.limit = limit;
+}
+
+void Tape::scaler_skips() {
+  scaler_skips_ = true;
+  for (const std::shared_ptr<Cause>& cause : causes_) {
+    if (cause->kind == Kind::kOverflow && cause->origin->label.stage == Stage::kBackward)
+      cause->excuse = kScalerExcuse;
+  }
+}
+
+void Tape::enter(const Cause& cause) {
+  const double tolerance =
+      chosen_tolerance(*cause.grew).value_or(compare::default_tolerance(*cause.grew->precision));
+  if (cause.reached.empty() && cause.peak <= tolerance) return;
+  Verdict verdict{.kind = cause.kind,
+                  .error = cause.reached.empty() ? cause.peak : cause.effect,
+                  .limit = cause.reached.empty() ? tolerance : cause.limit,
+                  .dtype = cause.origin->precision->name,
+                  .shape = cause.shape,
+                  .evidence = cause.evidence,
+                  .path = {step_of("origin", *cause.origin)},
+                  .reached = {cause.reached.begin(), cause.reached.end()},
+                  .excuse = cause.excuse};
+  if (cause.decision) verdict.path.push_back(step_of("flipped", *cause.decision));
+  if (cause.grew != cause.origin) verdict.path.push_back(step_of("grew", *cause.grew));
+  if (verdict.excuse.empty() && cause.reached.empty()) {
+    verdict.excuse = options_.handler == "fix" ? "the wider result was substituted"
+                                               : "it reached nothing that the program keeps or reads";
+  }
+  reported_non_finite_ = reported_non_finite_ || (verdict.excuse.empty() && std::isinf(verdict.error));
+  ledger_.flag(cause.origin->label, {&verdict, 1});
+}
+
+void Tape::settle() {
+  for (const std::shared_ptr<Cause>& cause : std::exchange(causes_, {})) enter(*cause);
+}
+
+}  // namespace freebench::shadow

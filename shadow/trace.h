@@ -1,0 +1,97 @@
+// What a twin knows about the error of its tensor.
+#pragma once
+
+#include <c10/core/StorageImpl.h>
+
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "compare/precision.h"
+#include "intercept/operator.h"
+#include "report/label.h"
+#include "report/verdict.h"
+
+namespace freebench::shadow {
+
+/// One kernel call. `label` names the user's call that it was part of.
+struct Kernel {
+  Label label;
+  const intercept::Operator* op;
+  const intercept::Operator* outer;  ///< the operator that `label` names
+  const compare::Precision* precision;
+};
+using KernelRef = std::shared_ptr<const Kernel>;
+
+/// An error beyond ordinary rounding, and its story. Every tensor that it spoils points to it.
+struct Cause {
+  Kind kind = Kind::kRounding;
+  KernelRef origin;
+  KernelRef decision;  ///< where it flipped a choice, if it did
+  KernelRef grew;      ///< where it was first beyond ordinary
+  double error = 0;    ///< there
+  double gain = 0;     ///< the factor by which it grew there
+  double peak = 0;     ///< the largest that it has been
+  std::vector<std::int64_t> shape;
+  std::string evidence;
+
+  /// It comes from rounded inputs cancelling in backward, as happens in every gradient that is nearly zero.
+  bool is_gradient_noise = false;
+  /// Keeping it is not enough to count: it is an infinity that was used harmlessly, or a NaN from outside.
+  bool may_be_deliberate = false;
+  bool was_handed = false;  ///< it is a NaN that was there before any call that was seen
+  std::string excuse;       ///< why it is a note, whatever it reaches
+
+  std::set<std::string> reached;
+  double effect = 0;  ///< the largest error that it left in what it reached
+  double limit = 0;
+};
+
+/// A tensor from before this step, which is being moved by small steps.
+struct Update {
+  c10::weak_intrusive_ptr<c10::StorageImpl> source;
+  std::size_t elements;
+  std::vector<double> before;  ///< a sample of its values
+  std::vector<std::int64_t> shape;
+  const Place* owner;  ///< where forward used it, if it did
+};
+
+/// A line that keeps coming back on the error's path.
+struct Loop {
+  KernelRef mark;
+  int turns = 0;
+  int since_mark = 0;
+  int patience =
+      2;  ///< calls to wait for the mark before trying another; it doubles, as in Brent's cycle search
+  double first_error = 0;
+  KernelRef absorbed_at;
+};
+
+struct Trace {
+  double error = 0;  ///< relative to the twin, over the finite values; for integers, the share that differs
+  double absolute = 0;  ///< the norm of the difference
+  double norm = 0;      ///< of the twin
+  std::int64_t count = 0;
+  /// The largest error on the way here that plain rounding explains.
+  double ordinary = 0;
+  const compare::Precision* precision = nullptr;  ///< the coarsest on the way here
+  bool has_nan = false;
+  bool has_infinity = false;
+  /// It is nearly zero, so its relative error means nothing; on the scale of its operands the error is
+  /// ordinary.
+  bool is_noise = false;
+
+  std::shared_ptr<Cause> cause;
+  KernelRef origin;      ///< the rounding that most of the error comes from
+  KernelRef flushed_at;  ///< where its wrongly zero values underflowed
+  KernelRef decision;    ///< for integers: where they came to differ
+  Loop loop;
+  std::shared_ptr<const Update> update;
+  KernelRef moved_at;  ///< the call of the update that added the most error
+  double moved_error = 0;
+
+  [[nodiscard]] bool is_finite() const { return !has_nan && !has_infinity; }
+};
+
+}  // namespace freebench::shadow

@@ -1,0 +1,368 @@
+#include "shadow/twin_run.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "compare/tolerance.h"
+#include "intercept/tensors.h"
+#include "shadow/follow.h"
+
+namespace freebench::shadow {
+namespace {
+
+using intercept::Family;
+using intercept::is_floating;
+using intercept::Operand;
+using Use = intercept::Argument::Use;
+
+/// A few near-ties flip in any run. With fewer flips than this, the twin takes the program's choices.
+constexpr std::int64_t kLeastFlips = 8;
+/// The turn of a loop from which its updates are measured against their increments.
+constexpr int kFirstWatchedTurn = 4;
+/// Two runs in float32 may differ by this much through the order of atomic additions, and nobody minds.
+constexpr double kLeastVariation = 1e-4;
+
+/// Indices and masks. Other integers, such as the pivots of a factorisation, belong with the values beside
+/// them.
+bool is_choice(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kBool;
+}
+
+bool covers_storage(const at::Tensor& tensor) { return tensor.nbytes() >= tensor.storage().nbytes(); }
+
+}  // namespace
+
+TwinRun::TwinRun(Shadow& shadow, const intercept::Call& call, const Label& label,
+                 const intercept::Operator& outer)
+    : shadow_(shadow), replay_(call), named_{.label = label, .op = &call.op(), .outer = &outer} {}
+
+std::optional<at::ScalarType> TwinRun::floating_dtype() const {
+  const compare::Precision* precision = nullptr;
+  for (const Operand& operand : replay_.operands()) {
+    if (is_floating(operand.tensor))
+      precision = compare::coarser(precision, compare::find_precision(operand.tensor.scalar_type()));
+  }
+  if (precision != nullptr) return precision->dtype;
+  for (std::size_t i = 0; i < replay_.arguments().size(); ++i) {
+    const c10::IValue& value = replay_.arguments()[i];
+    if (!replay_.op().arguments[i].is_dtype) continue;
+    if (value.isInt() && compare::find_precision(value.toScalarType()) != nullptr)
+      return value.toScalarType();
+    const auto is_fraction = [](const c10::IValue& each) { return each.isDouble(); };
+    const bool makes_floats =
+        *replay_.op().name != "aten.arange" || std::ranges::any_of(replay_.arguments(), is_fraction);
+    if (value.isNone() && replay_.op().is(Family::kComputedFactory) && makes_floats) return at::kFloat;
+  }
+  return std::nullopt;
+}
+
+void TwinRun::gather(std::size_t index) {
+  const Operand& operand = replay_.operands()[index];
+  const at::Tensor& real = operand.tensor;
+  const intercept::Operator& op = replay_.op();
+  Input& input = inputs_[index];
+  const at::ScalarType dtype =
+      is_floating(real) ? c10::promoteTypes(real.scalar_type(), dtype_) : real.scalar_type();
+  if (operand.argument->use == Use::kOut) {
+    wide_.push_back(real.new_empty(real.sizes(), dtype));
+    return;
+  }
+  const bool takes_programs = is_backward() && (operand.argument->chooses_branch || is_choice(real));
+  if (!takes_programs || operand.is_written()) input.twin = shadow_.twins.find(real);
+  const bool is_overwritten = operand.is_written() && op.is(Family::kOverwrites);
+  if (input.twin) {
+    if (!is_overwritten) input.trace = input.twin->trace;
+    input.update = input.twin->trace.update;
+  } else if (is_floating(real) && !is_backward() && !shadow_.fixes) {
+    if (replay_.records_graph()) {
+      if (operand.required_grad) shadow_.updates.used(real, named_.label.place);
+    } else if (op.is(Family::kUpdates) && (operand.argument == op.arguments.data() || operand.is_written())) {
+      input.update = shadow_.updates.begin(real);
+    }
+  }
+  if (!input.twin && operand.is_written() && is_floating(real)) {
+    input.twin = shadow_.twins.create(real, dtype);
+    input.twin->is_state = !is_overwritten || real.requires_grad();
+  }
+  if (input.twin) {
+    wide_.push_back(input.twin->view_for(real));
+  } else {
+    wide_.push_back(operand.is_written() ? intercept::copy_of(real) : intercept::converted(real, dtype));
+  }
+}
+
+void TwinRun::prepare_probes() {
+  const intercept::Operator& op = replay_.op();
+  const auto operands = replay_.operands();
+  const auto in_loop = [](const Input& input) {
+    return input.trace && input.trace->loop.turns >= kFirstWatchedTurn;
+  };
+  if (op.is(Family::kUpdates) && list_size_ == 0 && std::ranges::any_of(inputs_, in_loop) &&
+      is_floating(operands[0].tensor)) {
+    // In `step + total` the total comes second.
+    const auto norm = [&](std::size_t i) { return inputs_[i].trace ? inputs_[i].trace->norm : 0; };
+    const std::size_t total =
+        !op.writes && op.is(Family::kAdds) && operands.size() == 2 && norm(1) > norm(0) ? 1 : 0;
+    real_before_ = sample_of(operands[total].tensor);
+    twin_before_ = sample_of(wide_[total]);
+  }
+  if (shadow_.fixes || op.composite || op.is(Family::kOverwrites) ||
+      !shadow_.sampler.chooses(op, named_.label))
+    return;
+  for (const Operand& operand : operands) {
+    const bool will_change = op.writes && std::ranges::any_of(operands, [&](const Operand& other) {
+                               return other.is_written() && other.tensor.is_alias_of(operand.tensor);
+                             });
+    repeat_.push_back(will_change ? intercept::copy_of(operand.tensor) : operand.tensor);
+  }
+  // Where the twin is wider, its own distance shows whatever noise of its size could.
+  const auto is_no_wider = [&](const Operand& operand) { return operand.tensor.scalar_type() == dtype_; };
+  if (!op.writes && !op.is(Family::kDiscontinuous) && std::ranges::any_of(operands, is_no_wider)) {
+    noisy_ = with_noise(replay_, wide_);
+  }
+}
+
+std::optional<Skip> TwinRun::prepare() {
+  if (replay_.obstacle()) return replay_.obstacle();
+  const auto operands = replay_.operands();
+  const std::optional<at::ScalarType> floating = floating_dtype();
+  const auto has_twin = [&](const Operand& operand) { return shadow_.twins.peek(operand.tensor) != nullptr; };
+  if (!floating && (is_backward() || std::ranges::none_of(operands, has_twin))) return Skip::kNotFloating;
+  named_.precision = &compare::precision_of(floating.value_or(at::kFloat));
+  dtype_ = shadow_.dtype(replay_.device(), named_.precision->dtype);
+
+  std::int64_t bytes = 0;
+  for (const Operand& operand : operands) {
+    const bool needs_whole = operand.is_written() && !has_twin(operand);
+    const std::size_t elements = needs_whole
+                                     ? operand.tensor.storage().nbytes() / operand.tensor.itemsize()
+                                     : std::min(operand.tensor.numel(), intercept::extent_of(operand.tensor));
+    bytes += static_cast<std::int64_t>(elements * c10::elementSize(dtype_));
+  }
+  shadow_.ledger.dropped_twins(shadow_.twins.make_room(bytes, replay_.device()));
+
+  inputs_.resize(operands.size());
+  wide_.reserve(operands.size());
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    if (i > 0 && operands[i].argument == operands[i - 1].argument)
+      inputs_[i].position = inputs_[i - 1].position + 1;
+    if (replay_.op().is(Family::kListwise)) list_size_ = std::max(list_size_, inputs_[i].position + 1);
+    gather(i);
+  }
+  replay_.prepare(/*keep_operands=*/false);
+  prepare_probes();
+  return std::nullopt;
+}
+
+std::vector<at::Tensor> TwinRun::run_twin(const std::vector<at::Tensor>& results) const {
+  // An accelerator draws another mask for another dtype, but this kernel returns the one that it drew.
+  if (*replay_.op().name == "aten.native_dropout") {
+    const double rate = replay_.arguments()[1].toDouble();
+    const bool trains = replay_.arguments()[2].isNone() || replay_.arguments()[2].toBool();
+    return {wide_[0].mul(results[1]).mul_(trains && rate < 1 ? 1 / (1 - rate) : 1), results[1]};
+  }
+  std::vector<at::Tensor> twins = replay_.run(wide_, {.widen_to = dtype_});
+  if (twins.size() != results.size()) throw Skipped{Skip::kOtherShape};
+  for (std::size_t i = 0; i < twins.size(); ++i) {
+    const bool is_measured = results[i].defined() && twins[i].defined() && results[i].is_floating_point() &&
+                             (i == 0 || !replay_.op().is(Family::kFirstResultOnly));
+    if (is_measured && twins[i].sizes() != results[i].sizes()) throw Skipped{Skip::kOtherShape};
+  }
+  if (!noisy_.empty() && !twins.empty() && twins[0].defined() && twins[0].is_floating_point()) {
+    std::vector<at::Tensor> shaken = replay_.run(noisy_, {.widen_to = dtype_});
+    if (shaken[0].sizes() != twins[0].sizes()) return twins;
+    // If a few roundings of the inputs move the result this far, the moved one is as good a twin.
+    const compare::Distance moved = compare::distance(shaken[0], twins[0]);
+    const double limit = compare::kLeastTolerance * compare::chance_shrinking(moved.count);
+    if (moved.reference > 0 && moved.relative() > limit && compare::mismatches(moved.non_finite) == 0 &&
+        (replay_.op().is(Family::kSolvers) || replay_.op().custom || moved.relative() < 0.1)) {
+      return shaken;
+    }
+  }
+  return twins;
+}
+
+bool TwinRun::varies(const at::Tensor& result) {
+  if (repeat_.empty()) return false;
+  const at::Tensor again = replay_.run(std::exchange(repeat_, {}), {}).at(0);
+  if (!again.defined() || again.sizes() != result.sizes()) return false;
+  const double variation = compare::distance(result, again).relative();
+  if (variation == 0) return false;
+  const double limit = shadow_.tape.chosen_tolerance(*kernel_).value_or(
+      std::max(compare::one_rounding(*kernel_->precision), kLeastVariation));
+  if (variation <= limit) return false;
+  shadow_.tape.add(
+      {.kind = Kind::kNondeterministic,
+       .origin = kernel_,
+       .grew = kernel_,
+       .error = variation,
+       .shape = result.sizes().vec(),
+       .evidence = "A repeat on the same inputs and random state differs by " + brief(variation) + '.',
+       .reached = {"result"},
+       .effect = variation,
+       .limit = limit});
+  return true;
+}
+
+TwinRun::Traces TwinRun::traces_for(std::size_t result) const {
+  Traces traces;
+  for (std::size_t i = 0; i < inputs_.size(); ++i) {
+    const bool stands_alone =
+        inputs_[i].position == 0 && (i + 1 == inputs_.size() || inputs_[i + 1].position == 0);
+    const bool feeds_it = list_size_ == 0 || stands_alone || inputs_[i].position == result % list_size_;
+    if (inputs_[i].trace && feeds_it) traces.push_back(&*inputs_[i].trace);
+  }
+  return traces;
+}
+
+const TwinRun::Input* TwinRun::moved_input(std::size_t result, std::optional<std::size_t> written) const {
+  if (inputs_.empty()) return nullptr;
+  if (!written) return &inputs_[list_size_ == 0 ? 0 : result % list_size_];
+  if (!replay_.op().is(Family::kOverwrites)) return &inputs_[*written];
+  // A copy continues an update only if its source was computed from its target; a master weight's was not.
+  const std::size_t source = *written + std::max<std::size_t>(list_size_, 1);
+  if (source >= inputs_.size() || !inputs_[source].update) return nullptr;
+  const c10::StorageImpl* target = intercept::storage_of(replay_.operands()[*written].tensor);
+  return inputs_[source].update->source._unsafe_get_target() == target ? &inputs_[source] : nullptr;
+}
+
+std::optional<Trace> TwinRun::follow_floating(Observation seen, std::optional<std::size_t> written) {
+  seen.distance = compare::distance(seen.real, seen.twin);
+  // The twin went over an edge that the program did not, so it is no guide from here on.
+  if (seen.distance.non_finite.reference_only > 0 && !shadow_.fixes) return std::nullopt;
+  if (seen.index == 0) seen.varies = varies(seen.real);
+  if (!real_before_.empty() && seen.index == 0) {
+    seen.absorbs = Shortfall(real_before_, sample_of(seen.real), twin_before_, sample_of(seen.twin)).share() >
+                   kAbsorbedShare;
+  }
+  Trace trace = follow(seen, shadow_.tape);
+  // A forward rounding that spoils the gradient of an activation is on the way to the loss, even if the
+  // larger gradients that share its weight's tensor later hide it.
+  const auto is_gradient = [](const Input& input) { return input.twin && input.twin->is_gradient; };
+  if (trace.cause && trace.cause->kind == Kind::kRounding &&
+      trace.cause->grew->label.stage == Stage::kForward && trace.is_finite() &&
+      trace.count >= compare::kBlock && std::ranges::any_of(inputs_, is_gradient)) {
+    shadow_.tape.reach(trace, "gradient");
+  }
+  if (const Input* moved = moved_input(seen.index, written); moved != nullptr && moved->update) {
+    trace.update = moved->update;
+    const Trace before = moved->trace.value_or(Trace());
+    const double added = (trace.absolute * trace.absolute) - (before.absolute * before.absolute);
+    trace.moved_at = added > before.moved_error ? kernel_ : before.moved_at;
+    trace.moved_error = std::max(added, before.moved_error);
+  }
+  return trace;
+}
+
+std::optional<Trace> TwinRun::follow_integers(const at::Tensor& real, const at::Tensor& twin,
+                                              std::size_t result) const {
+  const Traces traces = traces_for(result);
+  if (twin.scalar_type() != real.scalar_type() || real.equal(twin)) return std::nullopt;
+  if (real.scalar_type() == at::kInt && replay_.op().is(Family::kSolvers)) return Trace();
+  if (traces.empty() || is_backward()) return std::nullopt;
+  const auto flips = real.ne(twin).sum().item<std::int64_t>();
+  const bool continues =
+      std::ranges::any_of(traces, [](const Trace* input) { return input->decision != nullptr; });
+  if (flips < kLeastFlips && !continues) return std::nullopt;
+  // An index beyond what the program had could fail a device's assertion, which ends the program.
+  if (!real.is_cpu() && real.scalar_type() != at::kBool) twin.clamp_(real.min(), real.max());
+  return follow_decision(kernel_, traces, static_cast<double>(flips) / static_cast<double>(real.numel()));
+}
+
+void TwinRun::store(const at::Tensor& real, const at::Tensor& values, Trace trace,
+                    std::optional<std::size_t> written, bool is_internal) {
+  TwinRef twin = written ? inputs_[*written].twin : nullptr;
+  if (!twin) {
+    const bool is_own =
+        std::ranges::none_of(wide_, [&](const at::Tensor& operand) { return operand.is_alias_of(values); });
+    const at::ScalarType dtype =
+        real.is_floating_point() ? c10::promoteTypes(real.scalar_type(), dtype_) : real.scalar_type();
+    twin = shadow_.twins.put(real, values, dtype, is_own || written.has_value());
+    twin->is_internal = is_internal && !written;
+  }
+  if (shadow_.fixes) intercept::overwrite(real, values);
+  Twins::seal(*twin, real);
+  twin->is_gradient = is_backward();
+  twin->is_loss = !is_backward() && real.numel() == 1 && real.requires_grad() && !twin->is_state;
+  // A storage has one trace. After a write to a part of it, that is the worse of the old and the new.
+  const Trace& old = twin->trace;
+  const auto gravity = [](const Trace& each) {
+    return std::tuple(each.cause != nullptr, !each.is_finite(), each.absolute);
+  };
+  if (!covers_storage(real)) {
+    const bool has_nan = old.has_nan || trace.has_nan;
+    const bool has_infinity = old.has_infinity || trace.has_infinity;
+    const double ordinary = std::max(old.ordinary, trace.ordinary);
+    if (gravity(old) > gravity(trace)) trace = old;
+    trace.has_nan = has_nan;
+    trace.has_infinity = has_infinity;
+    trace.ordinary = ordinary;
+  }
+  twin->trace = std::move(trace);
+}
+
+double TwinRun::finish(const intercept::Call& call, bool is_internal) {
+  const std::vector<at::Tensor> results = replay_.finish(call);
+  if (replay_.obstacle()) throw Skipped{*replay_.obstacle()};
+  const std::vector<at::Tensor> twins = run_twin(results);
+  const auto operands = replay_.operands();
+  c10::SmallVector<std::size_t, 4> targets;  // the operand that each of the first results is
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    if (operands[i].is_written() && operands[i].argument->use != Use::kHiddenWrite) targets.push_back(i);
+  }
+
+  double worst = 0;
+  Trace statistic;  // for results that only accompany the first
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const at::Tensor& real = results[i];
+    const auto written = i < targets.size() ? std::optional(targets[i]) : std::nullopt;
+    if (!real.defined() || real.numel() == 0 || (!written && !replay_.is_new(real))) continue;
+    const compare::Precision* precision = compare::find_precision(real.scalar_type());
+    if (!kernel_ || (precision != nullptr && precision != kernel_->precision)) {
+      if (precision != nullptr) named_.precision = precision;
+      kernel_ = std::make_shared<const Kernel>(named_);
+    }
+    std::optional<Trace> trace;
+    if (!twins[i].defined() || twins[i].sizes() != real.sizes()) {
+      trace = std::nullopt;
+    } else if (precision == nullptr) {
+      trace = follow_integers(real, twins[i], i);
+      if (shadow_.fixes && twins[i].scalar_type() == real.scalar_type() && real.scalar_type() != at::kByte) {
+        intercept::overwrite(real, twins[i]);
+        trace.reset();
+      }
+    } else if (i > 0 && replay_.op().is(Family::kFirstResultOnly)) {
+      trace = statistic;
+    } else {
+      const Traces traces = traces_for(i);
+      trace = follow_floating({.kernel = kernel_,
+                               .replay = replay_,
+                               .wide = wide_,
+                               .inputs = traces,
+                               .real = real,
+                               .twin = twins[i],
+                               .index = i},
+                              written);
+      if (trace && i == 0) statistic = {.ordinary = trace->ordinary, .precision = trace->precision};
+      if (trace && trace->cause && !trace->is_finite()) worst = std::numeric_limits<double>::infinity();
+      if (trace && !trace->is_noise) worst = std::max(worst, trace->error);
+    }
+    if (trace) {
+      store(real, twins[i], std::move(*trace), written, is_internal);
+    } else {
+      shadow_.twins.drop(real);
+    }
+  }
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    if (operands[i].argument->use == Use::kHiddenWrite && inputs_[i].twin)
+      store(operands[i].tensor, wide_[i], statistic, i, false);
+  }
+  return worst;
+}
+
+void TwinRun::abandon() {
+  for (const Operand& operand : replay_.operands())
+    shadow_.bypass(*operand.argument, operand.tensor, /*loses_trail=*/true);
+}
+
+}  // namespace freebench::shadow

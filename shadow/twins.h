@@ -1,0 +1,81 @@
+// The wider twins. There is one per storage, with the same layout, so views share it as they share the
+// storage.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <unordered_map>
+#include <vector>
+
+#include "shadow/trace.h"
+
+namespace freebench::shadow {
+
+struct Twin {
+  c10::weak_intrusive_ptr<c10::StorageImpl> real;
+  at::ScalarType real_dtype;
+  at::Tensor values;                     ///< flat; wide if floating
+  std::vector<std::uint64_t> checksums;  ///< of the real storage, when the two last went together
+  std::uint64_t last_use = 0;
+  Trace trace;
+  bool is_gradient = false;  ///< last written in backward
+  bool is_internal = false;  ///< made within a composite, so only autograd can hold it
+  bool is_state = false;     ///< older than its twin, and written in place
+  bool is_loss = false;
+
+  /// The part that corresponds to a view of the real storage.
+  [[nodiscard]] at::Tensor view_for(const at::Tensor& tensor) const {
+    return values.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  }
+};
+
+/// Twins are shared so that a call in progress keeps its own, whatever the store drops.
+using TwinRef = std::shared_ptr<Twin>;
+
+/// A tensor with no twin is exact: its twin would only be a copy.
+class Twins {
+ public:
+  /// `limit` is in bytes; 0 means a quarter of what the device has free at first use.
+  explicit Twins(std::int64_t limit) : limit_(limit), is_automatic_(limit == 0) {}
+
+  /// Null if there is none. Any part of `tensor` that was written behind the dispatcher's back is refreshed.
+  TwinRef find(const at::Tensor& tensor);
+
+  /// Without looking at any values.
+  Twin* peek(const at::Tensor& tensor);
+
+  /// Makes one from the storage's present values.
+  TwinRef create(const at::Tensor& tensor, at::ScalarType dtype);
+
+  /// Makes `values` the twin of `tensor`. It takes their memory if `may_adopt` and the layout allows.
+  TwinRef put(const at::Tensor& tensor, const at::Tensor& values, at::ScalarType dtype, bool may_adopt);
+
+  /// Says that `tensor` and its twin go together as they are now.
+  static void seal(Twin& twin, const at::Tensor& tensor);
+
+  void drop(const at::Tensor& tensor);
+
+  /// Drops the twins of dead tensors, and those for which `unwanted` is true.
+  void drop_if(c10::function_ref<bool(const Twin&)> unwanted);
+
+  /// Visits the twins of live tensors.
+  void for_each(c10::function_ref<void(Twin&)> visit);
+
+  /// Drops the least recently used until `bytes` more fit, and returns how many that took.
+  /// Throws Skipped if they never would.
+  std::int64_t make_room(std::int64_t bytes, at::Device device);
+
+ private:
+  TwinRef insert(const at::Tensor& tensor, at::Tensor values);
+
+  std::unordered_map<const c10::StorageImpl*, TwinRef> twins_;
+  std::int64_t limit_;
+  bool is_automatic_;
+  bool knows_device_ = false;
+  std::int64_t bytes_ = 0;
+  std::int64_t next_sweep_ = 0;  // in bytes_
+  std::uint64_t clock_ = 0;
+};
+
+}  // namespace freebench::shadow

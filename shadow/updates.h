@@ -1,0 +1,79 @@
+// Finds increments that are rounded away. Such an error never jumps, so it is measured against the increment.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <tuple>
+#include <unordered_map>
+#include <vector>
+
+#include "shadow/tape.h"
+#include "shadow/twins.h"
+
+namespace freebench::shadow {
+
+using Sample = std::vector<double>;
+
+/// Up to 1,024 evenly spread values; the same positions for any tensor of this shape.
+Sample sample_of(const at::Tensor& tensor);
+
+/// With d = after - before: what the program's step lacks of the twin's, along the twin's. Rounding to
+/// nearest leaves no such bias unless it drops whole increments.
+struct Shortfall {
+  double lost = 0;    ///< <d_twin - d_real, d_twin>
+  double wanted = 0;  ///< <d_twin, d_twin>
+
+  Shortfall() = default;
+  Shortfall(const Sample& real_before, const Sample& real_after, const Sample& twin_before,
+            const Sample& twin_after);
+
+  [[nodiscard]] double share() const { return wanted > 0 ? lost / wanted : 0; }
+};
+
+/// The share of an increment from which its loss is absorption.
+inline constexpr double kAbsorbedShare = 0.25;
+
+/// Follows weights and other state from step to step.
+class Updates {
+ public:
+  using Relocate = std::function<const Place*(const Place& line, const std::string& module)>;
+  explicit Updates(Relocate relocate) : relocate_(std::move(relocate)) {}
+
+  /// Notes which module uses a weight: its update is made elsewhere, by the optimizer.
+  void used(const at::Tensor& weight, const Place* place) {
+    owners_.try_emplace(weight.storage().unsafeGetStorageImpl(), place);
+  }
+
+  /// For a tensor without a twin that is about to be moved.
+  std::shared_ptr<const Update> begin(const at::Tensor& tensor) const;
+
+  /// Adds this step's shortfalls to their sites' totals, and puts the sites that keep losing on the tape.
+  void end_step(Twins& twins, Tape& tape);
+
+ private:
+  struct Total {
+    Shortfall shortfall;
+    double drift = 0;  // the losses so far, relative to the tensor
+    std::int64_t steps = 0;
+    std::int64_t last_step = -1;
+  };
+
+  struct Loss {
+    const Twin* twin;
+    Total total;
+    double limit;
+  };
+
+  /// Nothing if the twin is not that of an updated tensor.
+  std::optional<Total> add_to_total(const Twin& twin);
+  void report(const std::vector<Loss>& losses, Tape& tape) const;
+
+  Relocate relocate_;
+  std::unordered_map<const c10::StorageImpl*, const Place*> owners_;
+  // By owner, line, size and storage. A tensor that is replaced in each step has no lasting storage.
+  std::map<std::tuple<const Place*, const Place*, std::size_t, const c10::StorageImpl*>, Total> totals_;
+  std::int64_t step_ = 0;
+};
+
+}  // namespace freebench::shadow

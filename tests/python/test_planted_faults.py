@@ -1,0 +1,105 @@
+"""One fault in one layer of a 12-layer transformer must be the first finding, with its module and line."""
+
+import freebench
+import pytest
+import torch
+from helpers import line_of
+from torch import nn
+from torch.nn import functional
+
+WIDTH, HEADS, LENGTH, FAULTY = 32, 2, 512, 7
+
+
+class Norm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(WIDTH))
+        self.fault = None
+
+    def forward(self, x):
+        if self.fault == "float16 RMSNorm":
+            x = x.half()
+            power = x.pow(2).mean(-1, keepdim=True)  # float16 RMSNorm
+            return (x * (power + 1e-5).rsqrt()).float() * self.gain
+        mean = x.mean(-1, keepdim=True)
+        if self.fault == "one-pass variance":
+            variance = x.square().mean(-1, keepdim=True) - mean.square()  # one-pass variance
+        else:
+            variance = (x - mean).square().mean(-1, keepdim=True)
+        return (x - mean) * (variance + 1e-5).rsqrt() * self.gain
+
+
+class Rotary(nn.Module):
+    fault = None
+
+    def forward(self, x):
+        rates = 10000 ** -torch.linspace(0, 1, x.shape[-1] // 2)
+        positions = torch.arange(x.shape[-2], dtype=torch.float32)
+        if self.fault == "bfloat16 rotary positions":
+            positions = positions.bfloat16()  # bfloat16 rotary positions
+        angles = positions[:, None] * rates
+        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        a, b = x.chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.rotary, self.second_norm = Norm(), Rotary(), Norm()
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(self.rotary(q), self.rotary(k), v, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        hidden = self.up(self.second_norm(x).to(self.up.weight.dtype))
+        return x + self.down(functional.gelu(hidden).float())
+
+
+class Transformer(nn.Module):
+    def __init__(self, offset):
+        super().__init__()
+        self.embedding, self.norm, self.head = nn.Embedding(100, WIDTH), Norm(), nn.Linear(WIDTH, 100)
+        self.layers = nn.Sequential(*(Layer() for _ in range(12)))
+        self.offset = offset
+
+    def forward(self, tokens):
+        logits = self.head(self.norm(self.layers(self.embedding(tokens[:, :-1]) + self.offset)))
+        return functional.cross_entropy(logits.flatten(0, 1), tokens[0, 1:])
+
+
+def train(model, autocast):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    with freebench.watch(model) as run:
+        for _ in range(2):
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                loss = model(torch.randint(100, (1, LENGTH + 1)))
+            loss.backward()
+            optimizer.step()  # bfloat16 weight update
+            optimizer.zero_grad()
+    return run
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "module", "kind", "source", "offset"),
+    [
+        ("float16 RMSNorm", "norm", "overflow", Norm, 400 * (torch.arange(WIDTH) == 3)),
+        ("bfloat16 rotary positions", "rotary", "rounding", Rotary, 0),
+        ("one-pass variance", "norm", "cancellation", Norm, 2000),
+        ("bfloat16 weight update", "up", "absorption", train, 0),
+    ],
+)
+def test_the_planted_fault_comes_first(fault, module, kind, source, offset, autocast):
+    model = Transformer(offset)
+    assert train(model, autocast).findings == []
+
+    planted = getattr(model.layers[FAULTY], module)
+    planted.fault = fault
+    if fault == "bfloat16 weight update":
+        planted.bfloat16()
+    first = train(model, autocast).findings[0]
+
+    assert (first.kind, first.module, first.line) == (kind, f"layers.{FAULTY}.{module}", line_of(source, f"# {fault}"))

@@ -45,7 +45,7 @@ whole_off_cpu: ["aten::@(scaled_dot_product_attention|gru|rnn_tanh|rnn_relu)"]
 few_dtypes: ["aten::*@(mkldnn|cudnn|miopen|attention|_scaled_mm|_grouped_mm|_fused_rms_norm)*"]
 
 # Factories whose values are computed, and so rounded.
-computed_factory: ["aten::@(arange|linspace|logspace)"]
+computed_factory: ["aten::@(arange|linspace|logspace|full|full_like|new_full|scalar_tensor)"]
 
 # How a value leaves for the program. tolist(), numpy() and printing all resolve the conjugate bit first.
 reads: ["aten::@(item|_local_scalar_dense|is_nonzero|resolve_conj)"]

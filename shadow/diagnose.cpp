@@ -89,6 +89,21 @@ bool cancels(const Observation& seen) {
   return seen.inputs.empty() ? belongs_to(seen, Family::kAdds) : 2 * seen.distance.reference < largest;
 }
 
+/// Whether the error both arose and grew within one call of an operator that is no sum, product or solver
+/// itself.
+bool is_within_formula(const Observation& seen, const Trace& source) {
+  const Kernel& here = *seen.kernel;
+  if (!source.origin || here.op == here.outer || source.origin->precision != here.precision ||
+      is_solver(seen))
+    return false;
+  const Label& there = source.origin->label;
+  const bool is_arithmetic = here.outer->is(Family::kAdds) || here.outer->is(Family::kSums) ||
+                             here.outer->is(Family::kProducts) || here.op->is(Family::kSums) ||
+                             here.op->is(Family::kProducts);
+  return !is_arithmetic && there.op == here.label.op && there.ordinal == here.label.ordinal &&
+         there.stage == here.label.stage;
+}
+
 Kind kind_of_own_error(const Observation& seen) {
   if (seen.varies) return Kind::kNondeterministic;
   if (is_solver(seen) || seen.twin.scalar_type() == seen.real.scalar_type()) return Kind::kIllConditioned;
@@ -179,6 +194,10 @@ Cause diagnose_jump(const Observation& seen, const Trace* source, double error, 
     cause.decision = source->decision;
     cause.evidence = "Rounding here flips " + brief(100 * source->error) + "% of the choices of " +
                      name_of(*source->decision) + ", which raises " + growth;
+  } else if (source != nullptr && is_within_formula(seen, *source)) {
+    cause.kind = Kind::kInaccurateKernel;
+    cause.is_gradient_noise = seen.kernel->label.stage == Stage::kBackward;
+    cause.evidence = "The operator's own formula rounds a value, and its " + here + " then raises " + growth;
   } else if (is_solver(seen) || cancels(seen)) {
     cause.kind = is_solver(seen) ? Kind::kIllConditioned : Kind::kCancellation;
     cause.is_gradient_noise = !is_solver(seen) && seen.kernel->label.stage == Stage::kBackward;
@@ -186,7 +205,10 @@ Cause diagnose_jump(const Observation& seen, const Trace* source, double error, 
   } else {
     if (source != nullptr && source->origin) cause.origin = source->origin;
     cause.is_gradient_noise = seen.kernel->label.stage == Stage::kBackward;
-    cause.evidence = "The result is rounded here, and " + here + " then raises " + growth;
+    if (source != nullptr && source->origin_cancels) cause.kind = Kind::kCancellation;
+    cause.evidence = (cause.kind == Kind::kRounding ? "The result is rounded here, and "
+                                                    : "Some values cancel here, and ") +
+                     here + " then raises " + growth;
   }
   return cause;
 }

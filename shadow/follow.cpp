@@ -198,6 +198,10 @@ Trace follow(const Observation& seen, Tape& tape) {
   trace.error = std::min(trace.error, static_cast<double>(std::numeric_limits<float>::max()));
   const bool is_inherited = sources.largest != nullptr && trace.error <= 2 * sources.largest->error;
   trace.origin = is_inherited ? sources.largest->origin : seen.kernel;
+  // Its own rounding cannot double an error that is as large as a rounding already.
+  trace.origin_cancels = is_inherited ? sources.largest->origin_cancels
+                                      : seen.kernel->op->is(Family::kAdds) && sources.largest != nullptr &&
+                                            kJump * sources.largest->error > seen.kernel->precision->roundoff;
   if (distance.flushed > 0) {
     const auto earlier =
         std::ranges::find_if(seen.inputs, [](const Trace* input) { return input->flushed_at != nullptr; });

@@ -83,9 +83,10 @@ struct Trace {
   bool is_noise = false;
 
   std::shared_ptr<Cause> cause;
-  KernelRef origin;      ///< the rounding that most of the error comes from
-  KernelRef flushed_at;  ///< where its wrongly zero values underflowed
-  KernelRef decision;    ///< for integers: where they came to differ
+  KernelRef origin;             ///< the rounding that most of the error comes from
+  bool origin_cancels = false;  ///< it is no rounding but a sum that magnified earlier ones
+  KernelRef flushed_at;         ///< where its wrongly zero values underflowed
+  KernelRef decision;           ///< for integers: where they came to differ
   Loop loop;
   std::shared_ptr<const Update> update;
   KernelRef moved_at;  ///< the call of the update that added the most error

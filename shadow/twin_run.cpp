@@ -48,10 +48,10 @@ std::optional<at::ScalarType> TwinRun::floating_dtype() const {
     if (!replay_.op().arguments[i].is_dtype) continue;
     if (value.isInt() && compare::find_precision(value.toScalarType()) != nullptr)
       return value.toScalarType();
-    const auto is_fraction = [](const c10::IValue& each) { return each.isDouble(); };
-    const bool makes_floats =
-        *replay_.op().name != "aten.arange" || std::ranges::any_of(replay_.arguments(), is_fraction);
-    if (value.isNone() && replay_.op().is(Family::kComputedFactory) && makes_floats) return at::kFloat;
+    const bool has_fraction = std::ranges::any_of(replay_.arguments(), &c10::IValue::isDouble);
+    if (value.isNone() && replay_.op().is(Family::kComputedFactory) && replay_.operands().empty() &&
+        has_fraction)
+      return at::kFloat;
   }
   return std::nullopt;
 }

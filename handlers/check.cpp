@@ -43,6 +43,7 @@ double enter(Ledger& ledger, const Trial& trial, c10::function_ref<Assessment(co
     if (assessment.verdict) verdicts.push_back(std::move(*assessment.verdict));
   }
   if (!verdicts.empty()) ledger.flag(trial.label, verdicts);
+  ledger.computed_in(trial.precision->name, trial.precision->roundoff);
   ledger.checked(trial.label, error);
   return error;
 }

@@ -1,5 +1,8 @@
 // Checks, then writes the better result into the tensors that the real call returned. Those keep their dtype,
 // device, aliases and place in the graph, and an in-place operator has still been applied once.
+#include <cmath>
+
+#include "compare/measures.h"
 #include "handlers/handler.h"
 #include "handlers/trial.h"
 #include "intercept/tensors.h"
@@ -14,9 +17,14 @@ class Fix final : public Handler {
   void handle(const Trial& trial) override {
     check_->handle(trial);
     if (trial.label.stage == Stage::kBackward) return;  // a vjp's gradients are not the program's
-    for (const ResultPair& pair : trial.pairs) intercept::overwrite(pair.actual, pair.reference);
+    double moved = 0;
+    for (const ResultPair& pair : trial.pairs) {
+      const compare::Distance distance = compare::distance(pair.actual, pair.reference);
+      moved = std::max(moved, compare::mismatches(distance.non_finite) > 0 ? HUGE_VAL : distance.relative());
+      intercept::overwrite(pair.actual, pair.reference);
+    }
     for (const ResultPair& pair : trial.decisions) intercept::overwrite(pair.actual, pair.reference);
-    ledger_.fixed(trial.label);
+    ledger_.fixed(trial.label, moved);
   }
 
  private:

@@ -13,12 +13,13 @@
 #include "report/files.h"
 
 BOOST_HANA_ADAPT_STRUCT(freebench::Finding, kind, severity, api, stage, module, file, line, error, limit,
-                        count, step, rank, dtype, shape, input, evidence, advice, path, reached);
+                        count, step, rank, dtype, shape, input, evidence, advice, path, reached,
+                        wide_run_shares_it);
 BOOST_HANA_ADAPT_STRUCT(freebench::PathStep, role, api, module, file, line);
 BOOST_HANA_ADAPT_STRUCT(freebench::Coverage, seen, checked, skipped, failed, twins_dropped);
-BOOST_HANA_ADAPT_STRUCT(freebench::ApiTotals, api, stage, checked, flagged, fixed, worst_error);
-BOOST_HANA_ADAPT_STRUCT(freebench::Report, format, rank, steps, findings, notes, coverage, apis, limits,
-                        warnings);
+BOOST_HANA_ADAPT_STRUCT(freebench::ApiTotals, api, stage, checked, flagged, fixed, moved, worst_error);
+BOOST_HANA_ADAPT_STRUCT(freebench::Report, format, rank, steps, dtype, findings, notes, coverage, apis,
+                        limits, warnings);
 BOOST_HANA_ADAPT_STRUCT(freebench::LearntLimit, api, stage, dtype, limit, frozen);
 
 namespace freebench {

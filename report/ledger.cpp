@@ -17,9 +17,16 @@ void Ledger::checked(const Label& label, double error) {
   totals.worst_error = std::max(totals.worst_error, error);
 }
 
-void Ledger::fixed(const Label& label) {
+void Ledger::fixed(const Label& label, double moved) {
   const std::scoped_lock lock(mutex_);
-  ++totals_of(label).fixed;
+  ApiTotals& totals = totals_of(label);
+  ++totals.fixed;
+  totals.moved = std::max(totals.moved, moved);
+}
+
+void Ledger::computed_in(std::string_view dtype, double roundoff) {
+  const std::scoped_lock lock(mutex_);
+  coarsest_ = std::max(coarsest_, {roundoff, dtype});
 }
 
 void Ledger::failed(const std::string& op, std::string_view what) {
@@ -82,6 +89,7 @@ void Ledger::flag(Label label, std::span<const Verdict> verdicts) {
       excuse.empty() ? advice_for(verdict.kind, *label.op, verdict.dtype) : "No alarm: " + excuse + '.';
   finding.path = verdict.path;
   finding.reached = verdict.reached;
+  finding.wide_run_shares_it = verdict.is_shared;
 }
 
 void Ledger::warn(const std::string& message) {
@@ -107,6 +115,7 @@ Report Ledger::report(int rank) const {
   const std::scoped_lock lock(mutex_);
   Report report;
   report.rank = rank;
+  report.dtype = coarsest_.second;
   report.warnings = warnings_;
   for (const auto& [key, limit] : limits_) report.limits.push_back(limit);
 

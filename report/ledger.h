@@ -39,7 +39,9 @@ class Ledger {
   /// Adds a call to its site's finding, with a verdict for each result that failed.
   void flag(Label label, std::span<const Verdict> verdicts);
   void learnt(const LearntLimit& limit);
-  void fixed(const Label& label);
+  void fixed(const Label& label, double moved);
+  /// `dtype` is static text.
+  void computed_in(std::string_view dtype, double roundoff);
   void dropped_twins(std::int64_t count) { twins_dropped_ += count; }
 
   /// Warns, and keeps the message for the report. The same message is given once.
@@ -68,6 +70,7 @@ class Ledger {
   std::map<std::tuple<std::string, std::string, std::string>, LearntLimit> limits_;
   std::map<std::string, std::int64_t> failed_;
   std::vector<std::string> warnings_;
+  std::pair<double, std::string_view> coarsest_;
 };
 
 }  // namespace freebench

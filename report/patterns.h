@@ -22,6 +22,16 @@ inline bool matches(const std::string& glob, const std::string& text) {
   return fnmatch(glob.c_str(), text.c_str(), 0) == 0;
 }
 
+/// A glob that matches this text alone.
+inline std::string literal_glob(const std::string& text) {
+  std::string glob;
+  for (const char letter : text) {
+    if (std::string_view("*?[\\").find(letter) != std::string_view::npos) glob += '\\';
+    glob += letter;
+  }
+  return glob;
+}
+
 /// Whether a glob matches a module's path, or that of a module around it.
 inline bool matches_module(const std::string& glob, const std::string& path) {
   return matches(glob, path) || matches(glob + ".*", path);

@@ -1,6 +1,5 @@
 #include "report/silence.h"
 
-#include <charconv>
 #include <map>
 #include <sstream>
 #include <stdexcept>
@@ -15,24 +14,20 @@ Silence::Silence(const std::string& text) : text_(text) {
         "'" + text + "' " + problem +
         "; write conditions such as `model.py:42`, `module=layers.*`, `op=softmax` or `kind=rounding`");
   };
+  std::string file;
   std::istringstream words(text);
   for (std::string word; words >> word;) {
     const std::size_t equals = word.find('=');
     const std::string key = equals == std::string::npos ? "file" : word.substr(0, equals);
     const std::map<std::string, std::string*> slots{
-        {"file", &file_}, {"module", &module_}, {"op", &op_}, {"kind", &kind_}};
+        {"file", &file}, {"module", &module_}, {"op", &op_}, {"kind", &kind_}};
     const auto slot = slots.find(key);
     if (slot == slots.end()) throw refuse("has the unknown condition '" + key + "'");
     if (!slot->second->empty()) throw refuse("gives " + key + " twice");
     *slot->second = word.substr(equals + 1);
   }
-  if ((file_ + module_ + op_ + kind_).empty()) throw refuse("has no condition");
-  if (const std::size_t colon = file_.rfind(':'); colon != std::string::npos) {
-    const char* end = file_.data() + file_.size();
-    if (std::from_chars(file_.data() + colon + 1, end, line_).ptr != end || line_ <= 0)
-      throw refuse("has no line after its colon");
-    file_.resize(colon);
-  }
+  if ((file + module_ + op_ + kind_).empty()) throw refuse("has no condition");
+  if (!file.empty()) lines_.emplace(file);
   bool is_known = kind_.empty();
   for (int kind = 0; kind <= static_cast<int>(Kind::kNondeterministic); ++kind) {
     is_known = is_known || kind_ == name_of(static_cast<Kind>(kind));
@@ -42,8 +37,7 @@ Silence::Silence(const std::string& text) : text_(text) {
 
 bool Silence::covers(const Label& label, Kind kind) const {
   const Place& place = *label.place;
-  return (file_.empty() || matches(file_, place.file) || matches("*/" + file_, place.file)) &&
-         (line_ == 0 || line_ == place.line) && (module_.empty() || matches_module(module_, place.module)) &&
+  return (!lines_ || lines_->holds(place)) && (module_.empty() || matches_module(module_, place.module)) &&
          (op_.empty() || matches_operator(op_, *label.op)) && (kind_.empty() || kind_ == name_of(kind));
 }
 

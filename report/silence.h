@@ -1,9 +1,10 @@
 // The option `ignore`: findings that the user knows of.
 #pragma once
 
+#include <optional>
 #include <string>
 
-#include "report/label.h"
+#include "report/source_lines.h"
 #include "report/verdict.h"
 
 namespace freebench {
@@ -19,8 +20,7 @@ class Silence {
 
  private:
   std::string text_;
-  std::string file_;  // the end of its path, or a glob for that
-  int line_ = 0;
+  std::optional<SourceLines> lines_;
   std::string module_;
   std::string op_;
   std::string kind_;

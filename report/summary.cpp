@@ -73,6 +73,15 @@ void write_findings(std::ostream& out, const std::vector<Finding>& findings) {
   if (hidden > 0) out << "  ... and " << hidden << " more in the report\n";
 }
 
+void write_substitutions(std::ostream& out, const std::vector<ApiTotals>& apis) {
+  std::int64_t fixed = 0;
+  for (const ApiTotals& api : apis) fixed += api.fixed;
+  if (fixed == 0) return;
+  const ApiTotals& most = *std::ranges::max_element(apis, {}, &ApiTotals::moved);
+  out << "  substituted the results of " << counted(fixed, "call") << "; " << most.api << " moved most, by "
+      << brief(most.moved) << '\n';
+}
+
 void write_reasons(std::ostream& out, const char* title, const std::map<std::string, std::int64_t>& counts) {
   if (counts.empty()) return;
   std::vector<std::pair<std::string, std::int64_t>> reasons(counts.begin(), counts.end());
@@ -108,12 +117,11 @@ std::string summary(const Report& report) {
 
   out << "  checked " << coverage.checked << " of " << counted(coverage.seen, "call");
   if (report.steps > 0) out << " in " << counted(report.steps, "step");
-  std::int64_t fixed = 0;
-  for (const ApiTotals& api : report.apis) fixed += api.fixed;
+
   if (coverage.twins_dropped > 0)
     out << "; dropped " << counted(coverage.twins_dropped, "twin") << " at the memory limit";
-  if (fixed > 0) out << "; substituted the results of " << fixed;
   out << '\n';
+  write_substitutions(out, report.apis);
   write_reasons(out, "skipped", coverage.skipped);
   write_reasons(out, "failed", coverage.failed);
   return out.str();

@@ -34,7 +34,8 @@ struct Verdict {
   bool sign_flipped = false;
   std::vector<PathStep> path;
   std::vector<std::string> reached;
-  std::string excuse;  ///< if not empty, it is only a note, for this reason
+  std::string excuse;      ///< if not empty, it is only a note, for this reason
+  bool is_shared = false;  ///< see Finding::wide_run_shares_it
 };
 
 const char* name_of(Kind kind);

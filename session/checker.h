@@ -13,6 +13,9 @@ class Checker : public intercept::Listener {
  public:
   /// Also called when the session ends. Runs within an Aside.
   virtual void end_step() {}
+
+  /// See Session::wide_value.
+  virtual at::Tensor wide_value(const at::Tensor& tensor) { return tensor.detach().clone(); }
 };
 
 /// Runs each call again by itself, as a layer alters it.

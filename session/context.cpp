@@ -49,9 +49,9 @@ Label Context::label(const intercept::Operator& op) {
 
 bool Context::selects(Label& label) {
   const bool operator_is_selected = filter.selects_operator(label);
-  if (!filter.has_modules()) return operator_is_selected;
+  if (!filter.needs_place()) return operator_is_selected;
   if (label.place == nullptr) label.place = locator.here();
-  return filter.selects_module(*label.place) && operator_is_selected;
+  return filter.selects_place(*label.place) && operator_is_selected;
 }
 
 void Context::begin_step(std::int64_t step, int rank) {

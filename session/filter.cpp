@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "report/patterns.h"
+#include "report/source_lines.h"
 #include "session/spelling.h"
 
 namespace freebench {
@@ -27,6 +28,7 @@ Filter::Filter(const Options& options) {
     ops_.push_back({.glob = std::move(glob)});
   }
   for (const std::string& glob : options.modules) modules_.push_back({.glob = glob});
+  for (const std::string& text : options.lines) lines_.push_back({.glob = text});
 }
 
 bool Filter::selects_operator(const Label& label) {
@@ -53,12 +55,14 @@ bool Filter::selects_operator(const Label& label) {
   return names_this_call || decision->second;
 }
 
-bool Filter::selects_module(const Place& place) {
+bool Filter::selects_place(const Place& place) {
   const std::scoped_lock lock(mutex_);
   const auto [decision, is_new] = place_decisions_.try_emplace(&place);
   if (is_new) {
     decision->second =
         mark_matches(modules_, [&](const std::string& glob) { return matches_module(glob, place.module); });
+    decision->second |=
+        mark_matches(lines_, [&](const std::string& text) { return SourceLines(text).holds(place); });
   }
   return decision->second;
 }
@@ -85,6 +89,7 @@ std::vector<std::string> Filter::unmatched() const {
     if (!place->module.empty()) modules.push_back(place->module);
   }
   report("modules", modules_, std::move(modules));
+  report("lines", lines_, {});
   return warnings;
 }
 

@@ -18,10 +18,10 @@ class Filter {
  public:
   explicit Filter(const Options& options);
 
-  [[nodiscard]] bool has_modules() const { return !modules_.empty(); }
+  [[nodiscard]] bool needs_place() const { return !modules_.empty() || !lines_.empty(); }
 
   bool selects_operator(const Label& label);
-  bool selects_module(const Place& place);
+  bool selects_place(const Place& place);
 
   /// A warning for each pattern that has matched nothing, with the nearest name that did occur.
   [[nodiscard]] std::vector<std::string> unmatched() const;
@@ -35,6 +35,7 @@ class Filter {
   mutable std::mutex mutex_;
   std::vector<Pattern> ops_;
   std::vector<Pattern> modules_;
+  std::vector<Pattern> lines_;
   bool names_calls_ = false;  // some pattern may name one call, such as aten.linear.3
   std::unordered_map<const std::string*, bool> op_decisions_;
   std::unordered_map<const Place*, bool> place_decisions_;

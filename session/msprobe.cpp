@@ -5,17 +5,13 @@
 
 #include "intercept/hook.h"
 #include "perturb/layers.h"
+#include "report/patterns.h"
 #include "session/settings.h"
 
 namespace freebench {
 namespace {
 
 using Names = std::vector<std::string>;
-
-std::string literal_glob(const std::string& text) {
-  static const std::regex special(R"([*?\[\\])");
-  return std::regex_replace(text, special, R"(\$&)");
-}
 
 /// msprobe selects a call's backward by its forward name, so the stage in a name says nothing.
 std::string without_stage(const std::string& name) {

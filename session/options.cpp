@@ -31,6 +31,8 @@ constexpr auto kOptions = boost::hana::make_tuple(
     field("ops", &Options::ops, "check only these operators: names or globs, such as linear,*norm*"),
     field("modules", &Options::modules,
           "check only within these modules: paths or globs, such as layers.*.mlp"),
+    field("lines", &Options::lines,
+          "check only at these source lines, and within `modules`, such as model.py:42-45"),
     field("steps", &Options::steps, "check only these steps, counted from 0, such as 0,4-6"),
     field("ranks", &Options::ranks, "check only on these ranks, such as 0,4-6"),
     field("out", &Options::out, "the folder for the report"),
@@ -47,7 +49,8 @@ constexpr auto kOptions = boost::hana::make_tuple(
     field("preheat_steps", &Options::preheat_steps, "the steps in which handler preheat learns"),
     field("preheat_samples", &Options::preheat_samples,
           "the most calls of one operator that it samples in a step"),
-    field("limits", &Options::limits, "the report.json of a preheat run, whose ratio limits to use"));
+    field("limits", &Options::limits, "the report.json of a preheat run, whose ratio limits to use"),
+    field("plan", &Options::plan, "a rescue plan, whose modules and lines are kept wide"));
 
 constexpr auto kMonitorOptions = boost::hana::make_tuple(
     field("level", &MonitorOptions::level, "", [] { return Names{"L0", "L1", "L2"}; }),
@@ -55,13 +58,19 @@ constexpr auto kMonitorOptions = boost::hana::make_tuple(
     field("steps", &MonitorOptions::steps), field("ranks", &MonitorOptions::ranks),
     field("out", &MonitorOptions::out));
 
+template <class Parsed>
+void check_each(const char* name, const Names& texts) {
+  try {
+    for (const std::string& text : texts) const Parsed parsed(text);
+  } catch (const std::invalid_argument& error) {
+    refuse(name, error.what());
+  }
+}
+
 void check_combinations(const Options& options) {
-  for (const std::string& text : options.ignore) {
-    try {
-      const Silence silence(text);
-    } catch (const std::invalid_argument& error) {
-      refuse("ignore", error.what());
-    }
+  if (!options.plan.empty() && (options.perturb != "shadow" || options.stage == "backward")) {
+    refuse("plan",
+           "a plan is applied by the shadow, from forward on; leave perturb and stage at their defaults");
   }
   const bool is_shadow = options.perturb == "shadow";
   if (is_shadow &&
@@ -107,6 +116,8 @@ void set_option(MonitorOptions& options, std::string_view name, std::string_view
 
 void validate(const Options& options) {
   fields::check(kOptions, options);
+  check_each<Silence>("ignore", options.ignore);
+  check_each<SourceLines>("lines", options.lines);
   check_combinations(options);
   compare::default_route();
 }

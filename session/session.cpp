@@ -1,3 +1,4 @@
+#include <freebench/plan.h>
 #include <freebench/session.h>
 
 #include <algorithm>
@@ -12,6 +13,20 @@
 #include "session/checker.h"
 
 namespace freebench {
+
+namespace {
+
+Options with_plan(Options options) {
+  if (options.plan.empty()) return options;
+  const Plan plan = load_plan(options.plan);
+  options.handler = "fix";
+  for (const PlannedModule& module : plan.modules)
+    options.modules.push_back(module.name == "*" ? "*" : literal_glob(module.name));
+  options.lines.insert(options.lines.end(), plan.lines.begin(), plan.lines.end());
+  return options;
+}
+
+}  // namespace
 
 class Session::State {
  public:
@@ -52,6 +67,11 @@ class Session::State {
     Report report = context_->ledger.report(rank_.value_or(0));
     report.steps = steps_ended_;
     return report;
+  }
+
+  [[nodiscard]] at::Tensor wide_value(const at::Tensor& tensor) const {
+    if (!checker_) throw std::logic_error("wide_value: the session has finished, and its twins are gone");
+    return checker_->wide_value(tensor);
   }
 
   Report finish() {
@@ -142,7 +162,7 @@ class Session::State {
 
 Session::Session(const Options& options, std::shared_ptr<Host> host, std::source_location where) {
   validate(options);
-  state_ = std::make_unique<State>(options, host ? std::move(host) : std::make_shared<Host>(),
+  state_ = std::make_unique<State>(with_plan(options), host ? std::move(host) : std::make_shared<Host>(),
                                    Place{.file = where.file_name(), .line = static_cast<int>(where.line())});
 }
 
@@ -153,6 +173,7 @@ void Session::optimizer_stepped() { state_->optimizer_stepped(); }
 void Session::set_step(std::int64_t step) { state_->set_step(step); }
 void Session::pause() { state_->pause(); }
 void Session::resume() { state_->resume(); }
+at::Tensor Session::wide_value(const at::Tensor& tensor) const { return state_->wide_value(tensor); }
 Report Session::report() const { return state_->report(); }
 Report Session::finish() { return state_->finish(); }
 

@@ -45,17 +45,17 @@ std::string normalised(std::string text) {
 
 }  // namespace
 
-Setting Setting::load(const std::filesystem::path& file) {
+Setting Setting::load(const std::filesystem::path& file, const std::string& option) {
   std::ifstream stream(file, std::ios::binary);
   std::string text(kLargestFile + 1, '\0');
   stream.read(text.data(), std::ssize(text));
   if (!stream.is_open() || stream.bad()) {
-    throw std::invalid_argument("config: cannot read '" + file.string() + "' (" + std::strerror(errno) +
+    throw std::invalid_argument(option + ":  cannot read '" + file.string() + "' (" + std::strerror(errno) +
                                 "); give the path of a YAML or JSON file");
   }
   text.resize(stream.gcount());
   if (text.size() > kLargestFile) {
-    throw std::invalid_argument("config: '" + file.string() +
+    throw std::invalid_argument(option + ":  '" + file.string() +
                                 "' is larger than 1 MiB; is it the right file?");
   }
   try {

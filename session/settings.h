@@ -20,11 +20,12 @@ class Setting {
       : file_(std::move(file)), name_(std::move(name)), value_(value), line_(line) {}
 
   /// A whole file, as a setting with no name.
-  static Setting load(const std::filesystem::path& file);
+  static Setting load(const std::filesystem::path& file, const std::string& option = "config");
   static Setting parse(std::string name, std::string_view text);
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] bool is_null() const { return value_.IsNull(); }
+  [[nodiscard]] bool is_map() const { return value_.IsMap(); }
   [[nodiscard]] bool is_blank() const { return is_null() || (value_.IsScalar() && value_.Scalar().empty()); }
   [[nodiscard]] bool has(const std::string& key) const { return value_.IsMap() && value_[key].IsDefined(); }
 

@@ -5,17 +5,16 @@
 // kernels within each call: autocast's casts and a composite's parts. So whatever autograd saves has a twin,
 // and backward is as wide as forward.
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/core/GradMode.h>
 
 #include <mutex>
 
-#include "compare/tolerance.h"
 #include "intercept/aside.h"
 #include "intercept/side_effects.h"
+#include "intercept/tensors.h"
 #include "intercept/traverse.h"
-#include "perturb/plan.h"
 #include "report/attempt.h"
 #include "session/checker.h"
+#include "session/slope_check.h"
 #include "shadow/twin_run.h"
 
 namespace freebench {
@@ -58,8 +57,8 @@ class Shadowed final : public Checker {
                 [this](const Place& line, const std::string& module) {
                   return context_->locator.within(line, module);
                 }),
-        saver_(ledger_, context_->options.save_on_host,
-               [this](const auto& call, auto cotangents) { check_slope(call, cotangents); }) {}
+        slopes_(*context_,
+                [this](shadow::Cause cause) { aside([&] { shadow_.tape.add(std::move(cause)); }); }) {}
 
   void on_call(Call& call) override {
     if (!context_->step_is_selected() && !shadow_.fixes) {
@@ -79,8 +78,17 @@ class Shadowed final : public Checker {
     count(kernels.label, *call.op().name, kernels.outcome);
   }
 
+  at::Tensor wide_value(const at::Tensor& tensor) override {
+    at::Tensor value;
+    aside([&] {
+      const shadow::TwinRef twin = intercept::obstacle(tensor) ? nullptr : shadow_.twins.find(tensor);
+      value = (twin ? twin->view_for(tensor) : tensor).clone();
+    });
+    return value;
+  }
+
   void end_step() override {
-    saver_.end_step();
+    slopes_.end_step();
     const std::scoped_lock lock(mutex_);
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     if (in_backward_.exchange(false)) shadow_.end_backward();
@@ -103,10 +111,7 @@ class Shadowed final : public Checker {
       if (op_.is(Family::kReads))
         checker_.aside(
             [&] { for_each_operand(call, [&](auto&, const at::Tensor& each) { shadow().read(each); }); });
-      if (op_.writes && checker_.has_saved_) {
-        const intercept::Aside aside;
-        checker_.saver_.before_write(call);
-      }
+      if (op_.writes) checker_.slopes_.before_write(call);
       first_node_ = intercept::next_node().sequence;
       if (op_.skip && !op_.is(Family::kComputedFactory)) return;
 
@@ -117,7 +122,10 @@ class Shadowed final : public Checker {
         excluded_ = Skip::kOtherStage;
       } else if (context_.step_is_selected() && context_.selects(label)) {
         excluded_.reset();
-        prepare_slope(call);
+        if (!shadow().fixes) slope_ = checker_.slopes_.begin(call, label);
+      } else if (context_.step_is_selected() && updates_chosen_weight(call)) {
+        excluded_.reset();
+        is_for_weights_ = true;
       }
     }
 
@@ -147,7 +155,7 @@ class Shadowed final : public Checker {
           });
         }
       });
-      if (slope_) save_slope(call);
+      if (slope_) checker_.slopes_.end(call, label, std::move(*slope_), first_node_);
     }
 
     Label label;
@@ -206,40 +214,27 @@ class Shadowed final : public Checker {
                   if (const std::optional<Skip> found = effects ? effects->found() : std::nullopt)
                     throw Skipped{*found};
                   checker_.aside([&] {
-                    outcome.error = std::max(outcome.error.value_or(0), twin->finish(call, is_internal));
+                    outcome.error = std::max(
+                        outcome.error.value_or(0),
+                        twin->finish(call, {.is_internal = is_internal, .only_weights = is_for_weights_}));
                   });
                 });
       if (!goes_on && twin && skip != Skip::kNotFloating)
         attempt(outcome, name, [&] { checker_.aside([&] { twin->abandon(); }); });
     }
 
-    void prepare_slope(const Call& call) {
-      if (label.stage != Stage::kForward || !context_.checks(Stage::kBackward) || shadow().fixes ||
-          op_.custom || op_.is(Family::kSurrogateGradient) || !c10::GradMode::is_enabled()) {
-        return;
-      }
-      bool is_chosen = false;
-      checker_.aside([&] { is_chosen = checker_.slopes_.chooses(op_, label); });
-      if (!is_chosen) return;
-      slope_ = std::make_unique<intercept::Replay>(call);
-      if (slope_->obstacle() || !slope_->records_graph() || slope_->device().is_mps()) {
-        slope_.reset();
-        return;
-      }
-      const intercept::Aside aside;
-      slope_->prepare(/*keep_operands=*/true);
-    }
-
-    void save_slope(const Call& call) {
-      const intercept::Aside aside;
-      const std::vector<at::Tensor> results = slope_->finish(call);
-      if (slope_->obstacle()) return;
-      Label later = label;
-      later.stage = Stage::kBackward;
-      const compare::Precision* precision = perturb::precision_of_call(*slope_, results);
-      checker_.has_saved_ = true;
-      checker_.saver_.save({.label = later, .replay = std::move(*slope_), .precision = precision}, results,
-                           first_node_);
+    /// The optimizer works outside every module, but the update of a module's weight belongs to that module.
+    bool updates_chosen_weight(const Call& call) {
+      if (!op_.writes || context_.options.modules.empty() || !context_.filter.selects_operator(label))
+        return false;
+      bool found = false;
+      checker_.aside([&] {
+        for_each_operand(call, [&](const intercept::Argument& argument, const at::Tensor& each) {
+          found =
+              found || (argument.use != intercept::Argument::Use::kRead && shadow().updates.has_owner(each));
+        });
+      });
+      return found;
     }
 
     Shadowed& checker_;
@@ -247,6 +242,7 @@ class Shadowed final : public Checker {
     const intercept::Operator& op_;
     const intercept::Operator* named_ = nullptr;  // the operator that `label` names
     std::optional<Skip> excluded_;
+    bool is_for_weights_ = false;  // it is outside the filters, but for the weights that it updates
     std::uint64_t first_node_ = 0;
     std::unique_ptr<intercept::Replay> slope_;
   };
@@ -264,47 +260,18 @@ class Shadowed final : public Checker {
       ledger_.failed(op, *outcome.failure);
     } else if (outcome.error && !outcome.lost) {
       ledger_.checked(label, *outcome.error);
-      if (shadow_.fixes) ledger_.fixed(label);
+      if (shadow_.fixes) ledger_.fixed(label, *outcome.error);
     } else {
       ledger_.skipped(outcome.skip.value_or(Skip::kView));
     }
   }
 
-  void check_slope(const grad::SavedCall& call, std::span<const at::Tensor> cotangents) {
-    std::optional<double> error;
-    try {
-      error = shadow::slope_error(call, cotangents);
-    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a step beyond the operator's domain
-    }
-    if (!error) throw Skipped{Skip::kNotSmooth};
-    ledger_.checked(call.label, *error);
-    const auto kernel = std::make_shared<const shadow::Kernel>(shadow::Kernel{.label = call.label,
-                                                                              .op = &call.replay.op(),
-                                                                              .outer = &call.replay.op(),
-                                                                              .precision = call.precision});
-    const std::scoped_lock lock(mutex_);
-    const double limit = shadow_.tape.chosen_tolerance(*kernel).value_or(
-        std::max(compare::default_tolerance(*call.precision), shadow::kLeastSlopeError));
-    if (*error <= limit) return;
-    shadow_.tape.add(
-        {.kind = Kind::kInaccurateKernel,
-         .origin = kernel,
-         .grew = kernel,
-         .error = *error,
-         .evidence = "Even in float64, its gradient is off the slope of its result by " + brief(*error) + '.',
-         .reached = {"gradient"},
-         .effect = *error,
-         .limit = limit});
-  }
-
   std::shared_ptr<Context> context_;
   Ledger& ledger_;
-  std::mutex mutex_;  // for the two below; never held during the program's own work
+  std::mutex mutex_;  // for shadow_; never held during the program's own work
   shadow::Shadow shadow_;
-  shadow::Sampler slopes_;
-  grad::Saver saver_;
+  SlopeCheck slopes_;
   std::atomic<bool> in_backward_ = false;
-  std::atomic<bool> has_saved_ = false;
 };
 
 }  // namespace

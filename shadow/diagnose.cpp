@@ -228,7 +228,11 @@ Cause diagnose_drift(const Observation& seen, const Loop& loop, double error) {
 
 std::optional<Cause> diagnose_non_finite(const Observation& seen, const Trace* spoilt) {
   const compare::NonFinite& counts = seen.distance.non_finite;
-  if (counts.nan + counts.infinite == 0) return diagnose_shared(seen);
+  if (counts.nan + counts.infinite == 0) {
+    std::optional<Cause> cause = diagnose_shared(seen);
+    if (cause) cause->is_shared = true;
+    return cause;
+  }
 
   const std::string what = counts.nan > 0 ? share_of(seen, counts.nan) + " are NaN"
                                           : share_of(seen, counts.infinite) + " are infinite";

@@ -67,9 +67,8 @@ void Shadow::end_step() {
   });
   if (fixes) {
     twins.for_each([](Twin& twin) { twin.trace = {}; });
-  } else {
-    updates.end_step(twins, tape);
   }
+  updates.end_step(twins, tape);
   twins.drop_if([&](const Twin& /*twin*/) { return !fixes; });
   tape.settle();
 }

@@ -88,7 +88,8 @@ void Tape::enter(const Cause& cause) {
                   .evidence = cause.evidence,
                   .path = {step_of("origin", *cause.origin)},
                   .reached = {cause.reached.begin(), cause.reached.end()},
-                  .excuse = cause.excuse};
+                  .excuse = cause.excuse,
+                  .is_shared = cause.is_shared};
   if (cause.decision) verdict.path.push_back(step_of("flipped", *cause.decision));
   if (cause.grew != cause.origin) verdict.path.push_back(step_of("grew", *cause.grew));
   if (verdict.excuse.empty() && cause.reached.empty()) {

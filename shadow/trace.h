@@ -36,6 +36,7 @@ struct Cause {
   std::vector<std::int64_t> shape;
   std::string evidence;
 
+  bool is_shared = false;  ///< a wider run has it too
   /// It comes from rounded inputs cancelling in backward, as happens in every gradient that is nearly zero.
   bool is_gradient_noise = false;
   /// Keeping it is not enough to count: it is an infinity that was used harmlessly, or a NaN from outside.

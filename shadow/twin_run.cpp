@@ -28,6 +28,10 @@ bool is_choice(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kBool;
 }
 
+bool is_weight(const at::Tensor& tensor) {
+  return tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf();
+}
+
 bool covers_storage(const at::Tensor& tensor) { return tensor.nbytes() >= tensor.storage().nbytes(); }
 
 }  // namespace
@@ -70,15 +74,15 @@ void TwinRun::gather(std::size_t index) {
   const bool takes_programs = is_backward() && (operand.argument->chooses_branch || is_choice(real));
   if (!takes_programs || operand.is_written()) input.twin = shadow_.twins.find(real);
   const bool is_overwritten = operand.is_written() && op.is(Family::kOverwrites);
+  if (replay_.records_graph() && operand.required_grad && !is_backward() && is_weight(real)) {
+    shadow_.updates.used(real, named_.label.place);
+  }
   if (input.twin) {
     if (!is_overwritten) input.trace = input.twin->trace;
     input.update = input.twin->trace.update;
-  } else if (is_floating(real) && !is_backward() && !shadow_.fixes) {
-    if (replay_.records_graph()) {
-      if (operand.required_grad) shadow_.updates.used(real, named_.label.place);
-    } else if (op.is(Family::kUpdates) && (operand.argument == op.arguments.data() || operand.is_written())) {
-      input.update = shadow_.updates.begin(real);
-    }
+  } else if (is_floating(real) && !is_backward() && !shadow_.fixes && !replay_.records_graph() &&
+             op.is(Family::kUpdates) && (operand.argument == op.arguments.data() || operand.is_written())) {
+    input.update = shadow_.updates.begin(real);
   }
   if (!input.twin && operand.is_written() && is_floating(real)) {
     input.twin = shadow_.twins.create(real, dtype);
@@ -301,7 +305,7 @@ void TwinRun::store(const at::Tensor& real, const at::Tensor& values, Trace trac
   twin->trace = std::move(trace);
 }
 
-double TwinRun::finish(const intercept::Call& call, bool is_internal) {
+double TwinRun::finish(const intercept::Call& call, Finishing how) {
   const std::vector<at::Tensor> results = replay_.finish(call);
   if (replay_.obstacle()) throw Skipped{*replay_.obstacle()};
   const std::vector<at::Tensor> twins = run_twin(results);
@@ -317,10 +321,15 @@ double TwinRun::finish(const intercept::Call& call, bool is_internal) {
     const at::Tensor& real = results[i];
     const auto written = i < targets.size() ? std::optional(targets[i]) : std::nullopt;
     if (!real.defined() || real.numel() == 0 || (!written && !replay_.is_new(real))) continue;
+    if (how.only_weights && !shadow_.updates.has_owner(real)) {
+      shadow_.twins.drop(real);
+      continue;
+    }
     const compare::Precision* precision = compare::find_precision(real.scalar_type());
     if (!kernel_ || (precision != nullptr && precision != kernel_->precision)) {
       if (precision != nullptr) named_.precision = precision;
       kernel_ = std::make_shared<const Kernel>(named_);
+      shadow_.ledger.computed_in(named_.precision->name, named_.precision->roundoff);
     }
     std::optional<Trace> trace;
     if (!twins[i].defined() || twins[i].sizes() != real.sizes()) {
@@ -348,7 +357,7 @@ double TwinRun::finish(const intercept::Call& call, bool is_internal) {
       if (trace && !trace->is_noise) worst = std::max(worst, trace->error);
     }
     if (trace) {
-      store(real, twins[i], std::move(*trace), written, is_internal);
+      store(real, twins[i], std::move(*trace), written, how.is_internal);
     } else {
       shadow_.twins.drop(real);
     }

@@ -10,6 +10,11 @@
 
 namespace freebench::shadow {
 
+struct Finishing {
+  bool is_internal = false;   ///< it is a kernel within a composite
+  bool only_weights = false;  ///< of what it writes, only weights with a known owner get twins
+};
+
 /// Create it before the real call, in the program's own modes; call the rest within an Aside.
 class TwinRun {
  public:
@@ -19,7 +24,7 @@ class TwinRun {
   std::optional<Skip> prepare();
 
   /// After it: runs, measures, and stores the results' twins. Returns their largest error, or throws Skipped.
-  double finish(const intercept::Call& call, bool is_internal);
+  double finish(const intercept::Call& call, Finishing how);
 
   /// Instead of finish(), or after it has thrown.
   void abandon();

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "intercept/tensors.h"
 #include "shadow/tape.h"
 #include "shadow/twins.h"
 
@@ -43,6 +44,10 @@ class Updates {
   /// Notes which module uses a weight: its update is made elsewhere, by the optimizer.
   void used(const at::Tensor& weight, const Place* place) {
     owners_.try_emplace(weight.storage().unsafeGetStorageImpl(), place);
+  }
+
+  [[nodiscard]] bool has_owner(const at::Tensor& weight) const {
+    return owners_.contains(intercept::storage_of(weight));
   }
 
   /// For a tensor without a twin that is about to be moved.

@@ -1,10 +1,12 @@
 // The whole public interface.
 #pragma once
 
+#include <freebench/deviation.h>
 #include <freebench/gradient_monitor.h>
 #include <freebench/host.h>
 #include <freebench/layer.h>
 #include <freebench/msprobe.h>
 #include <freebench/options.h>
+#include <freebench/plan.h>
 #include <freebench/report.h>
 #include <freebench/session.h>

@@ -38,6 +38,7 @@ struct Options {
   std::string criterion = "calibrated";
   std::vector<std::string> ops;      ///< names or globs; empty means all
   std::vector<std::string> modules;  ///< paths or globs; empty means all
+  std::vector<std::string> lines;    ///< such as "model.py:42-45"; they add to `modules`
   std::vector<Range> steps;          ///< empty means all
   std::vector<Range> ranks;          ///< empty means all
   std::string out = "freebench-out";
@@ -51,6 +52,7 @@ struct Options {
   std::int64_t preheat_steps = 15;
   std::int64_t preheat_samples = 20;
   std::string limits;  ///< the path of a report.json
+  std::string plan;    ///< the path of a rescue plan; it stands for handler "fix" with its modules and lines
 };
 
 // Each function below throws std::invalid_argument with the setting, its value and the way out.

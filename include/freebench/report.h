@@ -40,6 +40,7 @@ struct Finding {
   std::string advice;
   std::vector<PathStep> path;
   std::vector<std::string> reached;  ///< such as "loss", "gradient", "weight"
+  bool wide_run_shares_it = false;   ///< so precision cannot mend it
 };
 
 /// seen = checked + all skipped + all failed.
@@ -57,7 +58,8 @@ struct ApiTotals {
   std::string stage;
   std::int64_t checked = 0;
   std::int64_t flagged = 0;
-  std::int64_t fixed = 0;
+  std::int64_t fixed = 0;  ///< calls whose results were substituted
+  double moved = 0;        ///< the most that one of those moved, relative to its size
   double worst_error = 0;
 };
 
@@ -74,6 +76,7 @@ struct Report {
   int format = 1;
   int rank = 0;
   std::int64_t steps = 0;         ///< steps that ended
+  std::string dtype;              ///< the coarsest that a checked call computed in
   std::vector<Finding> findings;  ///< worst first
   std::vector<Finding> notes;     ///< errors that are no alarm; `advice` says why
   Coverage coverage;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <freebench/export.h>
 #include <freebench/host.h>
 #include <freebench/options.h>
@@ -34,6 +35,10 @@ class FREEBENCH_API Session {
   /// Calls between the two are neither checked nor counted.
   void pause();
   void resume();
+
+  /// A copy of the tensor's twin, which under handler "fix" holds what its own dtype cannot. If it has no
+  /// twin, a copy of itself.
+  [[nodiscard]] at::Tensor wide_value(const at::Tensor& tensor) const;
 
   /// What has been found so far.
   [[nodiscard]] Report report() const;

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "rescue.h"
 #include "stack.h"
 #include "tensors.h"
 
@@ -116,7 +117,10 @@ void register_function(const std::string& name, const py::function& function) {
 
 PYBIND11_MODULE(_native, module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
-  bind_options<Options>(module, "Options").def_readonly("perturb", &Options::perturb);
+  bind_options<Options>(module, "Options")
+      .def_readonly("perturb", &Options::perturb)
+      .def_readonly("plan", &Options::plan);
+  bind_rescue(module);
   bind_options<MonitorOptions>(module, "MonitorOptions");
   module.def("load_options", &load_options);
   module.def("is_msprobe_config", &is_msprobe_config);
@@ -144,6 +148,8 @@ PYBIND11_MODULE(_native, module) {
       .def("step", &Session::step, Unlocked())
       .def("optimizer_stepped", &Session::optimizer_stepped, Unlocked())
       .def("set_step", &Session::set_step)
+      .def("wide_value",
+           [](const Session& session, py::handle tensor) { return wrap(session.wide_value(unwrap(tensor))); })
       .def("pause", &Session::pause)
       .def("resume", &Session::resume)
       .def(

@@ -4,6 +4,10 @@ from ._engine import __version__
 from ._front import FreebenchWarning
 from ._layers import register_layer
 from ._monitor import GradientMonitor
+from ._apply import apply
+from ._plan import Plan, PlannedModule
+from ._rescue import rescue
+from ._rescue_result import Rescue
 from ._results import Coverage, Finding
 from ._run import Run, watch
 from ._similarities import Similarities, compare_gradients
@@ -13,7 +17,7 @@ __all__ = [
     "Finding",
     "FreebenchWarning",
     "GradientMonitor",
-    "Run",
+    "Run", "Plan", "PlannedModule", "Rescue", "apply", "rescue",
     "Similarities",
     "__version__",
     "compare_gradients",

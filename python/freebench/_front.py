@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,13 @@ def _landmarks() -> Landmarks:
         backward_call=torch.autograd.graph._engine_run_backward.__code__,
         folders=[(folder + os.sep, is_users) for folder, is_users in folders] + [("<frozen ", False)],
     )
+
+
+def users_lines() -> list[tuple[str, int]]:
+    """The user's frames on the stack, innermost first."""
+    folders = _landmarks().folders
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
+    return [each for each in frames if next((is_users for path, is_users in folders if each[0].startswith(path)), True)]
 
 
 def by_path(model: Models) -> dict[str, torch.nn.Module]:

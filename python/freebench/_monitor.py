@@ -1,12 +1,12 @@
 """The gradient monitor: hands a model's gradients to the engine before each optimizer step."""
 
-import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ._engine import native
 from ._front import Models, by_path, current_rank, warn
 from ._options import updated
+from ._roots import Roots
 
 
 class GradientMonitor:
@@ -30,31 +30,27 @@ class GradientMonitor:
         self._models = by_path(model)
         self._engine = native.GradientMonitor(options)
         self._hooks: list[RemovableHandle] = []
-        self._search: RemovableHandle | None = None
+        self._search: Roots | None = None
         self._warned = False
 
     def __enter__(self) -> "GradientMonitor":
         self._hooks.append(register_optimizer_step_pre_hook(lambda *_: self._record()))
         if not self._models:
-            self._search = torch.nn.modules.module.register_module_forward_pre_hook(self._consider)
-            self._hooks.append(self._search)
+            self._search = Roots()
         return self
 
     def __exit__(self, *_: object) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        if self._search is not None:
+            self._search.stop()
         if self.step == 0:
             warn("the gradient monitor recorded nothing, since no torch.optim optimizer took a step")
 
-    def _consider(self, module: torch.nn.Module, _arguments: object) -> None:
-        """Until the first step: a module with trainable parameters, and within no known one, is a model."""
-        is_known = any(module is each for model in self._models.values() for each in model.modules())
-        if not is_known and any(parameter.requires_grad for parameter in module.parameters()):
-            self._models[str(len(self._models) or "")] = module
-
     def _record(self) -> None:
         if self._search is not None:
-            self._search.remove()
+            self._search.stop()
+            self._models = {str(index or ""): model for index, model in enumerate(self._search.models)}
         gradients = {}
         for path, model in self._models.items():
             for name, parameter in model.named_parameters(prefix=path):

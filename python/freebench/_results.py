@@ -38,6 +38,7 @@ class Finding:
     advice: str
     path: tuple[PathStep, ...]
     reached: tuple[str, ...]
+    wide_run_shares_it: bool
 
 
 @dataclass(frozen=True)

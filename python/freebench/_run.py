@@ -7,7 +7,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from ._engine import native
-from ._front import Front, Models
+from ._front import Front, Models, by_path
+from ._plan import Plan, named_modules, require_modules
 from ._monitor import GradientMonitor
 from ._msprobe_front import MsprobeFront
 from ._options import Path, load, updated
@@ -17,7 +18,8 @@ from ._results import Coverage, Finding, read_finding
 class Run:
     """One watch over a program. Its results can be read at any time after it was entered."""
 
-    def __init__(self, options: native.Options, front: Front) -> None:
+    def __init__(self, options: native.Options, front: Front, ends_steps: bool = True) -> None:
+        self._ends_steps = ends_steps
         self._options = options
         self._front = front
         self._entered: native.Session | None = None
@@ -28,7 +30,8 @@ class Run:
             raise RuntimeError("a run can be entered once; call freebench.watch again for another")
         session = self._entered = native.Session(self._options, self._front)
         self._front.models.clear()  # named by now; a run that is kept must not keep the model alive
-        self._hook = register_optimizer_step_post_hook(lambda *_: session.optimizer_stepped())
+        if self._ends_steps:
+            self._hook = register_optimizer_step_post_hook(lambda *_: session.optimizer_stepped())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -73,6 +76,8 @@ def observer(model: Models, config: Path | None, settings: dict[str, object]) ->
     options = updated(load(config), settings)
     if isinstance(options, native.MonitorOptions):
         return GradientMonitor._with(model, options)
+    if options.plan and model is not None:
+        require_modules(Plan.load(options.plan), named_modules(by_path(model).items()))
     is_msprobes = config is not None and native.is_msprobe_config(config)
     return Run(options, MsprobeFront(model, options) if is_msprobes else Front(model))
 

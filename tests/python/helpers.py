@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ["add_noise", "bit_noise", "change_value", "improve_precision", "no_change", "to_cpu"]
+LAYERS = ["shadow", "add_noise", "bit_noise", "change_value", "improve_precision", "no_change", "to_cpu"]
 
 
 def line_of(source, mark="# culprit"):

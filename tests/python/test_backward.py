@@ -145,11 +145,12 @@ class Custom(nn.Module):
 
 
 @pytest.mark.parametrize("careful", [False, True])
-def test_a_custom_backward_that_loses_precision_is_flagged_at_its_line(careful):
+@pytest.mark.parametrize("layer", ["improve_precision", "shadow"])
+def test_a_custom_backward_that_loses_precision_is_flagged_at_its_line(careful, layer):
     model = nn.ModuleDict({"custom": Custom()})
     x = torch.randn(64).half().requires_grad_()
     Scale.backward_calls = 0
-    with freebench.watch(model, perturb="improve_precision", stage="both") as run:
+    with freebench.watch(model, perturb=layer) as run:
         model["custom"](x, careful).backward(torch.randn(64).half())
     expected = [] if careful else [("overflow", "backward", "custom", line_of(Scale))]
     assert [(each.kind, each.stage, each.module, each.line) for each in run.findings] == expected
@@ -202,7 +203,7 @@ with freebench.watch(model, perturb=sys.argv[1], stage="both"):
 """
 
 
-@pytest.mark.parametrize("layer", ["bit_noise"])
+@pytest.mark.parametrize("layer", ["bit_noise", "shadow"])
 def test_memory_is_flat_over_200_steps(layer):
     early, late = map(int, python("-c", MEMORY, layer).stdout.split())
     assert late - early < 100_000  # one step's activations are 50 kB

@@ -2,6 +2,7 @@
 #include <torch/library.h>
 
 #include <nlohmann/json.hpp>
+#include <numbers>
 
 #include "tests/support/testing.h"
 
@@ -104,6 +105,28 @@ TEST_F(Sessions, FixAnOverflowInsideAnOperator) {
   EXPECT_EQ(loss.scalar_type(), at::kHalf);
   EXPECT_NEAR(loss.item<double>(), 54375, 32);
   EXPECT_THAT(report.warnings, IsEmpty());
+}
+
+TEST_F(Sessions, FindByDefaultAndRescueByPlan) {
+  const auto normalised = [&](const char* module) {
+    const Scope scope(module);
+    return large_.mul(large_.pow(2).mean().rsqrt());
+  };
+  at::Tensor inside;
+  at::Tensor outside;
+  const Report found = test::watch(options("shadow"), [&] { inside = normalised("norm"); });
+  ASSERT_EQ(found.findings.size(), 1);
+
+  Options chosen = options("shadow");
+  chosen.plan = folder() / "plan.yaml";
+  save_plan({.modules = {{.name = found.findings[0].module}}}, chosen.plan);
+  test::watch(chosen, [&] {
+    inside = normalised("norm");
+    outside = normalised("other");
+  });
+  EXPECT_EQ(inside.scalar_type(), at::kHalf);
+  EXPECT_NEAR(inside[1].item<double>(), std::numbers::sqrt2, 1e-3);
+  EXPECT_EQ(outside[1].item<double>(), 0);
 }
 
 TEST_F(Sessions, RefuseAnOutThatCannotBeWritten) {

@@ -1,0 +1,29 @@
+// A rescue plan: what to keep wide. docs/rescue.md describes its file.
+#pragma once
+
+#include <freebench/export.h>
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace freebench {
+
+struct PlannedModule {
+  std::string name;                  ///< its path, or "*" for the whole model
+  std::string dtype = "float32";     ///< in which ordinary casts run it; the engine uses its twins' dtype
+  std::vector<std::string> returns;  ///< the dtypes of its floating results; empty if unknown
+};
+
+struct Plan {
+  std::vector<PlannedModule> modules;
+  std::vector<std::string> lines;  ///< such as "train.py:42"
+};
+
+/// Throws std::invalid_argument with the line, the value and the way out.
+FREEBENCH_API Plan load_plan(const std::filesystem::path& file);
+
+/// Throws std::invalid_argument if its folder cannot be written.
+FREEBENCH_API void save_plan(const Plan& plan, const std::filesystem::path& file);
+
+}  // namespace freebench

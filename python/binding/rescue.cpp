@@ -1,0 +1,52 @@
+#include "rescue.h"
+
+#include <freebench/deviation.h>
+#include <freebench/plan.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "tensors.h"
+
+namespace freebench::python {
+namespace {
+
+namespace py = pybind11;
+using Texts = std::vector<std::string>;
+using PlanTuple = std::pair<std::vector<std::tuple<std::string, std::string, Texts>>, Texts>;
+
+/// `values` is a freebench._trials.Values.
+StepValues step_values(py::handle values) {
+  const auto tensors = [&](const char* field) {
+    std::vector<at::Tensor> list;
+    for (const py::handle each : values.attr(field)) list.push_back(unwrap(each));
+    return list;
+  };
+  return {.outputs = tensors("outputs"),
+          .gradients = tensors("gradients"),
+          .weights_before = tensors("weights_before"),
+          .weights_after = tensors("weights_after")};
+}
+
+}  // namespace
+
+void bind_rescue(py::module_& module) {
+  module.def("load_plan", [](const std::filesystem::path& file) {
+    const Plan plan = load_plan(file);
+    PlanTuple tuple{{}, plan.lines};
+    for (const PlannedModule& each : plan.modules)
+      tuple.first.emplace_back(each.name, each.dtype, each.returns);
+    return tuple;
+  });
+  module.def("save_plan", [](const PlanTuple& tuple, const std::filesystem::path& file) {
+    Plan plan{.lines = tuple.second};
+    for (const auto& [name, dtype, returns] : tuple.first) plan.modules.push_back({name, dtype, returns});
+    save_plan(plan, file);
+  });
+  module.def("deviation", [](py::handle actual, py::handle wide) {
+    const Deviation found = deviation(step_values(actual), step_values(wide));
+    return std::tuple(found.outputs, found.gradients, found.updates, found.identical);
+  });
+  module.def("ordinary_deviation", &ordinary_deviation);
+}
+
+}  // namespace freebench::python

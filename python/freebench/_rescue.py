@@ -1,0 +1,184 @@
+"""Precision rescue: the search for the smallest repair, and its confirmation."""
+
+import dataclasses
+import glob
+import math
+import pathlib
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from ._engine import native
+from ._front import say
+from ._options import Path
+from ._plan import WHOLE_MODEL, Plan, PlannedModule, named_modules
+from ._rescue_result import Errors, Rescue
+from ._results import Finding
+from ._search import Unit, Units, circles, narrow, shrink, source_line
+from ._subjects import ModelStep, Subject
+from ._trials import Trial
+
+_NOT_REPEATABLE = (
+    "rescue: two runs of the step from the same weights, buffers and generator state differ ({}), so trials cannot "
+    "be compared. Look for a generator of the program's own, state outside parameters and buffers, or a "
+    "nondeterministic kernel: torch.use_deterministic_algorithms(True) names those"
+)
+# Ordinary rounding may leave a deep model further from the wide run than the default tolerance. It is then what
+# remains once the findings' sites are wide, provided that this removes most of the error.
+_MOST = 4
+_MARGIN = 1.5
+
+
+class _Search:
+    def __init__(self, subject: Subject, scratch: pathlib.Path, progress: "tqdm[Any]") -> None:
+        self._subject, self.scratch, self._progress = subject, scratch, progress
+        self._known: dict[frozenset[Unit], Errors] = {}
+        self.trials = 0
+
+    def play(self, what: str, note_returns: bool = False, casts: Plan | None = None, **settings: object) -> Trial:
+        self._progress.set_postfix_str(what)
+        trial = Trial({"out": self.scratch, **settings} if settings else None, casts)
+        self._subject.play(trial, note_returns)
+        self.trials += 1
+        self._progress.update()
+        return trial
+
+    def errors(self, trial: Trial) -> Errors:
+        return Errors(*native.deviation(trial.values, self.wide.values)[:3])
+
+    def errors_with(self, units: Units) -> Errors:
+        if frozenset(units) not in self._known:
+            modules = [unit.name if unit.name == WHOLE_MODEL else glob.escape(unit.name) for unit in units if not unit.is_line]
+            lines = [unit.name for unit in units if unit.is_line]
+            trial = self.play(f"{len(units)} kept wide", handler="fix", modules=modules, lines=lines)
+            self._known[frozenset(units)] = self.errors(trial)
+        return self._known[frozenset(units)]
+
+    def survey(self) -> None:
+        self.checked = self.play("checking", note_returns=True, handler="check")
+        self.plain = self.play("repeating")
+        *apart, identical = native.deviation(self.plain.values, self.checked.values)
+        if not identical:
+            raise ValueError(_NOT_REPEATABLE.format(Errors(*apart)))
+        if not self.plain.values.outputs:
+            raise ValueError("rescue: the step gave no floating tensor to compare; let `step` return the loss")
+        self.wide = self.play("all wide", handler="fix")
+
+    def smallest(self, suspects: Sequence[Finding], before: Errors, tolerance: float, is_chosen: bool) -> tuple[Units, float]:
+        def is_enough(units: Units) -> bool:
+            return self.errors_with(units).within(tolerance)
+
+        extra = () if before.keeps_updates else tuple(source_line(file, line) for file, line in self.checked.update_sites)
+        rings = [ring + extra for ring in circles(suspects) if ring + extra]
+        for ring in [*rings, (Unit(WHOLE_MODEL), *extra)]:
+            left = self.errors_with(ring)
+            if not is_chosen and ring in rings and left.keeps_updates and _MOST * left.worst < before.worst:
+                tolerance = max(tolerance, min(_MARGIN * left.worst, _MOST * tolerance))
+            if is_enough(ring):
+                break
+        else:
+            return (), tolerance
+        paths = list(named_modules(("", model) for model in self.checked.models))
+        return narrow(shrink(ring, is_enough), paths, rings[0] if rings else (), is_enough), tolerance
+
+    def plan_for(self, units: Units, dtype: str) -> Plan:
+        names = [unit.name for unit in units if not unit.is_line]
+        returns = self.checked.returns
+        return Plan(
+            tuple(PlannedModule(name, dtype, returns.get("" if name == WHOLE_MODEL else name, ())) for name in names),
+            tuple(unit.name for unit in units if unit.is_line),
+        )
+
+    def with_casts(self, units: Units, tolerance: float) -> tuple[Plan, Trial | None]:
+        """The plan in the narrowest dtype in which casts rescue the step, and the trial that shows it."""
+        for dtype in () if any(unit.is_line for unit in units) else ("float32", "float64"):
+            plan = self.plan_for(units, dtype)
+            try:
+                trial = self.play(f"casts to {dtype}", casts=plan)
+            except (RuntimeError, TypeError, ValueError, SystemExit):  # the module mixes in tensors that casts miss
+                continue
+            if self.errors(trial).within(tolerance):
+                return plan, trial
+        return self.plan_for(units, "float32"), None
+
+
+def _conclude(search: _Search, tolerance: float | None, out: pathlib.Path) -> Rescue:
+    search.survey()
+    run = search.checked.run
+    assert run is not None
+    before = search.errors(search.plain)
+    shared = tuple(finding for finding in run.findings if finding.wide_run_shares_it)
+    limit = tolerance or native.ordinary_deviation(run._report()["dtype"] or "float32")
+    result = Rescue("not needed", None, before, before, limit, search.trials, shared)
+    assert search.wide.run is not None
+    if shared or (lasting := tuple(each for each in search.wide.run.findings if math.isinf(each.error))):
+        return dataclasses.replace(result, outcome="beyond precision", findings=shared or lasting)
+    if before.within(limit):
+        return dataclasses.replace(result, findings=tuple(run.findings))
+
+    suspects = run.findings or [note for note in run.notes if not note.wide_run_shares_it]
+    units, limit = search.smallest(suspects, before, limit, is_chosen=tolerance is not None)
+    result = dataclasses.replace(result, outcome="not confirmed", tolerance=limit, findings=tuple(run.findings))
+    if not units:
+        return dataclasses.replace(result, trials=search.trials)
+
+    plan, cast = search.with_casts(units, limit)
+    plan.save(search.scratch / "plan.yaml")
+    confirming = search.play("confirming", plan=search.scratch / "plan.yaml")
+    result = dataclasses.replace(result, after=search.errors(confirming), trials=search.trials)
+    if not result.after.within(limit):
+        return result
+    plan.save(out / "plan.yaml")
+    assert confirming.run is not None
+    return dataclasses.replace(
+        result,
+        outcome="rescued",
+        plan=plan,
+        file=out / "plan.yaml",
+        widened_calls=confirming.run.coverage.checked / search.wide.run.coverage.checked,
+        engine_cost=confirming.seconds / search.plain.seconds,
+        casts_cost=cast and cast.seconds / search.plain.seconds,
+    )
+
+
+def rescue_subject(subject: Subject, tolerance: float | None, out: Path, quiet: bool) -> Rescue:
+    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 < tolerance < math.inf):
+        raise ValueError(f"tolerance: expected a relative error above 0, such as 0.01, got {tolerance!r}")
+    try:
+        pathlib.Path(out).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise ValueError(f"out: cannot write in {str(out)!r} ({error.strerror}); choose another folder") from None
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        tqdm(desc="freebench rescue", unit=" trials", leave=False, disable=quiet or None) as progress,
+    ):
+        result = _conclude(_Search(subject, pathlib.Path(scratch), progress), tolerance, pathlib.Path(out))
+    if not quiet:
+        say(result.summary())
+    return result
+
+
+def rescue(
+    model: torch.nn.Module,
+    batch: Any,
+    *,
+    step: Callable[[Any, Any], Any] | None = None,
+    tolerance: float | None = None,
+    out: Path = "freebench-out",
+    quiet: bool = False,
+) -> Rescue:
+    """Find a smallest set of modules or lines that, kept wide, brings a step close to the fully wide step.
+
+    The step is `step(model, batch)`, which returns the outputs or the loss, and may call backward and an optimizer.
+    By default it is `model(**batch)` for a dict, `model(*batch)` for a tuple and `model(batch)` otherwise. If it
+    calls no backward and its result holds a scalar loss, backward follows. `tolerance` is the relative error allowed
+    in outputs, loss and gradients. The model, its optimizers and the generators are left as they were. A confirmed
+    plan is also written to `out`/plan.yaml.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise ValueError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    return rescue_subject(ModelStep(model, batch, step), tolerance, out, quiet)

@@ -1,0 +1,75 @@
+"""Small numerical faults, each beside a sound version of the same mathematics.
+
+`KIND` and the `# culprit` marks in faults/ are model-labelled. `python test_faults.py [folder]` prints the score.
+"""
+
+import importlib.util
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import freebench
+
+FOLDER = Path(__file__).with_name("faults")
+
+
+def load(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    case = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(case)
+    return case
+
+
+def evaluate(case, function, inputs):
+    result = function(*inputs)
+    if case.STAGE == "forward":
+        return [result]
+    result.backward((1 + torch.arange(result.numel()) % 5 / 8).view(result.shape).to(result.dtype))
+    return [each.grad for each in inputs if each.requires_grad]
+
+
+def error(case, function):
+    """Against the sound version in float64, without freebench."""
+    wide = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in case.inputs()]
+    pairs = zip(evaluate(case, function, case.inputs()), evaluate(case, case.healthy, wide), strict=True)
+    return max(float(((got - true).norm() / true.norm()).nan_to_num(torch.inf)) for got, true in pairs)
+
+
+def findings(case, function):
+    inputs = case.inputs()
+    with tempfile.TemporaryDirectory() as out, freebench.watch(out=out, quiet=True) as run:
+        _kept = evaluate(case, function, inputs)
+    return run.findings
+
+
+def score(path):
+    case = load(path)
+    first = next(iter(findings(case, case.faulty)), None)
+    culprits = [n for n, line in enumerate(path.read_text().splitlines(), 1) if "# culprit" in line]
+    return {
+        "found": first is not None,
+        "located": first is not None and first.line in culprits,
+        "named": first is not None and first.kind == case.KIND,
+        "quiet": findings(case, case.healthy) == [],
+    }
+
+
+# Where freebench falls short, and why. docs/measurements.md counts these as misses.
+SHORT = {}
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.py")), ids=lambda path: path.stem)
+def test_the_fault_is_found_and_its_sound_twin_is_quiet(path):
+    case = load(path)
+    if error(case, case.faulty) < max(1e-3, 10 * error(case, case.healthy)):
+        pytest.skip("this torch does not have the fault")
+    missed = {name for name, hit in score(path).items() if not hit}
+    assert missed <= SHORT.get(path.stem, set())
+
+
+if __name__ == "__main__":
+    scores = [score(path) for path in sorted(Path(sys.argv[1] if len(sys.argv) > 1 else FOLDER).glob("*.py"))]
+    print(f"{len(scores)} cases:", {name: sum(each[name] for each in scores) for name in scores[0]})

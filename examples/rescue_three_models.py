@@ -7,12 +7,11 @@ import contextlib
 import sys
 from pathlib import Path
 
+import freebench
 import torch
 from matplotlib.figure import Figure
 from torch import nn
 from torch.nn import functional
-
-import freebench
 
 
 class RMSNorm(nn.Module):

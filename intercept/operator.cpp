@@ -15,22 +15,11 @@ namespace freebench::intercept {
 namespace {
 
 /// In the order of Family.
-constexpr std::array kFamilyRules{"whole",
-                                  "whole_off_cpu",
-                                  "few_dtypes",
-                                  "computed_factory",
-                                  "reads",
-                                  "listwise",
-                                  "first_result_only",
-                                  "overwrites",
-                                  "updates",
-                                  "adds",
-                                  "sums",
-                                  "products",
-                                  "accumulates",
-                                  "solvers",
-                                  "discontinuous",
-                                  "surrogate_gradient"};
+constexpr std::array kFamilyRules{"whole",         "whole_off_cpu", "few_dtypes",        "computed_factory",
+                                  "reads",         "listwise",      "first_result_only", "packs",
+                                  "packs_by_mask", "scales",        "overwrites",        "updates",
+                                  "adds",          "sums",          "products",          "accumulates",
+                                  "solvers",       "discontinuous", "surrogate_gradient"};
 static_assert(kFamilyRules.size() == static_cast<std::size_t>(Family::kSurrogateGradient) + 1);
 
 bool contains(const c10::TypePtr& type, c10::TypeKind kind) {

@@ -152,6 +152,7 @@ std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const V
     } catch (const std::exception& error) {
       const bool may_refuse = variation.widen_to && (op_->custom || op_->is(Family::kFewDtypes));
       if (may_refuse || tells_of_no_kernel(error)) throw Skipped{Skip::kNoKernel};
+      if (dynamic_cast<const c10::LinAlgError*>(&error) != nullptr) throw Skipped{Skip::kOutsideDomain};
       throw;
     }
     if (before_.now() != after_) throw Skipped{Skip::kOtherDraws};

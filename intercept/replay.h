@@ -49,6 +49,11 @@ class Replay {
   /// Whether autograd was recording, and some operand required a gradient.
   [[nodiscard]] bool records_graph() const { return recorded_graph_; }
 
+  /// The dtype to which autocast may have lowered kernels within this call, without any result showing it.
+  [[nodiscard]] std::optional<at::ScalarType> hidden_autocast() const {
+    return op_->custom || op_->is(Family::kWhole) || op_->is(Family::kWholeOffCpu) ? autocast_ : std::nullopt;
+  }
+
   /// Why this call cannot be run again.
   [[nodiscard]] std::optional<Skip> obstacle() const { return obstacle_; }
 

@@ -65,6 +65,14 @@ branch_arguments:
   "aten::@(threshold|leaky_relu|hardtanh|hardsigmoid|hardshrink|softshrink|rrelu_with_noise)_backward": [self]
   "aten::@(sgn|sign)": [self]
 
+# Operators that pack or count by their integer inputs. One flipped choice would shift all that follows it, so their
+# twins take the program's choices. Of the index operators, only a mask packs.
+packs: ["aten::@(nonzero*|masked_select|masked_scatter|*unique*|bincount|histc|repeat_interleave|sort|cumsum)?(_)"]
+packs_by_mask: ["aten::@(index|?(_)index_put*)"]
+
+# Operators that keep a zero a zero.
+scales: ["aten::?(_foreach_)@(mul|div|neg|abs|sqrt|pow|_to_copy|copy|clone|cat|stack|gather|index|index_select)?(_)"]
+
 # Switches that make sense only for a narrow input.
 off_when_wide:
   "aten::_?(log_)softmax": [half_to_float]
@@ -89,4 +97,4 @@ discontinuous:
   - "aten::?(_foreach_)@(floor*|ceil|round|trunc|frac*|sign|sgn|remainder|fmod|div|heaviside|hist*|*unique*|mode|threshold*|hardshrink|angle|atan2|frexp|*quantize*)?(_)"
 
 # Operators whose backward is, by design, not the derivative of their forward.
-surrogate_gradient: ["aten::@(*embedding*|*fake_quant*|*ctc_loss*|*eigh|*eigvalsh|*cholesky*|*pinv*|*lstsq|*ldl*|linalg_cond|*svd*)"]
+surrogate_gradient: ["aten::@(*embedding*|*fake_quant*|*ctc_loss*|*eigh|*eigvalsh|*cholesky*|*pinv*|*lstsq|*ldl*|linalg_cond|*svd*|*sqrth)"]

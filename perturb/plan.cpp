@@ -45,7 +45,8 @@ std::optional<Plan> plan(const intercept::Replay& replay, const Layer& layer,
 
 const compare::Precision* precision_of_call(const intercept::Replay& replay,
                                             std::span<const at::Tensor> results) {
-  const compare::Precision* precision = nullptr;
+  const std::optional<at::ScalarType> lowered = replay.hidden_autocast();
+  const compare::Precision* precision = lowered ? compare::find_precision(*lowered) : nullptr;
   const auto include = [&](const at::Tensor& tensor) {
     precision = compare::coarser(precision, compare::find_precision(tensor.scalar_type()));
   };

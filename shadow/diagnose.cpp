@@ -47,7 +47,7 @@ KernelRef underflow_behind(const Observation& seen) {
   if (flushed == seen.inputs.end()) return nullptr;
   const auto with_same_zeros = experiment(seen, [](const at::Tensor& real, const at::Tensor& twin) {
     const double tiny = compare::precision_of(real.scalar_type()).smallest_normal;
-    return real.to(twin.scalar_type()).where(twin.abs().lt(tiny), twin);
+    return real.to(twin.scalar_type()).where(twin.abs().lt(tiny).logical_or(real.eq(0)), twin);
   });
   const std::int64_t mismatches = compare::mismatches(seen.distance.non_finite);
   if (!with_same_zeros) return mismatches > 0 ? (*flushed)->flushed_at : nullptr;
@@ -156,7 +156,8 @@ std::optional<Cause> diagnose_shared(const Observation& seen) {
         cause_at(seen, Kind::kNan, kInfinity,
                  share_of(seen, counts.shared_nan) + (handed.nan ? " are NaN, as an input already held NaN."
                                                                  : " are NaN, in a wider run too."));
-    cause.may_be_deliberate = cause.was_handed = handed.nan;
+    cause.may_be_deliberate = handed.nan;
+    cause.was_handed = handed.nan || (seen.replay.op().writes && seen.inputs.size() < seen.wide.size());
     return cause;
   }
   if (handed.infinity) return std::nullopt;

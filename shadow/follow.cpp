@@ -93,6 +93,7 @@ bool is_noise(const Observation& seen, const Sources& sources, double error, dou
       (sources.noise->error > 0.5 ? error > 0.5 : error <= kJump * sources.noise->error)) {
     return true;
   }
+  if (distance.reference == 0) return true;
   const intercept::Operator& op = *seen.kernel->op;
   if (!op.is(Family::kAdds) && !op.is(Family::kSums) && !op.is(Family::kProducts) &&
       !op.is(Family::kAccumulates))
@@ -105,6 +106,13 @@ bool is_noise(const Observation& seen, const Sources& sources, double error, dou
       wide.roundoff < seen.kernel->precision->roundoff &&
       distance.error <= kJump * wide.roundoff * operands) {
     return true;
+  }
+  if (op.is(Family::kSums) && seen.inputs.empty() &&
+      seen.wide.size() == 1) {  // the rounding of the terms is all that is left of them
+    const double terms = static_cast<double>(seen.wide[0].numel()) / static_cast<double>(distance.count);
+    const double scale =
+        compare::distance(seen.wide[0], seen.wide[0]).reference / (op.name->ends_with("mean") ? terms : 1);
+    return distance.reference <= kJump * seen.kernel->precision->roundoff * scale;
   }
   return op.is(Family::kSums) && error <= kJump * expected * compare::chance_shrinking(distance.count) &&
          !is_own_error(seen);
@@ -141,22 +149,37 @@ void follow_non_finite(const Observation& seen, const Sources& sources, Tape& ta
   }
 }
 
+/// Whether a result has only shrunk since an earlier step, and not out of its dtype's range.
+bool has_shrunk(const Observation& seen, double expected) {
+  const compare::Distance& distance = seen.distance;
+  const double least_normal =
+      seen.kernel->precision->smallest_normal * std::sqrt(static_cast<double>(distance.count));
+  return seen.earlier_norm > 2 * distance.reference &&
+         distance.error <= kJump * expected * seen.earlier_norm && distance.flushed == 0 &&
+         distance.reference > least_normal;
+}
+
 void follow_finite(const Observation& seen, const Sources& sources, Tape& tape, Trace& trace) {
-  const double error = trace.error;
   const double expected = std::max(sources.ordinary, compare::one_rounding(*seen.kernel->precision));
+  const Trace* carrier = sources.non_finite != nullptr ? sources.non_finite : sources.spoilt;
+  if (carrier == nullptr && trace.error > kOrdinaryGrowth * expected && has_shrunk(seen, expected)) {
+    trace.error = trace.absolute / seen.earlier_norm;
+  }
+  const double error = trace.error;
   const std::optional<double> chosen = tape.chosen_tolerance(*seen.kernel);
   const bool is_jump = error > std::max(kJump * expected, kLeastJump) ||
                        (chosen && error > *chosen && error > kHealed * sources.ordinary);
-  if (is_jump && (is_noise(seen, sources, error, expected) ||
-                  (sources.spoilt == nullptr && sources.non_finite == nullptr &&
-                   error <= kJump * error_of_views(seen)))) {
+  const bool was_carried_in =
+      carrier != nullptr && (!carrier->is_finite() || error <= kJump * carrier->error);
+  if (is_jump && !was_carried_in &&
+      (is_noise(seen, sources, error, expected) ||
+       (carrier == nullptr && error <= kJump * error_of_views(seen)))) {
     trace.is_noise = true;
     return;
   }
 
-  const Trace* carrier = sources.non_finite != nullptr ? sources.non_finite : sources.spoilt;
   if (carrier != nullptr && (error > kHealed * expected || error > tape.tolerance(*carrier))) {
-    const bool grows_again = carrier->is_finite() && is_jump && error > kJump * carrier->error;
+    const bool grows_again = is_jump && !was_carried_in;
     const bool outgrows =
         error > carrier->cause->gain * carrier->error && carrier->cause->peak < tape.tolerance(*carrier);
     if (!grows_again || !(outgrows || is_own_error(seen))) {
@@ -178,6 +201,16 @@ void follow_finite(const Observation& seen, const Sources& sources, Tape& tape, 
   } else {
     trace.ordinary = std::max(sources.ordinary, std::min(error, kOrdinaryGrowth * expected));
   }
+}
+
+/// A mask that is cast, as for an accuracy, stays a decision: among few ones, a few flips would look large.
+bool is_rare_flip_made_floating(const Observation& seen, const Sources& sources) {
+  const auto is_floating = [](const intercept::Operand& operand) {
+    return intercept::is_floating(operand.tensor);
+  };
+  return sources.decision != nullptr && !sources.decision->cause &&
+         std::ranges::none_of(seen.replay.operands(), is_floating) &&
+         4 * sources.decision->error < compare::default_tolerance(*sources.precision);
 }
 
 }  // namespace
@@ -202,13 +235,20 @@ Trace follow(const Observation& seen, Tape& tape) {
   trace.origin_cancels = is_inherited ? sources.largest->origin_cancels
                                       : seen.kernel->op->is(Family::kAdds) && sources.largest != nullptr &&
                                             kJump * sources.largest->error > seen.kernel->precision->roundoff;
-  if (distance.flushed > 0) {
+  if (distance.flushed > 0 || seen.kernel->op->is(Family::kScales)) {
     const auto earlier =
         std::ranges::find_if(seen.inputs, [](const Trace* input) { return input->flushed_at != nullptr; });
-    trace.flushed_at = earlier != seen.inputs.end() ? (*earlier)->flushed_at : seen.kernel;
+    if (distance.flushed > 0) trace.flushed_at = seen.kernel;
+    if (earlier != seen.inputs.end()) trace.flushed_at = (*earlier)->flushed_at;
   }
   trace.loop = advance(seen, trace.error);
 
+  if (is_rare_flip_made_floating(seen, sources)) {
+    trace.error = sources.decision->error;
+    trace.origin = sources.decision->origin;
+    trace.decision = sources.decision->decision;
+    return trace;
+  }
   if (!trace.is_finite()) follow_non_finite(seen, sources, tape, trace);
   if (!trace.cause) follow_finite(seen, sources, tape, trace);
   if (trace.cause) {

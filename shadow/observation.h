@@ -21,8 +21,9 @@ struct Observation {
   const at::Tensor& twin;
   std::size_t index;  ///< among the results
   compare::Distance distance;
-  bool absorbs = false;  ///< it is a turn of a loop, and lost much of its increment
-  bool varies = false;   ///< a repeat on the same inputs gave another result
+  double earlier_norm = 0;  ///< see History
+  bool absorbs = false;     ///< it is a turn of a loop, and lost much of its increment
+  bool varies = false;      ///< a repeat on the same inputs gave another result
 };
 
 }  // namespace freebench::shadow

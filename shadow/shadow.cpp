@@ -70,6 +70,7 @@ void Shadow::end_step() {
   }
   updates.end_step(twins, tape);
   twins.drop_if([&](const Twin& /*twin*/) { return !fixes; });
+  history.end_step();
   tape.settle();
 }
 

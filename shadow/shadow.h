@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "intercept/replay.h"
+#include "shadow/history.h"
 #include "shadow/probes.h"
 #include "shadow/tape.h"
 #include "shadow/twins.h"
@@ -42,6 +43,7 @@ class Shadow {
   Tape tape;
   Updates updates;
   Sampler sampler;
+  History history;
 
  private:
   std::optional<at::ScalarType> dtype_;

@@ -41,7 +41,7 @@ struct Cause {
   bool is_gradient_noise = false;
   /// Keeping it is not enough to count: it is an infinity that was used harmlessly, or a NaN from outside.
   bool may_be_deliberate = false;
-  bool was_handed = false;  ///< it is a NaN that was there before any call that was seen
+  bool was_handed = false;  ///< it is, or may be, a NaN that was there before this step
   std::string excuse;       ///< why it is a note, whatever it reaches
 
   std::set<std::string> reached;

@@ -5,6 +5,7 @@
 
 #include "compare/tolerance.h"
 #include "intercept/tensors.h"
+#include "shadow/conventions.h"
 #include "shadow/follow.h"
 
 namespace freebench::shadow {
@@ -71,7 +72,10 @@ void TwinRun::gather(std::size_t index) {
     wide_.push_back(real.new_empty(real.sizes(), dtype));
     return;
   }
-  const bool takes_programs = is_backward() && (operand.argument->chooses_branch || is_choice(real));
+  const bool packs =
+      op.is(Family::kPacks) || (op.is(Family::kPacksByMask) && real.scalar_type() == at::kBool);
+  const bool takes_programs =
+      is_backward() ? operand.argument->chooses_branch || is_choice(real) : packs && is_choice(real);
   if (!takes_programs || operand.is_written()) input.twin = shadow_.twins.find(real);
   const bool is_overwritten = operand.is_written() && op.is(Family::kOverwrites);
   if (replay_.records_graph() && operand.required_grad && !is_backward() && is_weight(real)) {
@@ -159,22 +163,27 @@ std::optional<Skip> TwinRun::prepare() {
 }
 
 std::vector<at::Tensor> TwinRun::run_twin(const std::vector<at::Tensor>& results) const {
-  // An accelerator draws another mask for another dtype, but this kernel returns the one that it drew.
-  if (*replay_.op().name == "aten.native_dropout") {
-    const double rate = replay_.arguments()[1].toDouble();
-    const bool trains = replay_.arguments()[2].isNone() || replay_.arguments()[2].toBool();
-    return {wide_[0].mul(results[1]).mul_(trains && rate < 1 ? 1 / (1 - rate) : 1), results[1]};
+  if (auto masked = with_programs_mask(replay_, wide_, results)) return std::move(*masked);
+  std::vector<at::Tensor> twins;
+  try {
+    twins = replay_.run(wide_, {.widen_to = dtype_});
+  } catch (const c10::Error&) {
+    const auto differs = [](const Input& input) { return input.trace && input.trace->decision; };
+    if (std::ranges::any_of(inputs_, differs))
+      throw Skipped{Skip::kOutsideDomain};  // of the twin's own indices
+    throw;
   }
-  std::vector<at::Tensor> twins = replay_.run(wide_, {.widen_to = dtype_});
   if (twins.size() != results.size()) throw Skipped{Skip::kOtherShape};
   for (std::size_t i = 0; i < twins.size(); ++i) {
     const bool is_measured = results[i].defined() && twins[i].defined() && results[i].is_floating_point() &&
                              (i == 0 || !replay_.op().is(Family::kFirstResultOnly));
     if (is_measured && twins[i].sizes() != results[i].sizes()) throw Skipped{Skip::kOtherShape};
   }
+  align_signs(replay_.op(), results, twins);
   if (!noisy_.empty() && !twins.empty() && twins[0].defined() && twins[0].is_floating_point()) {
     std::vector<at::Tensor> shaken = replay_.run(noisy_, {.widen_to = dtype_});
     if (shaken[0].sizes() != twins[0].sizes()) return twins;
+    align_signs(replay_.op(), results, shaken);
     // If a few roundings of the inputs move the result this far, the moved one is as good a twin.
     const compare::Distance moved = compare::distance(shaken[0], twins[0]);
     const double limit = compare::kLeastTolerance * compare::chance_shrinking(moved.count);
@@ -234,6 +243,8 @@ std::optional<Trace> TwinRun::follow_floating(Observation seen, std::optional<st
   seen.distance = compare::distance(seen.real, seen.twin);
   // The twin went over an edge that the program did not, so it is no guide from here on.
   if (seen.distance.non_finite.reference_only > 0 && !shadow_.fixes) return std::nullopt;
+  seen.earlier_norm =
+      shadow_.history.note(*kernel_, seen.index, seen.distance.count, seen.distance.reference);
   if (seen.index == 0) seen.varies = varies(seen.real);
   if (!real_before_.empty() && seen.index == 0) {
     seen.absorbs = Shortfall(real_before_, sample_of(seen.real), twin_before_, sample_of(seen.twin)).share() >
@@ -326,8 +337,10 @@ double TwinRun::finish(const intercept::Call& call, Finishing how) {
       continue;
     }
     const compare::Precision* precision = compare::find_precision(real.scalar_type());
-    if (!kernel_ || (precision != nullptr && precision != kernel_->precision)) {
-      if (precision != nullptr) named_.precision = precision;
+    const std::optional<at::ScalarType> lowered = replay_.hidden_autocast();
+    if (precision != nullptr)
+      named_.precision = lowered ? compare::coarser(precision, compare::find_precision(*lowered)) : precision;
+    if (!kernel_ || named_.precision != kernel_->precision) {
       kernel_ = std::make_shared<const Kernel>(named_);
       shadow_.ledger.computed_in(named_.precision->name, named_.precision->roundoff);
     }

@@ -1,10 +1,10 @@
 """Find the numerically unstable operators of a PyTorch run, without a reference run."""
 
+from ._apply import apply
 from ._engine import __version__
 from ._front import FreebenchWarning
 from ._layers import register_layer
 from ._monitor import GradientMonitor
-from ._apply import apply
 from ._plan import Plan, PlannedModule
 from ._rescue import rescue
 from ._rescue_result import Rescue
@@ -17,10 +17,15 @@ __all__ = [
     "Finding",
     "FreebenchWarning",
     "GradientMonitor",
-    "Run", "Plan", "PlannedModule", "Rescue", "apply", "rescue",
+    "Plan",
+    "PlannedModule",
+    "Rescue",
+    "Run",
     "Similarities",
     "__version__",
+    "apply",
     "compare_gradients",
     "register_layer",
+    "rescue",
     "watch",
 ]

@@ -27,7 +27,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     subparsers = parser.add_subparsers(dest="command", required=True)
     commands = {
         name: subparsers.add_parser(
-            name, allow_abbrev=False, usage=f"freebench {name} [options] (script.py | -m module) [its arguments]", help=text
+            name,
+            allow_abbrev=False,
+            usage=f"freebench {name} [options] (script.py | -m module) [its arguments]",
+            help=text,
         )
         for name, text in {
             "run": "run a Python script and check its operators",

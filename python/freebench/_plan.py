@@ -34,7 +34,9 @@ class Plan:
         return Plan(tuple(PlannedModule(name, dtype, tuple(returns)) for name, dtype, returns in modules), tuple(lines))
 
     def save(self, file: Path) -> None:
-        native.save_plan(([(each.name, each.dtype, list(each.returns)) for each in self.modules], list(self.lines)), file)
+        native.save_plan(
+            ([(each.name, each.dtype, list(each.returns)) for each in self.modules], list(self.lines)), file
+        )
 
 
 def named_modules(models: Iterable[tuple[str, torch.nn.Module]]) -> dict[str, torch.nn.Module]:

@@ -5,6 +5,7 @@ import glob
 import math
 import pathlib
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ _NOT_REPEATABLE = (
 # remains once the findings' sites are wide, provided that this removes most of the error.
 _MOST = 4
 _MARGIN = 1.5
+_SECONDS_FOR_TIMING = 1.0
+_MOST_TIMINGS = 5
 
 
 class _Search:
@@ -46,12 +49,23 @@ class _Search:
         self._progress.update()
         return trial
 
+    def seconds(self, first: Trial, casts: Plan | None = None, **settings: object) -> float:
+        """The best of `first` and of as many repeats as are quickly had; those are for the clock alone."""
+        times, deadline = [first.seconds], time.perf_counter() + _SECONDS_FOR_TIMING
+        while len(times) < _MOST_TIMINGS and time.perf_counter() + first.seconds < deadline:
+            trial = Trial({"out": self.scratch, **settings} if settings else None, casts)
+            self._subject.play(trial)
+            times.append(trial.seconds)
+        return min(times)
+
     def errors(self, trial: Trial) -> Errors:
         return Errors(*native.deviation(trial.values, self.wide.values)[:3])
 
     def errors_with(self, units: Units) -> Errors:
         if frozenset(units) not in self._known:
-            modules = [unit.name if unit.name == WHOLE_MODEL else glob.escape(unit.name) for unit in units if not unit.is_line]
+            modules = [
+                unit.name if unit.name == WHOLE_MODEL else glob.escape(unit.name) for unit in units if not unit.is_line
+            ]
             lines = [unit.name for unit in units if unit.is_line]
             trial = self.play(f"{len(units)} kept wide", handler="fix", modules=modules, lines=lines)
             self._known[frozenset(units)] = self.errors(trial)
@@ -67,13 +81,17 @@ class _Search:
             raise ValueError("rescue: the step gave no floating tensor to compare; let `step` return the loss")
         self.wide = self.play("all wide", handler="fix")
 
-    def smallest(self, suspects: Sequence[Finding], before: Errors, tolerance: float, is_chosen: bool) -> tuple[Units, float]:
+    def smallest(
+        self, suspects: Sequence[Finding], before: Errors, tolerance: float, is_chosen: bool
+    ) -> tuple[Units, float]:
         def is_enough(units: Units) -> bool:
             return self.errors_with(units).within(tolerance)
 
-        extra = () if before.keeps_updates else tuple(source_line(file, line) for file, line in self.checked.update_sites)
-        rings = [ring + extra for ring in circles(suspects) if ring + extra]
-        for ring in [*rings, (Unit(WHOLE_MODEL), *extra)]:
+        extra = (
+            () if before.keeps_updates else tuple(source_line(file, line) for file, line in self.checked.update_sites)
+        )
+        rings = [extra + ring for ring in circles(suspects) if ring + extra]
+        for ring in [*rings, (*extra, Unit(WHOLE_MODEL))]:
             left = self.errors_with(ring)
             if not is_chosen and ring in rings and left.keeps_updates and _MOST * left.worst < before.worst:
                 tolerance = max(tolerance, min(_MARGIN * left.worst, _MOST * tolerance))
@@ -132,6 +150,7 @@ def _conclude(search: _Search, tolerance: float | None, out: pathlib.Path) -> Re
     if not result.after.within(limit):
         return result
     plan.save(out / "plan.yaml")
+    plain_seconds = search.seconds(search.plain)
     assert confirming.run is not None
     return dataclasses.replace(
         result,
@@ -139,8 +158,8 @@ def _conclude(search: _Search, tolerance: float | None, out: pathlib.Path) -> Re
         plan=plan,
         file=out / "plan.yaml",
         widened_calls=confirming.run.coverage.checked / search.wide.run.coverage.checked,
-        engine_cost=confirming.seconds / search.plain.seconds,
-        casts_cost=cast and cast.seconds / search.plain.seconds,
+        engine_cost=search.seconds(confirming, plan=out / "plan.yaml") / plain_seconds,
+        casts_cost=None if cast is None else search.seconds(cast, casts=plan) / plain_seconds,
     )
 
 

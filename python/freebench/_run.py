@@ -8,10 +8,10 @@ from torch.utils.hooks import RemovableHandle
 
 from ._engine import native
 from ._front import Front, Models, by_path
-from ._plan import Plan, named_modules, require_modules
 from ._monitor import GradientMonitor
 from ._msprobe_front import MsprobeFront
 from ._options import Path, load, updated
+from ._plan import Plan, named_modules, require_modules
 from ._results import Coverage, Finding, read_finding
 
 

@@ -56,7 +56,9 @@ def _statements_around(file: str, line: int) -> list[Unit]:
         if isinstance(node, ast.FunctionDef) and node.lineno <= line <= (node.end_lineno or line):
             scope = node
     kinds = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return
-    spans = sorted({(node.lineno, node.end_lineno or node.lineno) for node in ast.walk(scope) if isinstance(node, kinds)})
+    spans = sorted(
+        {(node.lineno, node.end_lineno or node.lineno) for node in ast.walk(scope) if isinstance(node, kinds)}
+    )
     return [source_line(file, first, last) for first, last in spans]
 
 

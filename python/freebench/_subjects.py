@@ -89,7 +89,9 @@ def _call(model: torch.nn.Module, batch: Any) -> Any:
 
 def _loss_in(output: Any) -> torch.Tensor | None:
     candidates = [output.get("loss") if isinstance(output, Mapping) else None, *tree_leaves(output)]
-    scalars = (each for each in candidates if isinstance(each, torch.Tensor) and each.numel() == 1 and each.requires_grad)
+    scalars = (
+        each for each in candidates if isinstance(each, torch.Tensor) and each.numel() == 1 and each.requires_grad
+    )
     return next(scalars, None)
 
 

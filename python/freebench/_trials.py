@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-
 from ._apply import apply, floating_tensors
 from ._engine import native
 from ._front import Front, users_lines

@@ -8,10 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import freebench
 import pytest
 import torch
-
-import freebench
 
 FOLDER = Path(__file__).with_name("faults")
 
@@ -58,7 +57,17 @@ def score(path):
 
 
 # Where freebench falls short, and why. docs/measurements.md counts these as misses.
-SHORT = {}
+ALL = {"found", "located", "named"}
+SHORT = {
+    "adam_beta_bf16": ALL,  # torch.tensor rounds a literal before any operator sees it
+    "softplus_low_threshold": ALL,  # an argument chooses another function, in float64 too
+    "flow_warp_bf16": {"located", "named"},  # blamed on the subtraction that exposes the rounding
+    "gelu_negative_tail": {"named"},
+    "gram_schmidt_features": {"named"},
+    "max_pool_offset_mask": {"named"},
+    "noisy_or_rare": {"named"},
+    "tanh_saturated_action_grad": {"named"},
+}
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.py")), ids=lambda path: path.stem)

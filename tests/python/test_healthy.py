@@ -2,13 +2,12 @@
 
 import functools
 
+import freebench
 import models
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-
-import freebench
 
 MODELS = [models.llama, models.gpt2, models.vit, models.resnet, models.Lstm, models.UNet]
 
@@ -47,3 +46,72 @@ def test_logged_metrics_and_statistics_near_zero_are_no_alarm():
             model.zero_grad()
             run.step()
     assert run.findings == []
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("noise", [0, 0.3])
+def test_converging_until_the_gradient_vanishes_is_no_alarm(noise, autocast):
+    model, x = nn.Linear(4, 1), torch.randn(256, 4)
+    y = x.sum(1, keepdim=True) + noise * torch.randn(256, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.2)
+    with freebench.watch(model) as run:
+        for _ in range(60):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                loss = functional.mse_loss(model(x), y)
+            loss.backward()
+            optimizer.step()
+    assert run.findings == []
+
+
+def test_a_spread_that_collapses_in_a_later_step_is_still_found():
+    with freebench.watch() as run:
+        for spread in (10, 10, 0.01):
+            x = 80 + spread * torch.randn(64, 256)
+            (x.square().mean(-1) - x.mean(-1).square()).abs().add(1e-5).rsqrt().tolist()
+            run.step()
+    assert [(finding.kind, finding.step) for finding in run.findings] == [("cancellation", 2)]
+
+
+def vectors_of_either_sign():
+    a = torch.randn(64, 8)
+    return torch.linalg.svd(a, full_matrices=False), torch.linalg.eigh(a.T @ a)
+
+
+def experts_that_gather_their_tokens():
+    x, mixed = torch.randn(2048, 16), torch.zeros(2048, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        weights, chosen = nn.Linear(16, 4)(x).softmax(1).topk(2)
+    for expert in range(4):
+        rows, slots = torch.where(chosen == expert)
+        mixed.index_add_(0, rows, x[rows] * weights[rows, slots, None])
+    mixed.square().mean().backward()
+    return mixed
+
+
+def gradients_that_sum_to_zero():
+    model = nn.Linear(16, 4)
+    functional.cross_entropy(model(torch.randn(16, 16)), torch.randint(4, (16,))).backward()
+    return [weight.grad.mean().item() for weight in model.parameters()]
+
+
+def a_packed_sequence_under_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        return nn.LSTM(4, 8)(nn.utils.rnn.pack_padded_sequence(torch.randn(5, 3, 4), [5, 3, 2]))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        vectors_of_either_sign,
+        experts_that_gather_their_tokens,
+        gradients_that_sum_to_zero,
+        a_packed_sequence_under_autocast,
+    ],
+)
+def test_a_sound_idiom_is_quiet(program):
+    with freebench.watch() as run:
+        for _ in range(8):
+            _kept = program()
+            run.step()
+    assert (run.findings, run.coverage.failed) == ([], {})

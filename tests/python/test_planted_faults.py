@@ -4,7 +4,8 @@ import freebench
 import pytest
 import torch
 from helpers import line_of
-from planted import FAULTY, LENGTH, Norm, Rotary, Transformer
+from planted import FAULTY, LENGTH, WIDTH, Norm, Rotary, Transformer
+
 
 def train(model, autocast):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)

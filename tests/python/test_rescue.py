@@ -4,15 +4,14 @@ import pickle
 import random
 from pathlib import Path
 
+import freebench
 import pytest
 import torch
+from freebench import Plan, PlannedModule
+from freebench._search import Unit, shrink
 from helpers import ROOT, assert_same_bits, command, line_of, read_report
 from planted import FAULTY, LENGTH, Transformer
 from torch import nn
-
-import freebench
-from freebench import Plan, PlannedModule
-from freebench._search import Unit, shrink
 
 
 def example():
@@ -148,7 +147,10 @@ def test_apply_mends_with_casts_and_leaves_the_state_dict():
 
     assert y.dtype == torch.float16
     assert [(key, value.dtype) for key, value in model.state_dict().items()] == described
-    for ours, true in [(model[1][1].weight.grad, exact[1][1].weight.grad), (model[1][1].running_var, exact[1][1].running_var)]:
+    for ours, true in [
+        (model[1][1].weight.grad, exact[1][1].weight.grad),
+        (model[1][1].running_var, exact[1][1].running_var),
+    ]:
         torch.testing.assert_close(ours.double(), true, rtol=0.02, atol=0.01)
     assert torch.equal(copy.deepcopy(model)(x), y)
     undo()

@@ -1,12 +1,11 @@
 import ctypes
 
+import freebench
 import pytest
 import torch
 from helpers import line_of, overflowing, read_report
 from torch import nn
 from torch.nn import functional
-
-import freebench
 
 
 def watched(program, *arguments, **options):
@@ -265,10 +264,10 @@ def test_a_known_finding_can_be_silenced(ignore, silenced):
     assert (len(run.findings), len(run.notes)) == ((0, 1) if silenced else (1, 0))
 
 
-@pytest.mark.parametrize(("dtype", "found"), [("auto", 1), ("float64", 1), ("float32", 0)])
-def test_the_twins_dtype_decides_what_can_be_seen(dtype, found):
-    x = torch.rand(64) / 1e5
-    assert len(watched(lambda: torch.log(1 + x), twin_dtype=dtype)[0].findings) == found
+@pytest.mark.parametrize(("dtype", "expected"), [("auto", 2**-30), ("float64", 2**-30), ("float32", 0)])
+def test_the_twins_have_the_chosen_dtype(dtype, expected):
+    x = torch.tensor(2**-30)
+    assert watched(lambda: x + 1 - 1, twin_dtype=dtype, handler="fix")[1] == expected
 
 
 def test_the_memory_limit_drops_twins_and_says_so():

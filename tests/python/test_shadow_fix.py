@@ -1,9 +1,8 @@
+import freebench
 import pytest
 import torch
 from helpers import line_of, read_report, same_bits
 from torch import nn
-
-import freebench
 
 
 class Norm(nn.Module):

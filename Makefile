@@ -32,13 +32,13 @@ lint: build $(VENV)/.lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	clang-format-22 --dry-run --Werror $(SOURCES)
+	@clang-format-22 --dry-run --Werror $(SOURCES)
 	$(BIN)/python cmake/tidy.py $(BUILD) $(JOBS)
 
 format: $(VENV)/.lint
 	$(BIN)/ruff check --fix --exit-zero -q
 	$(BIN)/ruff format -q
-	clang-format-22 -i $(SOURCES)
+	@clang-format-22 -i $(SOURCES)
 
 $(VENV)/.build: pyproject.toml cmake/setup.sh
 	sh cmake/setup.sh $(PYTHON) $(VENV)

@@ -13,7 +13,7 @@ namespace {
 namespace simd = Eigen::internal;
 
 template <class T>
-using Packet = typename simd::packet_traits<T>::type;
+using Packet = simd::packet_traits<T>::type;
 template <class T>
 constexpr std::int64_t kLanes = simd::packet_traits<T>::size;
 

@@ -41,9 +41,9 @@ class Audience {
   std::shared_ptr<Listener> current() {
     if (forked_) return nullptr;
     const std::scoped_lock lock(mutex_);
-    for (auto seat = seats_.rbegin(); seat != seats_.rend(); ++seat) {
-      if (seat->thread == std::this_thread::get_id()) return seat->listener;
-    }
+    const auto own =
+        std::ranges::find(seats_.rbegin(), seats_.rend(), std::this_thread::get_id(), &Seat::thread);
+    if (own != seats_.rend()) return own->listener;
     return seats_.empty() ? nullptr : seats_.back().listener;
   }
 

@@ -85,7 +85,7 @@ void write_substitutions(std::ostream& out, const std::vector<ApiTotals>& apis) 
 void write_reasons(std::ostream& out, const char* title, const std::map<std::string, std::int64_t>& counts) {
   if (counts.empty()) return;
   std::vector<std::pair<std::string, std::int64_t>> reasons(counts.begin(), counts.end());
-  std::ranges::stable_sort(reasons, std::greater{}, [](const auto& reason) { return reason.second; });
+  std::ranges::sort(reasons, {}, [](const auto& reason) { return std::pair(-reason.second, reason.first); });
   out << "  " << title << ": ";
   std::int64_t rest = 0;
   for (std::size_t i = 0; i < reasons.size(); ++i) {

@@ -33,9 +33,9 @@ std::pair<const Place*, std::optional<Locator::Claim>> Locator::locate() {
   const std::optional<intercept::RunningNode> node = intercept::running_node();
   Location location = host_.locate();  // may wait for Python's lock, so not under ours
   const std::scoped_lock lock(mutex_);
+  const bool is_custom = node && node->is_custom;
   if (const Claim* forward = node ? claim_of(node->number) : nullptr) {
-    if (location.awaits_backward)
-      return {forward->place, node->is_custom ? std::nullopt : std::optional(*forward)};
+    if (location.awaits_backward) return {forward->place, is_custom ? std::nullopt : std::optional(*forward)};
     if (location.module.empty()) location.module = forward->place->module;
   }
   if (location.file.empty()) return {intern(fallback_.file, fallback_.line, location.module), std::nullopt};

@@ -200,7 +200,7 @@ void Setting::read(Size& size) const {
 }
 
 std::string Setting::choice(const std::vector<std::string>& choices) const {
-  const std::string text = scalar("one name");
+  std::string text = scalar("one name");
   if (std::ranges::count(choices, text) > 0) return text;
   const auto found =
       std::ranges::find_if(choices, [&](const std::string& each) { return boost::iequals(each, text); });

@@ -3,6 +3,7 @@
 
 #include <c10/core/StorageImpl.h>
 
+#include <limits>
 #include <memory>
 #include <set>
 #include <string>
@@ -92,6 +93,12 @@ struct Trace {
   std::shared_ptr<const Update> update;
   KernelRef moved_at;  ///< the call of the update that added the most error
   double moved_error = 0;
+
+  /// What the result adds to its operator's totals.
+  [[nodiscard]] double reported_error() const {
+    if (cause && !is_finite()) return std::numeric_limits<double>::infinity();
+    return is_noise ? 0 : error;
+  }
 
   [[nodiscard]] bool is_finite() const { return !has_nan && !has_infinity; }
 };

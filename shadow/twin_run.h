@@ -49,6 +49,10 @@ class TwinRun {
   std::optional<Trace> follow_floating(Observation seen, std::optional<std::size_t> written);
   [[nodiscard]] std::optional<Trace> follow_integers(const at::Tensor& real, const at::Tensor& twin,
                                                      std::size_t result) const;
+  void name_kernel_for(const at::Tensor& result);
+  /// Nothing if the result is to have no twin.
+  std::optional<Trace> trace_of(const at::Tensor& real, const at::Tensor& twin, std::size_t result,
+                                std::optional<std::size_t> written);
   void store(const at::Tensor& real, const at::Tensor& values, Trace trace,
              std::optional<std::size_t> written, bool is_internal);
 
@@ -64,6 +68,7 @@ class TwinRun {
   std::size_t list_size_ = 0;       // for a listwise operator
   Sample real_before_;              // for an update within a loop
   Sample twin_before_;
+  Trace statistic_;  // for results that only accompany the first
 };
 
 }  // namespace freebench::shadow

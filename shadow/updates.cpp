@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "compare/checksums.h"
 #include "compare/tolerance.h"
@@ -105,7 +106,7 @@ std::optional<Updates::Total> Updates::add_to_total(const Twin& twin) {
   // It is the tensor itself, or one that has taken its place.
   const bool in_place = update.source._unsafe_get_target() == twin.real._unsafe_get_target();
   if (!in_place && !update.source.expired()) return std::nullopt;
-  if (update.elements != static_cast<std::size_t>(twin.values.numel())) return std::nullopt;
+  if (std::cmp_not_equal(update.elements, twin.values.numel())) return std::nullopt;
 
   const Shortfall now(update.before, real_sample(twin), update.before, sample_of(twin.values));
   if (now.wanted == 0) return std::nullopt;

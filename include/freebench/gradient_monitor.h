@@ -36,8 +36,8 @@ class FREEBENCH_API GradientMonitor {
 
   /// Writes the files of one step. Undefined gradients are passed over. It does not throw: it returns a
   /// sentence for each thing that it could not do.
-  std::vector<std::string> record(const Gradients& gradients, std::int64_t step,
-                                  int rank = 0) const;  // NOLINT(*-nodiscard)
+  [[nodiscard]] std::vector<std::string> record(const Gradients& gradients, std::int64_t step,
+                                                int rank = 0) const;
 
  private:
   MonitorOptions options_;

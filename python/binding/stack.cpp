@@ -71,10 +71,11 @@ std::string_view StackReader::path_of(PyFrameObject* call) {
     if (code_of(frame).is(module_call_)) running.push_back(self_of(frame));
   }
   const std::string* path = &*paths_.insert("").first;
-  for (auto module = running.rbegin(); module != running.rend(); ++module) {
-    const std::string* known = known_path(*module);
-    name_modules(*module, known != nullptr ? *known : *path);
-    path = known_path(*module);
+  std::ranges::reverse(running);
+  for (const py::object& module : running) {
+    const std::string* known = known_path(module);
+    name_modules(module, known != nullptr ? *known : *path);
+    path = known_path(module);
   }
   return *path;
 }

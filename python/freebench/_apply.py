@@ -62,7 +62,8 @@ class _WideForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owned: list[tuple[dict[str, Any], str, torch.Tensor, bool]] = []
         for each in self.module.modules():
-            for table, may_move in ((each._parameters, False), (each._buffers, each.training)):
+            tables: list[tuple[dict[str, Any], bool]] = [(each._parameters, False), (each._buffers, each.training)]
+            for table, may_move in tables:
                 for name, tensor in table.items():
                     if tensor is not None and _is_narrower(tensor.dtype, self.wide):
                         owned.append((table, name, tensor, may_move))

@@ -53,7 +53,7 @@ class Coverage:
 
 
 def read_finding(record: dict[str, Any]) -> Finding:
-    converted = {
+    converted: dict[str, Any] = {
         "error": float(record["error"]),
         "limit": float(record["limit"]),
         "shape": tuple(record["shape"]),

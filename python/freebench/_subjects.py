@@ -51,7 +51,8 @@ def _model_kept(model: torch.nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def _optimizer_kept(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     """Within, the optimizer works on a copy of its state."""
-    tables = [(table, dict(table)) for table in (optimizer.state, *optimizer.param_groups)]
+    originals: list[Any] = [optimizer.state, *optimizer.param_groups]
+    tables = [(table, dict(table)) for table in originals]
     with _tensors_kept(_weights_of(optimizer)):
         try:
             optimizer.state.update({weight: copy.deepcopy(entry) for weight, entry in optimizer.state.items()})

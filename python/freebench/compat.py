@@ -135,7 +135,7 @@ class GradComparator:
 
 
 def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> None:
-    """Seed Python, NumPy and torch. `mode` asks for deterministic algorithms; `rm_dropout` turns dropout off for good."""
+    """Seed Python, NumPy and torch. `mode` asks for deterministic algorithms; `rm_dropout` turns dropout off."""
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise ValueError(f"seed: expected a whole number from 0 to 2**32 - 1, got {seed!r}")
     os.environ["PYTHONHASHSEED"] = str(seed)

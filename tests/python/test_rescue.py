@@ -94,7 +94,7 @@ class Loose(nn.Module):
 def test_a_fault_outside_any_submodule_is_rescued_by_its_lines():
     result = freebench.rescue(Loose(), (torch.randn(4, 64) * 300).half())
     assert kept(result) == [f"test_rescue.py:{line_of(Loose) + n}" for n in range(3)]
-    with pytest.raises(ValueError, match="has the line test_rescue.py"):
+    with pytest.raises(ValueError, match="has the line test_rescue"):
         freebench.apply(Loose(), result.plan)
 
 

@@ -19,7 +19,7 @@ def faulty(log_gate, x):
 
 def healthy(log_gate, x):
     state, states = torch.zeros_like(x[0]), []
-    for gate, value in zip(log_gate.exp(), x):
+    for gate, value in zip(log_gate.exp(), x, strict=True):
         state = gate * state + value
         states.append(state)
     return torch.stack(states)

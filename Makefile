@@ -28,7 +28,7 @@ bench: build $(VENV)/.test
 	$(BUILD)/bench/freebench_bench
 	$(BIN)/python bench/steps.py
 
-lint: build $(VENV)/.lint
+lint: build $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

@@ -10,7 +10,9 @@ roots = [package, *package.parents]
 
 
 def folder_with(folder: str, file: str) -> Path:
-    return next(root / folder for root in roots if (root / folder / file).exists())
+    found = next(root / folder for root in roots if (root / folder / file).exists())
+    # A library finds its own dependencies relative to the path by which it was loaded, so a link to it will not do.
+    return (found / file).resolve().parent if folder == "lib" else found
 
 
 print(

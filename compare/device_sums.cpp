@@ -89,16 +89,25 @@ DistanceSums device_distance(const at::Tensor& actual, const at::Tensor& referen
         const at::Tensor error2 = block_sums(a.sub(r).square());
         const at::Tensor reference2 = block_sums(r.square());
         const at::Tensor worst = error2.argmax(0, /*keepdim=*/true);
-        const at::Tensor flushed = a.eq(0).logical_and(r.ne(0)).logical_and(r.abs().lt(tiny));
-        return Scalars{error2.sum(), reference2.sum(), error2.gather(0, worst), reference2.gather(0, worst),
-                       flushed.sum(a.scalar_type())};
+        const at::Tensor small = r.ne(0).logical_and(r.abs().lt(tiny));
+        return Scalars{error2.sum(),
+                       reference2.sum(),
+                       error2.gather(0, worst),
+                       reference2.gather(0, worst),
+                       a.sub(r).mul(r).sum(),
+                       r.abs().max(),
+                       small.sum(a.scalar_type()),
+                       small.logical_and(a.eq(0)).sum(a.scalar_type())};
       },
       [](const double* values) {
         return DistanceSums{.error2 = values[0],
                             .reference2 = values[1],
                             .block_error2 = values[2],
                             .block_reference2 = values[3],
-                            .flushed = values[4]};
+                            .along = values[4],
+                            .largest = values[5],
+                            .subnormal = values[6],
+                            .flushed = values[7]};
       });
 }
 

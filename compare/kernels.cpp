@@ -181,6 +181,9 @@ void scaled_error(Run actual, Run reference, std::int64_t count, ScaledErrorSums
 struct DistanceLanes {
   Doubles error2 = simd::pset1<Doubles>(0);
   Doubles reference2 = error2;
+  Doubles along = error2;
+  Doubles largest = error2;
+  Doubles subnormal = error2;
   Doubles flushed = error2;
 
   void add(Doubles a, Doubles r, Doubles tiny) {
@@ -190,8 +193,11 @@ struct DistanceLanes {
     const Doubles small = simd::pand(simd::pcmp_lt(zero, size), simd::pcmp_lt(size, tiny));
     error2 = simd::pmadd(difference, difference, error2);
     reference2 = simd::pmadd(r, r, reference2);
-    flushed =
-        simd::padd(flushed, simd::pand(simd::pand(small, simd::pcmp_eq(a, zero)), simd::pset1<Doubles>(1)));
+    along = simd::pmadd(difference, r, along);
+    largest = simd::pmax(largest, size);
+    const Doubles one_if_small = simd::pand(small, simd::pset1<Doubles>(1));
+    subnormal = simd::padd(subnormal, one_if_small);
+    flushed = simd::padd(flushed, simd::pand(one_if_small, simd::pcmp_eq(a, zero)));
   }
 };
 
@@ -211,6 +217,9 @@ void distance(Run actual, Run reference, std::int64_t count, double tiny, Distan
         const double reference2 = simd::predux(simd::padd(even.reference2, odd.reference2));
         sums.error2 += error2;
         sums.reference2 += reference2;
+        sums.along += simd::predux(simd::padd(even.along, odd.along));
+        sums.largest = larger(sums.largest, simd::predux_max(simd::pmax(even.largest, odd.largest)));
+        sums.subnormal += simd::predux(simd::padd(even.subnormal, odd.subnormal));
         sums.flushed += simd::predux(simd::padd(even.flushed, odd.flushed));
         if (error2 > sums.block_error2) {
           sums.block_error2 = error2;

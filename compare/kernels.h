@@ -40,6 +40,9 @@ struct DistanceSums {
   double reference2 = 0;        ///< sum of r^2
   double block_error2 = 0;      ///< error2 of the block where it is largest
   double block_reference2 = 0;  ///< reference2 of that block
+  double along = 0;             ///< sum of (a - r) r
+  double largest = 0;           ///< max of |r|
+  double subnormal = 0;         ///< pairs with 0 < |r| < tiny
   double flushed = 0;           ///< pairs with a = 0 and 0 < |r| < tiny
   NonFinite non_finite;
 };

@@ -69,6 +69,9 @@ Distance distance(const at::Tensor& actual, const at::Tensor& reference, Route r
           .error = std::sqrt(sums.error2),
           .reference = std::sqrt(sums.reference2),
           .worst_block = sums.block_error2 == 0 ? 0 : std::sqrt(sums.block_error2 / block_scale2),
+          .along = sums.along,
+          .largest = sums.largest,
+          .subnormal = static_cast<std::int64_t>(sums.subnormal),
           .flushed = static_cast<std::int64_t>(sums.flushed),
           .non_finite = sums.non_finite};
 }

@@ -41,7 +41,10 @@ struct Distance {
   /// The relative error of the block with the largest error, against its own norm or the average block's,
   /// whichever is larger. It shows a few ruined rows that the whole norm hides.
   double worst_block = 0;
-  std::int64_t flushed = 0;  ///< a is zero where r is below the normal range of a's dtype, but not zero
+  double along = 0;            ///< <a - r, r>
+  double largest = 0;          ///< max of |r|
+  std::int64_t subnormal = 0;  ///< r is below the normal range of a's dtype, but not zero
+  std::int64_t flushed = 0;    ///< and a is zero
   NonFinite non_finite;
 
   /// error / reference; 0 if there is no error.

@@ -30,6 +30,9 @@ inline void merge(ScaledErrorSums& into, const ScaledErrorSums& chunk) {
 inline void merge(DistanceSums& into, const DistanceSums& chunk) {
   into.error2 += chunk.error2;
   into.reference2 += chunk.reference2;
+  into.along += chunk.along;
+  into.largest = std::max(into.largest, chunk.largest);
+  into.subnormal += chunk.subnormal;
   into.flushed += chunk.flushed;
   if (chunk.block_error2 > into.block_error2) {
     into.block_error2 = chunk.block_error2;

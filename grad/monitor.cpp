@@ -8,13 +8,13 @@
 #include "grad/monitor_files.h"
 #include "intercept/aside.h"
 #include "intercept/tensors.h"
+#include "report/csv.h"
 #include "report/files.h"
 #include "report/patterns.h"
 
 namespace freebench {
 namespace {
 
-using grad::python_float;
 using Cells = std::vector<std::string>;
 
 Cells header(const MonitorOptions& options) {
@@ -35,7 +35,7 @@ Cells header(const MonitorOptions& options) {
 
 Cells row(const std::string& level, const std::string& name, const at::Tensor& gradient,
           const compare::Statistics& statistics) {
-  Cells cells{name};
+  Cells cells{as_text(name)};
   if (level == "L0") {
     std::ostringstream digits;
     digits << std::hex << std::setw(8) << std::setfill('0') << statistics.checksum;
@@ -93,14 +93,14 @@ std::vector<std::string> GradientMonitor::record(const Gradients& gradients, std
     problems.push_back("parameters: '" + glob + "' matched nothing; use the names of named_parameters()");
   }
 
-  std::string table = std::string(grad::kByteOrderMark) + grad::csv_line(header(options_));
+  std::string table = std::string(kByteOrderMark) + csv_line(header(options_));
   for (const auto& entry : gradients) {
     const auto selects_it = [&](const std::string& glob) { return fits(glob, entry.first); };
     if (!options_.parameters.empty() && std::ranges::none_of(options_.parameters, selects_it)) continue;
     if (!entry.second.defined() || entry.second.numel() == 0) continue;
     try {
-      table += grad::csv_line(
-          record_one(options_, entry.first, entry.second, folder / ("step" + std::to_string(step))));
+      table +=
+          csv_line(record_one(options_, entry.first, entry.second, folder / ("step" + std::to_string(step))));
     } catch (const std::exception& error) {
       problems.push_back("could not record the gradient of " + entry.first + " (" + error.what() + ')');
     }

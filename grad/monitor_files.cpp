@@ -1,9 +1,6 @@
 #include "grad/monitor_files.h"
 
-#include <array>
 #include <boost/algorithm/string/replace.hpp>
-#include <charconv>
-#include <cmath>
 #include <fstream>
 #include <sstream>
 #include <stdexcept>
@@ -16,26 +13,6 @@ constexpr std::string_view kNpyHeader = "{'descr': '|b1', 'fortran_order': False
 constexpr std::size_t kNpyPrefix = kNpyMagic.size() + 2;  // then the header's length, in two bytes
 
 }  // namespace
-
-std::string csv_line(std::vector<std::string> cells) {
-  if (cells.front().find_first_of("=+-@\t\r") == 0) cells.front().insert(0, "'");
-  std::string line;
-  for (const std::string& cell : cells) {
-    if (&cell != cells.data()) line += ',';
-    const bool plain = cell.find_first_of(",\"\r\n") == std::string::npos;
-    line += plain ? cell : '"' + boost::replace_all_copy(cell, "\"", "\"\"") + '"';
-  }
-  return line + "\r\n";
-}
-
-std::string python_float(double value) {
-  if (std::isnan(value)) return "nan";
-  const bool fixed = value == 0 || (std::abs(value) >= 1e-4 && std::abs(value) < 1e16);
-  std::array<char, 40> buffer{};
-  const auto format = fixed ? std::chars_format::fixed : std::chars_format::scientific;
-  const std::string text(buffer.data(), std::to_chars(buffer.begin(), buffer.end(), value, format).ptr);
-  return fixed && text.find('.') == std::string::npos ? text + ".0" : text;
-}
 
 std::string joined(std::span<const std::int64_t> sizes) {
   std::string text;

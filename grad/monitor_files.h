@@ -8,15 +8,6 @@
 
 namespace freebench::grad {
 
-/// A CSV file begins with this, so that spreadsheets read it as UTF-8.
-inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-
-/// One CSV line. The first cell is the user's text, and is kept from being read as a formula.
-std::string csv_line(std::vector<std::string> cells);
-
-/// The shortest text that reads back as the same number, spelt as Python spells a float.
-std::string python_float(double value);
-
 /// The sizes, separated by ", ".
 std::string joined(std::span<const std::int64_t> sizes);
 

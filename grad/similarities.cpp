@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "grad/monitor_files.h"
+#include "report/csv.h"
 #include "report/files.h"
 
 namespace freebench {
@@ -75,11 +76,11 @@ Similarities compare_rank(const fs::path& first, const fs::path& second) {
 std::string table_of(const Similarities& similarities) {
   std::vector<std::string> header{"step"};
   for (const std::int64_t step : similarities.steps) header.push_back(std::to_string(step));
-  std::string table = std::string(grad::kByteOrderMark) + grad::csv_line(header);
+  std::string table = std::string(kByteOrderMark) + csv_line(header);
   const auto add = [&](const std::string& name, const std::vector<double>& shares) {
-    std::vector<std::string> cells{name};
-    for (const double share : shares) cells.push_back(std::isnan(share) ? "" : grad::python_float(share));
-    table += grad::csv_line(cells);
+    std::vector<std::string> cells{as_text(name)};
+    for (const double share : shares) cells.push_back(std::isnan(share) ? "" : python_float(share));
+    table += csv_line(cells);
   };
   for (const auto& [name, shares] : similarities.parameters) add(name, shares);
   add("summary", similarities.overall);

@@ -27,8 +27,9 @@ Assessment assess_calibrated(const Trial& trial, const ResultPair& pair, std::op
   // Under noise, a NaN or an infinity that only the second run has comes from an input pushed over an edge.
   const bool edge = moved > 0 && distance.non_finite.nan + distance.non_finite.infinite == 0;
   const bool non_finite = compare::mismatches(distance.non_finite) > 0 && !edge;
-  Assessment assessment{.error = non_finite ? std::numeric_limits<double>::infinity()
-                                            : compare::finite_error(distance)};
+  Assessment assessment{
+      .error = non_finite ? std::numeric_limits<double>::infinity() : compare::finite_error(distance),
+      .distance = distance};
 
   double limit = 0;
   if (tolerance) {
@@ -40,7 +41,8 @@ Assessment assess_calibrated(const Trial& trial, const ResultPair& pair, std::op
   if (assessment.error <= limit) return assessment;
   // A result that is next to nothing is judged on the scale at which it is used: that of the results beside
   // it.
-  if (!non_finite && !tolerance && distance.error <= limit * scale_beside(trial, pair)) return {};
+  if (!non_finite && !tolerance && distance.error <= limit * scale_beside(trial, pair))
+    return {.distance = distance};
 
   std::string measured = "the relative error is " + brief(assessment.error) + " (limit " + brief(limit) + ')';
   if (moved > 0) measured += ", " + brief(assessment.error / moved) + " times the perturbation";

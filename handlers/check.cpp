@@ -2,6 +2,7 @@
 #include "handlers/criterion.h"
 #include "handlers/handler.h"
 #include "handlers/limits.h"
+#include "report/measurement.h"
 #include "report/patterns.h"
 
 namespace freebench::handlers {
@@ -35,17 +36,19 @@ class Check final : public Handler {
 }  // namespace
 
 double enter(Ledger& ledger, const Trial& trial, c10::function_ref<Assessment(const ResultPair&)> assess) {
-  double error = 0;
+  Measurement measured{.dtype = trial.precision->name, .roundoff = trial.precision->roundoff};
   std::vector<Verdict> verdicts;
   for (const ResultPair& pair : trial.pairs) {
     Assessment assessment = assess(pair);
-    error = std::max(error, assessment.error);
-    if (assessment.verdict) verdicts.push_back(std::move(*assessment.verdict));
+    const compare::Distance distance =
+        assessment.distance ? *assessment.distance : compare::distance(pair.actual, pair.reference);
+    measured.include(measurement_of(distance, assessment.error, trial.perturbation,
+                                    compare::precision_of(pair.actual.scalar_type()), *trial.precision));
+    if (assessment.verdict) verdicts.emplace_back(std::move(*assessment.verdict)).record = trial.record;
   }
   if (!verdicts.empty()) ledger.flag(trial.label, verdicts);
-  ledger.computed_in(trial.precision->name, trial.precision->roundoff);
-  ledger.checked(trial.label, error);
-  return error;
+  ledger.checked(trial.label, measured);
+  return measured.error;
 }
 
 std::unique_ptr<Handler> make_check(const Options& options, Ledger& ledger) {

@@ -13,7 +13,8 @@ namespace freebench::handlers {
 
 struct Assessment {
   double error = 0;
-  std::optional<Verdict> verdict;  ///< only for a result that fails
+  std::optional<Verdict> verdict;             ///< only for a result that fails
+  std::optional<compare::Distance> distance;  ///< if the rule measured it
 };
 
 /// msprobe's rules: the largest elementwise ratio, or the scaled error for a result from the CPU.

@@ -24,7 +24,7 @@ class Fix final : public Handler {
       intercept::overwrite(pair.actual, pair.reference);
     }
     for (const ResultPair& pair : trial.decisions) intercept::overwrite(pair.actual, pair.reference);
-    ledger_.fixed(trial.label, moved);
+    ledger_.fixed(trial.label, trial.precision->name, moved);
   }
 
  private:

@@ -5,11 +5,11 @@
 #include <freebench/report.h>
 
 #include <map>
+#include <stdexcept>
 #include <string>
 #include <tuple>
 
 #include "handlers/trial.h"
-#include "report/files.h"
 
 namespace freebench::handlers {
 
@@ -24,8 +24,15 @@ inline LimitKey key_of(const Trial& trial) {
 inline Limits load_limits(const Options& options) {
   Limits limits;
   if (options.limits.empty()) return limits;
-  for (const LearntLimit& each : read_limits(options.limits))
-    limits[{each.api, each.stage, each.dtype}] = each;
+  try {
+    for (const LearntLimit& each : read_report(options.limits).limits)
+      limits[{each.api, each.stage, each.dtype}] = each;
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument(std::string("limits: ") + error.what());
+  }
+  if (limits.empty())
+    throw std::invalid_argument("limits: '" + options.limits +
+                                "' holds no limits; name a run with handler preheat");
   return limits;
 }
 

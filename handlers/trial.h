@@ -9,6 +9,7 @@
 
 #include "compare/precision.h"
 #include "report/label.h"
+#include "report/verdict.h"
 
 namespace freebench::handlers {
 
@@ -28,6 +29,7 @@ struct Trial {
   bool is_sum = false;       ///< the operator sums many terms, so a few results may be small by chance
   bool is_listwise = false;  ///< its results have nothing to do with each other
   double perturbation = 0;   ///< the largest relative change of an input
+  std::function<std::shared_ptr<const Recording>(const Label&)> record;  ///< see Verdict
   std::function<Trial()> against_cpu;  ///< makes the same trial under the layer to_cpu
 };
 

@@ -20,6 +20,7 @@ class GeneratorStates {
 
   /// The same generators as they are now.
   [[nodiscard]] GeneratorStates now() const;
+  [[nodiscard]] const std::vector<std::pair<at::Generator, at::Tensor>>& states() const { return states_; }
   void restore() const;
   bool operator==(const GeneratorStates& other) const;
 

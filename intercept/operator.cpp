@@ -112,6 +112,7 @@ class Catalogue final : public c10::OpRegistrationListener {
       return std::ranges::count(rule_arguments(rule, schema.name()), argument.name()) > 0;
     };
     Operator op{};
+    op.overload = schema.overload_name();
     op.private_dropout = rule_covers("private_dropout", schema.name());
     for (const c10::Argument& argument : schema.arguments()) {
       Use use = named_by("hidden_writes", argument) ? Use::kHiddenWrite : Use::kRead;

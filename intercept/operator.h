@@ -56,6 +56,7 @@ enum class Family : std::uint8_t {
 struct Operator {
   const std::string* name;  ///< such as "aten.linear"; one object for all overloads
   std::size_t id;           ///< counts up from 0, one per name
+  std::string overload;
   std::vector<Argument> arguments;
   std::vector<bool> returns_argument;  ///< per result: it is an argument that was written
   std::optional<Skip> skip;            ///< why no call of it is ever run again

@@ -46,6 +46,9 @@ class Replay {
   [[nodiscard]] std::span<Operand> operands() { return operands_; }
   [[nodiscard]] at::Device device() const { return device_; }
 
+  [[nodiscard]] std::optional<at::ScalarType> autocast() const { return autocast_; }
+  [[nodiscard]] const GeneratorStates& generators() const { return before_; }
+
   /// Whether autograd was recording, and some operand required a gradient.
   [[nodiscard]] bool records_graph() const { return recorded_graph_; }
 

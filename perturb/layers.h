@@ -20,6 +20,9 @@ std::shared_ptr<const Layer> to_cpu();
 std::shared_ptr<const Layer> find_layer(const std::string& name);
 std::vector<std::string> layer_names();
 
+/// The names in a value of `perturb`.
+std::vector<std::string> split_layers(const std::string& perturb);
+
 /// No built-in layer draws random numbers.
 class BuiltIn : public Layer {
  public:

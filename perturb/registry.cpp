@@ -1,5 +1,6 @@
 #include <map>
 #include <mutex>
+#include <sstream>
 #include <stdexcept>
 
 #include "intercept/tensors.h"
@@ -56,9 +57,9 @@ class FunctionLayer final : public Layer {
 }  // namespace
 
 void register_layer(const std::string& name, std::shared_ptr<const Layer> layer) {
-  if (name.empty() || name == "shadow" || built_in().contains(name)) {
+  if (name.empty() || name.find(',') != std::string::npos || name == "shadow" || built_in().contains(name)) {
     throw std::invalid_argument("register_layer: the name '" + name +
-                                "' is empty or built in; choose another");
+                                "' is empty, has a comma or is built in; choose another");
   }
   if (layer == nullptr)
     throw std::invalid_argument("register_layer: expected a layer for '" + name + "', got null");
@@ -74,6 +75,13 @@ std::shared_ptr<const Layer> perturb::find_layer(const std::string& name) {
   const std::scoped_lock lock(registry().mutex);
   const auto found = registry().layers.find(name);
   return found == registry().layers.end() ? nullptr : found->second;
+}
+
+std::vector<std::string> perturb::split_layers(const std::string& perturb) {
+  std::vector<std::string> names;
+  std::istringstream text(perturb + ',');
+  for (std::string name; std::getline(text, name, ',');) names.push_back(name);
+  return names;
 }
 
 std::vector<std::string> perturb::layer_names() {

@@ -16,7 +16,7 @@ std::filesystem::path prepare_folder(const std::filesystem::path& out);
 /// std::system_error.
 void write_file(const std::filesystem::path& file, std::string_view content);
 
-/// The limits in a report.json. Throws std::invalid_argument.
-std::vector<LearntLimit> read_limits(const std::filesystem::path& file);
+/// One file, as read_report does it.
+Report read_report_file(const std::filesystem::path& file);
 
 }  // namespace freebench

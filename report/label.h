@@ -26,7 +26,8 @@ struct Label {
   std::int64_t step = 0;
   const Place* place = nullptr;  ///< null until somebody needs it
 
-  std::string alias;  ///< see Host::alias
+  std::string_view layer = "shadow";  ///< lasts for the session
+  std::string alias;                  ///< see Host::alias
 
   /// Such as "aten.linear.3.forward".
   [[nodiscard]] std::string api() const { return *op + '.' + std::to_string(ordinal) + '.' + name_of(stage); }

@@ -4,29 +4,20 @@
 
 namespace freebench {
 
-ApiTotals& Ledger::totals_of(const Label& label) {
-  const auto [entry, is_new] = apis_.try_emplace({label.op, label.stage});
-  if (is_new) entry->second = {.api = *label.op, .stage = name_of(label.stage)};
-  return entry->second;
+void Ledger::called(const Label& label) {
+  const std::scoped_lock lock(mutex_);
+  statistics_.called(label);
 }
 
-void Ledger::checked(const Label& label, double error) {
+void Ledger::checked(Label label, const Measurement& measured) {
+  if (label.place == nullptr) label.place = callbacks_.locate();
   const std::scoped_lock lock(mutex_);
-  ApiTotals& totals = totals_of(label);
-  ++totals.checked;
-  totals.worst_error = std::max(totals.worst_error, error);
+  statistics_.checked(label, measured);
 }
 
-void Ledger::fixed(const Label& label, double moved) {
+void Ledger::fixed(const Label& label, std::string_view dtype, double moved) {
   const std::scoped_lock lock(mutex_);
-  ApiTotals& totals = totals_of(label);
-  ++totals.fixed;
-  totals.moved = std::max(totals.moved, moved);
-}
-
-void Ledger::computed_in(std::string_view dtype, double roundoff) {
-  const std::scoped_lock lock(mutex_);
-  coarsest_ = std::max(coarsest_, {roundoff, dtype});
+  statistics_.fixed(label, dtype, moved);
 }
 
 void Ledger::failed(const std::string& op, std::string_view what) {
@@ -62,9 +53,11 @@ void Ledger::flag(Label label, std::span<const Verdict> verdicts) {
       std::ranges::find_if(silences_, [&](const Silence& each) { return each.covers(label, verdict.kind); });
   const std::string excuse =
       silence == silences_.end() ? verdict.excuse : "ignore has '" + silence->text() + "'";
+  const std::string reproducer = excuse.empty() && verdict.record ? callbacks_.reproduce(label, verdict) : "";
   const std::scoped_lock lock(mutex_);
-  if (excuse.empty()) ++totals_of(label).flagged;
-  const auto [entry, is_new] = sites_.try_emplace({label.op, label.stage, label.place, !excuse.empty()});
+  if (excuse.empty()) statistics_.flagged(label, verdict.dtype);
+  const auto [entry, is_new] =
+      sites_.try_emplace({label.op, label.stage, label.place, label.layer, !excuse.empty()});
   Finding& finding = entry->second.finding;
   if (is_new) {
     entry->second.order = sites_.size();
@@ -73,7 +66,9 @@ void Ledger::flag(Label label, std::span<const Verdict> verdicts) {
     finding.file = label.place->file;
     finding.line = label.place->line;
     finding.step = label.step;
+    finding.layer = label.layer;
   }
+  if (!reproducer.empty()) finding.reproducer = reproducer;
   ++finding.count;
   if (!is_new && verdict.error <= finding.error) return;
   finding.kind = name_of(verdict.kind);
@@ -115,7 +110,7 @@ Report Ledger::report(int rank) const {
   const std::scoped_lock lock(mutex_);
   Report report;
   report.rank = rank;
-  report.dtype = coarsest_.second;
+
   report.warnings = warnings_;
   for (const auto& [key, limit] : limits_) report.limits.push_back(limit);
 
@@ -130,12 +125,7 @@ Report Ledger::report(int rank) const {
   }
 
   Coverage& coverage = report.coverage;
-  for (const auto& [key, totals] : apis_) {
-    report.apis.push_back(totals);
-    coverage.checked += totals.checked;
-  }
-  std::ranges::sort(report.apis, {},
-                    [](const ApiTotals& totals) { return std::tie(totals.api, totals.stage); });
+  statistics_.write(report);
   coverage.seen = coverage.checked;
   coverage.failed = failed_;
   coverage.twins_dropped = twins_dropped_;

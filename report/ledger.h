@@ -14,6 +14,7 @@
 #include "intercept/skip.h"
 #include "report/label.h"
 #include "report/silence.h"
+#include "report/statistics.h"
 #include "report/verdict.h"
 
 namespace freebench {
@@ -25,11 +26,15 @@ class Ledger {
     std::function<const Place*()> locate;  ///< the place of the call in progress
     std::function<void(const std::string&)> warn;
     std::function<void(const Label&, const Verdict&)> flagged;  ///< for calls with an alias
+    std::function<std::string(const Label&, const Verdict&)>
+        reproduce;  ///< returns the path of a file, if it wrote one
   };
   explicit Ledger(Callbacks callbacks, const std::vector<std::string>& ignore = {})
       : callbacks_(std::move(callbacks)), silences_(ignore.begin(), ignore.end()) {}
 
-  void checked(const Label& label, double error);
+  /// For the statistics alone: a call with this name was made, whatever becomes of it.
+  void called(const Label& label);
+  void checked(Label label, const Measurement& measured);
   void skipped(Skip reason) {
     skipped_.at(static_cast<std::size_t>(reason)).fetch_add(1, std::memory_order_relaxed);
   }
@@ -39,9 +44,7 @@ class Ledger {
   /// Adds a call to its site's finding, with a verdict for each result that failed.
   void flag(Label label, std::span<const Verdict> verdicts);
   void learnt(const LearntLimit& limit);
-  void fixed(const Label& label, double moved);
-  /// `dtype` is static text.
-  void computed_in(std::string_view dtype, double roundoff);
+  void fixed(const Label& label, std::string_view dtype, double moved);
   void dropped_twins(std::int64_t count) { twins_dropped_ += count; }
 
   /// Warns, and keeps the message for the report. The same message is given once.
@@ -58,19 +61,18 @@ class Ledger {
     Finding finding;
     std::size_t order;  // of discovery
   };
-  ApiTotals& totals_of(const Label& label);
 
   Callbacks callbacks_;
   std::vector<Silence> silences_;
   std::atomic<std::int64_t> twins_dropped_ = 0;
   std::array<std::atomic<std::int64_t>, kSkipNames.size()> skipped_{};
   mutable std::mutex mutex_;
-  std::map<std::pair<const std::string*, Stage>, ApiTotals> apis_;
-  std::map<std::tuple<const std::string*, Stage, const Place*, bool>, Entry> sites_;  // the last: is a note
+  Statistics statistics_;
+  std::map<std::tuple<const std::string*, Stage, const Place*, std::string_view, bool>, Entry>
+      sites_;  // the last: is a note
   std::map<std::tuple<std::string, std::string, std::string>, LearntLimit> limits_;
   std::map<std::string, std::int64_t> failed_;
   std::vector<std::string> warnings_;
-  std::pair<double, std::string_view> coarsest_;
 };
 
 }  // namespace freebench

@@ -66,7 +66,8 @@ void write_findings(std::ostream& out, const std::vector<Finding>& findings) {
         << first.severity << ") in " << first.api;
     if (!first.module.empty()) out << ", module " << first.module;
     if (groups[i].size() > 1) out << " and " << groups[i].size() - 1 << " more";
-    out << ", from step " << first.step << "\n     " << first.evidence << '\n';
+    out << (first.rank > 0 ? ", rank " + std::to_string(first.rank) : "") << ", from step " << first.step
+        << "\n     " << first.evidence << '\n';
     write_path(out, first);
     out << "     " << first.advice << '\n';
   }
@@ -82,14 +83,15 @@ void write_substitutions(std::ostream& out, const std::vector<ApiTotals>& apis) 
       << brief(most.moved) << '\n';
 }
 
-void write_reasons(std::ostream& out, const char* title, const std::map<std::string, std::int64_t>& counts) {
+void write_reasons(std::ostream& out, const char* title, const std::map<std::string, std::int64_t>& counts,
+                   std::size_t shown = kReasonsShown) {
   if (counts.empty()) return;
   std::vector<std::pair<std::string, std::int64_t>> reasons(counts.begin(), counts.end());
   std::ranges::sort(reasons, {}, [](const auto& reason) { return std::pair(-reason.second, reason.first); });
   out << "  " << title << ": ";
   std::int64_t rest = 0;
   for (std::size_t i = 0; i < reasons.size(); ++i) {
-    if (i < kReasonsShown) {
+    if (i < shown) {
       out << (i > 0 ? ", " : "") << reasons[i].second << ' ' << reasons[i].first;
     } else {
       rest += reasons[i].second;
@@ -112,6 +114,7 @@ std::string summary(const Report& report) {
   }
   if (!report.notes.empty())
     out << " (and " << counted(std::ssize(report.notes), "note") << " in the report)";
+  if (!report.complete) out << " so far: the run has not ended";
   out << '\n';
   write_findings(out, report.findings);
 
@@ -123,7 +126,7 @@ std::string summary(const Report& report) {
   out << '\n';
   write_substitutions(out, report.apis);
   write_reasons(out, "skipped", coverage.skipped);
-  write_reasons(out, "failed", coverage.failed);
+  write_reasons(out, "failed", coverage.failed, 1);
   return out.str();
 }
 

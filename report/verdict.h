@@ -4,6 +4,8 @@
 #include <freebench/report.h>
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +24,9 @@ enum class Kind : std::uint8_t {
   kNondeterministic,
 };
 
+class Recording;
+struct Label;
+
 struct Verdict {
   Kind kind = Kind::kRounding;
   double error = 0;
@@ -36,6 +41,8 @@ struct Verdict {
   std::vector<std::string> reached;
   std::string excuse;      ///< if not empty, it is only a note, for this reason
   bool is_shared = false;  ///< see Finding::wide_run_shares_it
+  /// Gives the inputs of the call, if the fault lies in that call alone.
+  std::function<std::shared_ptr<const Recording>(const Label&)> record;
 };
 
 const char* name_of(Kind kind);

@@ -21,11 +21,23 @@ Context::Context(Options chosen, std::shared_ptr<Host> front, Place fallback)
                                    .sign_flipped = verdict.sign_flipped,
                                    .dtype = verdict.dtype,
                                    .shape = verdict.shape});
-                  }},
+                  },
+              .reproduce = [this](const Label& label,
+                                  const Verdict& verdict) { return reproduce(label, verdict); }},
              options.ignore),
       filter(options),
+      reproducers(options),
       forward_(options.stage != "backward"),
       backward_(options.stage != "forward") {}
+
+std::string Context::reproduce(const Label& label, const Verdict& verdict) {
+  try {
+    return reproducers.write(label, verdict, rank_);
+  } catch (const std::system_error& error) {
+    ledger.warn("out: cannot write a reproducer (" + error.code().message() + ')');
+    return {};
+  }
+}
 
 Stage Context::current_stage() {
   const std::optional<intercept::RunningNode> node = intercept::running_node();
@@ -59,6 +71,7 @@ void Context::begin_step(std::int64_t step, int rank) {
   const std::scoped_lock lock(mutex_);
   counts_.clear();
   step_ = step;
+  rank_ = rank;
   step_is_selected_ = freebench::selects(options.steps, step) && freebench::selects(options.ranks, rank);
 }
 

@@ -12,6 +12,7 @@
 
 #include "intercept/operator.h"
 #include "report/ledger.h"
+#include "report/reproducers.h"
 #include "session/filter.h"
 #include "session/locator.h"
 
@@ -36,17 +37,21 @@ class Context {
 
   const Options options;
   const std::shared_ptr<Host> host;
+  std::set<std::string> layer_names;  ///< what the labels' `layer` points to
   Locator locator;
   Ledger ledger;
   Filter filter;
+  Reproducers reproducers;
 
  private:
   Stage current_stage();
+  std::string reproduce(const Label& label, const Verdict& verdict);
 
   bool forward_;
   bool backward_;
   std::atomic<std::int64_t> step_ = 0;
   std::atomic<bool> step_is_selected_ = false;
+  std::atomic<int> rank_ = 0;
   std::mutex mutex_;
   std::vector<std::array<std::int64_t, 2>> counts_;  // by operator and stage
 };

@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "perturb/layers.h"
 #include "session/settings.h"
 #include "session/spelling.h"
 
@@ -23,12 +24,13 @@ struct Field {
   T Record::* member;
   const char* help;
   Names (*choices)();
+  bool takes_several = false;  ///< of its choices, which it holds separated by commas
 };
 
 template <class Record, class T>
 constexpr Field<Record, T> field(const char* name, T Record::* member, const char* help = "",
-                                 Names (*choices)() = nullptr) {
-  return {name, member, help, choices};
+                                 Names (*choices)() = nullptr, bool takes_several = false) {
+  return {name, member, help, choices, takes_several};
 }
 
 [[noreturn]] inline void refuse(const std::string& name, const std::string& problem) {
@@ -45,8 +47,9 @@ Names names(const auto& list) {
 template <class Record, class T>
 std::string problem_with(const Field<Record, T>& each, const T& value) {
   if constexpr (std::is_same_v<T, std::string>) {
-    if (each.choices != nullptr && std::ranges::count(each.choices(), value) == 0) {
-      return "unknown value '" + value + "'; " + suggest(value, each.choices());
+    for (const std::string& name : each.takes_several ? perturb::split_layers(value) : Names{value}) {
+      if (each.choices == nullptr || std::ranges::count(each.choices(), name) > 0) continue;
+      return "unknown value '" + name + "'; " + suggest(name, each.choices());
     }
   } else if constexpr (std::is_arithmetic_v<T> && !std::is_same_v<T, bool>) {
     if (!(value > 0)) return "expected a number above 0, got " + YAML::Node(value).Scalar();
@@ -80,9 +83,13 @@ void read(const auto& list, const Setting& setting, Record& record) {
   boost::hana::for_each(list, [&]<class T>(const Field<Record, T>& each) {
     if (setting.name() != each.name) return;
     T value = Record().*each.member;
-    if (!setting.is_null()) setting.read(value);
+    if (!setting.is_null() && each.choices == nullptr) setting.read(value);
     if constexpr (std::is_same_v<T, std::string>) {
-      if (each.choices != nullptr && !setting.is_null()) value = setting.choice(each.choices());
+      if (each.choices != nullptr && !setting.is_null()) {
+        value.clear();
+        for (const Setting& item : each.takes_several ? setting.items() : std::vector{setting})
+          value += (value.empty() ? "" : ",") + item.choice(each.choices());
+      }
     }
     if (const std::string problem = problem_with(each, value); !problem.empty()) setting.refuse(problem);
     record.*each.member = std::move(value);

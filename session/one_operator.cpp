@@ -24,11 +24,16 @@ class OneOperator final : public Checker {
   explicit OneOperator(std::shared_ptr<Context> context)
       : context_(std::move(context)),
         ledger_(context_->ledger),
-        layer_(perturb::find_layer(context_->options.perturb)),
+
         handler_(handlers::make_handler(context_->options, ledger_)),
-        saver_(ledger_, context_->options.save_on_host, [this](const auto& call, auto cotangents) {
-          handle(backward_trial(call, cotangents, *layer_));
-        }) {}
+        saver_(ledger_, context_->options.save_on_host, [this](const grad::SavedCall& call, auto cotangents) {
+          ledger_.called(call.label);
+          sweep(call.label, call.replay, cotangents,
+                [&](const Layer& layer) { return backward_trial(call, cotangents, layer); });
+        }) {
+    for (const std::string& name : perturb::split_layers(context_->options.perturb))
+      layers_.emplace_back(&*context_->layer_names.insert(name).first, perturb::find_layer(name));
+  }
 
   void on_call(Call& call) override {
     const std::string& name = *call.op().name;
@@ -62,11 +67,19 @@ class OneOperator final : public Checker {
     std::unique_ptr<intercept::SideEffects> side_effects;
   };
 
-  void handle(const std::optional<handlers::Trial>& trial) {
-    if (trial) {
-      handler_->handle(*trial);
-    } else {
-      ledger_.skipped(Skip::kNothingToPerturb);
+  /// Each layer's trial counts in coverage by itself.
+  void sweep(const Label& label, const Replay& replay, std::span<const at::Tensor> cotangents,
+             const auto& trial_under) {
+    for (const auto& entry : layers_) {
+      attempt(ledger_, *label.op, [&] {
+        std::optional<handlers::Trial> trial = trial_under(*entry.second);
+        if (!trial) return ledger_.skipped(Skip::kNothingToPerturb);
+        trial->label.layer = *entry.first;
+        trial->record = [&](const Label& located) {
+          return context_->reproducers.record(located, replay, cotangents);
+        };
+        handler_->handle(*trial);
+      });
     }
   }
 
@@ -87,6 +100,7 @@ class OneOperator final : public Checker {
     } else if (!context_->selects(label)) {
       pending.skip_now = Skip::kFiltered;
     }
+    if (pending.skip_now != Skip::kWithinVjp) ledger_.called(label);
     if (backward && label.stage == Stage::kForward && c10::GradMode::is_enabled() && !op.custom) {
       Label later = label;
       later.stage = Stage::kBackward;
@@ -138,13 +152,16 @@ class OneOperator final : public Checker {
                             .precision = perturb::precision_of_call(replay, results)};
       if (!saver_.save(std::move(saved), results, pending.first_node)) ledger_.skipped(Skip::kNoDerivative);
     }
-    if (!pending.skip_now) handle(forward_trial(pending.label, replay, results, *layer_));
+    if (!pending.skip_now) {
+      sweep(pending.label, replay, {},
+            [&](const Layer& layer) { return forward_trial(pending.label, replay, results, layer); });
+    }
     return pending.skip_now;
   }
 
   std::shared_ptr<Context> context_;
   Ledger& ledger_;
-  std::shared_ptr<const Layer> layer_;
+  std::vector<std::pair<const std::string*, std::shared_ptr<const Layer>>> layers_;
   std::unique_ptr<handlers::Handler> handler_;
   grad::Saver saver_;
 };

@@ -22,7 +22,8 @@ Names perturbations() {
 }
 
 constexpr auto kOptions = boost::hana::make_tuple(
-    field("perturb", &Options::perturb, "how the second run differs from the first", perturbations),
+    field("perturb", &Options::perturb, "how the second run differs from the first; several layers are swept",
+          perturbations, true),
     field("handler", &Options::handler, "what is done with the second result", handlers::handler_names),
     field("stage", &Options::stage, "which pass is checked",
           [] { return Names{"forward", "backward", "both"}; }),
@@ -45,6 +46,8 @@ constexpr auto kOptions = boost::hana::make_tuple(
           [] { return Names{"auto", "float32", "float64"}; }),
     field("twin_memory", &Options::twin_memory,
           "the most memory that the twins may take, such as 4GiB (default: a quarter of what is free)"),
+    field("reproducer_size", &Options::reproducer_size,
+          "the most that all reproducers may take (default: 256MiB)"),
     field("save_on_host", &Options::save_on_host, "hold the inputs that wait for backward in host memory"),
     field("preheat_steps", &Options::preheat_steps, "the steps in which handler preheat learns"),
     field("preheat_samples", &Options::preheat_samples,
@@ -71,6 +74,14 @@ void check_combinations(const Options& options) {
   if (!options.plan.empty() && (options.perturb != "shadow" || options.stage == "backward")) {
     refuse("plan",
            "a plan is applied by the shadow, from forward on; leave perturb and stage at their defaults");
+  }
+  if (const Names layers = perturb::split_layers(options.perturb); layers.size() > 1) {
+    if (std::ranges::count(layers, "shadow") > 0 || options.handler != "check" || !options.limits.empty()) {
+      refuse("perturb", "'" + options.perturb +
+                            "' is a sweep, which only checks, and takes only one-operator layers; run the "
+                            "shadow, fix, preheat or `limits` by itself");
+    }
+    return;
   }
   const bool is_shadow = options.perturb == "shadow";
   if (is_shadow &&

@@ -2,6 +2,7 @@
 #include <freebench/session.h>
 
 #include <algorithm>
+#include <chrono>
 #include <filesystem>
 #include <stdexcept>
 #include <system_error>
@@ -15,6 +16,9 @@
 namespace freebench {
 
 namespace {
+
+/// A run that is killed loses no finding of a finished step, and this much of its statistics.
+constexpr std::chrono::seconds kSaveInterval{10};
 
 Options with_plan(Options options) {
   if (options.plan.empty()) return options;
@@ -66,6 +70,7 @@ class Session::State {
   [[nodiscard]] Report report() const {
     Report report = context_->ledger.report(rank_.value_or(0));
     report.steps = steps_ended_;
+    report.complete = !checker_;
     return report;
   }
 
@@ -110,8 +115,8 @@ class Session::State {
     settle();
     ++steps_ended_;
     begin_step();
-    if (const std::size_t sites = context_->ledger.site_count(); sites != std::exchange(saved_sites_, sites))
-      save();
+    const std::size_t sites = context_->ledger.site_count();
+    if (sites != std::exchange(saved_sites_, sites) || std::chrono::steady_clock::now() >= next_save_) save();
   }
 
   [[nodiscard]] std::filesystem::path report_file(const std::filesystem::path& out) const {
@@ -120,7 +125,10 @@ class Session::State {
 
   bool save() {
     try {
-      write_file(report_file(out_), to_json(report()));
+      next_save_ = std::chrono::steady_clock::now() + kSaveInterval;
+      const Report now = report();
+      write_file(report_file(out_), to_json(now));
+      if (now.complete) write_tables(now, report_file(out_).parent_path());
       return true;
     } catch (const std::system_error& error) {
       context_->ledger.warn("out: cannot write " + report_file(out_).string() + " (" +
@@ -158,6 +166,7 @@ class Session::State {
   std::int64_t steps_ended_ = 0;
   bool steps_by_hand_ = false;
   std::size_t saved_sites_ = 0;
+  std::chrono::steady_clock::time_point next_save_;
 };
 
 Session::Session(const Options& options, std::shared_ptr<Host> host, std::source_location where) {

@@ -30,9 +30,16 @@ struct Outcome {
     if (!skip || (is_routine(*skip) && !is_routine(reason))) skip = reason;
     lost = lost || !is_routine(reason);
   }
+  void include(const Measurement& kernel) {
+    if (measured) {
+      measured->include(kernel);
+    } else {
+      measured = kernel;
+    }
+  }
   void failed(const std::string& /*op*/, std::string_view what) { failure = what; }
 
-  std::optional<double> error;  // set once a kernel was checked
+  std::optional<Measurement> measured;  // set once a kernel was checked
   std::optional<Skip> skip;
   bool lost = false;  // a kernel that computes was skipped
   std::optional<std::string> failure;
@@ -53,7 +60,7 @@ class Shadowed final : public Checker {
   explicit Shadowed(std::shared_ptr<Context> context)
       : context_(std::move(context)),
         ledger_(context_->ledger),
-        shadow_(context_->options, ledger_,
+        shadow_(context_->options, ledger_, context_->reproducers,
                 [this](const Place& line, const std::string& module) {
                   return context_->locator.within(line, module);
                 }),
@@ -147,7 +154,7 @@ class Shadowed final : public Checker {
       if (label.place == nullptr && made_nodes)
         named_ = context_.locator.name(label = context_.label(op_), op_);
       if (label.place != nullptr && label.stage == Stage::kForward) context_.locator.claim_nodes(label, op_);
-      if (!outcome.error) return;
+      if (!outcome.measured) return;
       checker_.aside([&] {
         for (const c10::IValue& result : call.values()) {
           intercept::for_each_tensor(result, [&](const at::Tensor& each) {
@@ -214,8 +221,7 @@ class Shadowed final : public Checker {
                   if (const std::optional<Skip> found = effects ? effects->found() : std::nullopt)
                     throw Skipped{*found};
                   checker_.aside([&] {
-                    outcome.error = std::max(
-                        outcome.error.value_or(0),
+                    outcome.include(
                         twin->finish(call, {.is_internal = is_internal, .only_weights = is_for_weights_}));
                   });
                 });
@@ -256,11 +262,12 @@ class Shadowed final : public Checker {
   }
 
   void count(const Label& label, const std::string& op, const Outcome& outcome) {
+    if (label.op != nullptr) ledger_.called(label);
     if (outcome.failure) {
       ledger_.failed(op, *outcome.failure);
-    } else if (outcome.error && !outcome.lost) {
-      ledger_.checked(label, *outcome.error);
-      if (shadow_.fixes) ledger_.fixed(label, *outcome.error);
+    } else if (outcome.measured && !outcome.lost) {
+      ledger_.checked(label, *outcome.measured);
+      if (shadow_.fixes) ledger_.fixed(label, outcome.measured->dtype, outcome.measured->error);
     } else {
       ledger_.skipped(outcome.skip.value_or(Skip::kView));
     }

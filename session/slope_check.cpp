@@ -74,11 +74,14 @@ void SlopeCheck::check(const grad::SavedCall& call, std::span<const at::Tensor> 
          .error = *error,
          .evidence = "Even in float64, its gradient is off the slope of its result by " + brief(*error) + '.',
          .is_shared = true,
+         .recording = context_.reproducers.record(call.label, call.replay, cotangents),
          .reached = {"gradient"},
          .effect = *error,
          .limit = limit});
   }
-  context_.ledger.checked(call.label, *error);
+  context_.ledger.called(call.label);
+  context_.ledger.checked(
+      call.label, {.error = *error, .dtype = call.precision->name, .roundoff = call.precision->roundoff});
 }
 
 }  // namespace freebench

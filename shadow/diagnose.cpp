@@ -145,6 +145,7 @@ std::optional<Cause> diagnose_shared(const Observation& seen) {
   const compare::NonFinite& counts = seen.distance.non_finite;
   const Handed handed = what_was_handed(seen);
   if (handed.as_constant) {
+    if (seen.kernel->op != seen.kernel->outer) return std::nullopt;  // an operator's own mask
     Cause cause = cause_at(seen, Kind::kOverflow, kInfinity,
                            share_of(seen, counts.shared_nan + counts.shared_infinite) + " are not finite.");
     cause.excuse = "the program asked for them";
@@ -179,11 +180,13 @@ Cause diagnose_jump(const Observation& seen, const Trace* source, double error, 
   cause.gain = error / came_in;
   if (compare::range_loss(seen.real, seen.twin, seen.real.scalar_type()).underflow_share > 0.5) {
     cause.kind = Kind::kUnderflow;
+    cause.is_own = is_own_error(seen);
     cause.evidence = "The values of " + here + " lie below the normal range; " +
                      std::to_string(seen.distance.flushed) + " of " + std::to_string(seen.real.numel()) +
                      " became 0, and the relative error is " + brief(error) + '.';
   } else if (is_own_error(seen)) {
     cause.kind = kind_of_own_error(seen);
+    cause.is_own = true;
     cause.evidence = "On the inputs that it had, " + here + " is off by " + brief(error) +
                      ", where rounding explains " + brief(came_in) + '.';
   } else if (KernelRef flushed_at = underflow_behind(seen)) {

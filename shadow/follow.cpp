@@ -141,6 +141,7 @@ void follow_non_finite(const Observation& seen, const Sources& sources, Tape& ta
   if (std::optional<Cause> cause = diagnose_non_finite(seen, is_grave ? sources.spoilt : nullptr)) {
     if (cause->was_handed && tape.has_reported_non_finite()) return;
     const bool is_excused = !cause->excuse.empty();
+    cause->is_own = !is_excused && !cause->was_handed && cause->origin == seen.kernel;
     std::shared_ptr<Cause> added = tape.add(std::move(*cause));
     if (!is_excused) trace.cause = std::move(added);
   } else if (is_grave && seen.distance.non_finite.nan + seen.distance.non_finite.infinite > 0) {

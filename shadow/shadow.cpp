@@ -6,9 +6,10 @@
 
 namespace freebench::shadow {
 
-Shadow::Shadow(const Options& options, Ledger& counts, Updates::Relocate relocate)
+Shadow::Shadow(const Options& options, Ledger& counts, Reproducers& files, Updates::Relocate relocate)
     : fixes(options.handler == "fix"),
       ledger(counts),
+      reproducers(files),
       twins(options.twin_memory.bytes),
       tape(options, counts),
       updates(std::move(relocate)) {

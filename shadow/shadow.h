@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "intercept/replay.h"
+#include "report/reproducers.h"
 #include "shadow/history.h"
 #include "shadow/probes.h"
 #include "shadow/tape.h"
@@ -17,7 +18,7 @@ namespace freebench::shadow {
 /// What the kernels of a session share. Not safe to use from several threads at once. Use it within an Aside.
 class Shadow {
  public:
-  Shadow(const Options& options, Ledger& counts, Updates::Relocate relocate);
+  Shadow(const Options& options, Ledger& counts, Reproducers& files, Updates::Relocate relocate);
 
   /// The twins' dtype. Unless the options name one, the first floating tensor that the program uses settles
   /// it.
@@ -39,6 +40,7 @@ class Shadow {
 
   const bool fixes;  ///< results are substituted, and twins are never started afresh
   Ledger& ledger;
+  Reproducers& reproducers;
   Twins twins;
   Tape tape;
   Updates updates;

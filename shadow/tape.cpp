@@ -90,6 +90,7 @@ void Tape::enter(const Cause& cause) {
                   .reached = {cause.reached.begin(), cause.reached.end()},
                   .excuse = cause.excuse,
                   .is_shared = cause.is_shared};
+  if (cause.recording) verdict.record = [&](const Label& /*label*/) { return cause.recording; };
   if (cause.decision) verdict.path.push_back(step_of("flipped", *cause.decision));
   if (cause.grew != cause.origin) verdict.path.push_back(step_of("grew", *cause.grew));
   if (verdict.excuse.empty() && cause.reached.empty()) {

@@ -37,6 +37,7 @@ struct Cause {
   std::vector<std::int64_t> shape;
   std::string evidence;
 
+  bool is_own = false;     ///< the kernel shows it on its real inputs, with no error coming in
   bool is_shared = false;  ///< a wider run has it too
   /// It comes from rounded inputs cancelling in backward, as happens in every gradient that is nearly zero.
   bool is_gradient_noise = false;
@@ -44,6 +45,8 @@ struct Cause {
   bool may_be_deliberate = false;
   bool was_handed = false;  ///< it is, or may be, a NaN that was there before this step
   std::string excuse;       ///< why it is a note, whatever it reaches
+
+  std::shared_ptr<const Recording> recording;  ///< of `origin`, if the fault lies in that call alone
 
   std::set<std::string> reached;
   double effect = 0;  ///< the largest error that it left in what it reached

@@ -23,8 +23,8 @@ class TwinRun {
   /// Before the real call: gathers the twins. Returns why there is to be no second run, or throws Skipped.
   std::optional<Skip> prepare();
 
-  /// After it: runs, measures, and stores the results' twins. Returns their largest error, or throws Skipped.
-  double finish(const intercept::Call& call, Finishing how);
+  /// After it: runs, measures, and stores the results' twins. Throws Skipped.
+  Measurement finish(const intercept::Call& call, Finishing how);
 
   /// Instead of finish(), or after it has thrown.
   void abandon();
@@ -43,6 +43,7 @@ class TwinRun {
   void gather(std::size_t index);
   void prepare_probes();
   [[nodiscard]] std::vector<at::Tensor> run_twin(const std::vector<at::Tensor>& results) const;
+  [[nodiscard]] std::shared_ptr<const Recording> record() const;
   bool varies(const at::Tensor& result);
   [[nodiscard]] Traces traces_for(std::size_t result) const;
   [[nodiscard]] const Input* moved_input(std::size_t result, std::optional<std::size_t> written) const;
@@ -68,6 +69,7 @@ class TwinRun {
   std::size_t list_size_ = 0;       // for a listwise operator
   Sample real_before_;              // for an update within a loop
   Sample twin_before_;
+  Measurement measured_;
   Trace statistic_;  // for results that only accompany the first
 };
 

@@ -3,6 +3,7 @@
 
 #include "compare/tolerance.h"
 #include "intercept/tensors.h"
+#include "report/measurement.h"
 #include "shadow/conventions.h"
 #include "shadow/follow.h"
 #include "shadow/twin_run.h"
@@ -54,9 +55,22 @@ std::vector<at::Tensor> TwinRun::run_twin(const std::vector<at::Tensor>& results
   return twins;
 }
 
+std::shared_ptr<const Recording> TwinRun::record() const {
+  if (shadow_.fixes || replay_.operands().empty()) return nullptr;
+  if (!replay_.op().writes) return shadow_.reproducers.record(named_.label, replay_);
+  if (repeat_.empty()) return nullptr;  // only a sampled call has kept what it overwrote
+  intercept::Replay as_it_was = replay_;
+  for (std::size_t i = 0; i < repeat_.size(); ++i) as_it_was.operands()[i].tensor = repeat_[i];
+  return shadow_.reproducers.record(named_.label, as_it_was);
+}
+
 bool TwinRun::varies(const at::Tensor& result) {
   if (repeat_.empty()) return false;
-  const at::Tensor again = replay_.run(std::exchange(repeat_, {}), {}).at(0);
+  std::vector<at::Tensor> operands = repeat_;
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    if (replay_.operands()[i].is_written()) operands[i] = intercept::copy_of(operands[i]);
+  }
+  const at::Tensor again = replay_.run(operands, {}).at(0);
   if (!again.defined() || again.sizes() != result.sizes()) return false;
   const double variation = compare::distance(result, again).relative();
   if (variation == 0) return false;
@@ -70,6 +84,7 @@ bool TwinRun::varies(const at::Tensor& result) {
        .error = variation,
        .shape = result.sizes().vec(),
        .evidence = "A repeat on the same inputs and random state differs by " + brief(variation) + '.',
+       .recording = record(),
        .reached = {"result"},
        .effect = variation,
        .limit = limit});
@@ -110,6 +125,14 @@ std::optional<Trace> TwinRun::follow_floating(Observation seen, std::optional<st
                    kAbsorbedShare;
   }
   Trace trace = follow(seen, shadow_.tape);
+  // An error that matters only after later calls have raised it would not show in a replay.
+  if (trace.cause && trace.cause->is_own && trace.cause->origin == kernel_ && !trace.cause->recording &&
+      trace.cause->error > shadow_.tape.tolerance(trace))
+    trace.cause->recording = record();
+  const double came_in = seen.inputs.empty() ? 0 : std::ranges::max(seen.inputs, {}, &Trace::error)->error;
+  measured_.include(measurement_of(seen.distance, trace.reported_error(), came_in,
+                                   compare::precision_of(seen.real.scalar_type()), *kernel_->precision));
+  if (trace.is_noise) measured_.bias = 0;
   // A forward rounding that spoils the gradient of an activation is on the way to the loss, even if the
   // larger gradients that share its weight's tensor later hide it.
   const auto is_gradient = [](const Input& input) { return input.twin && input.twin->is_gradient; };
@@ -182,7 +205,6 @@ void TwinRun::name_kernel_for(const at::Tensor& result) {
   }
   if (kernel_ && kernel_->precision == named_.precision) return;
   kernel_ = std::make_shared<const Kernel>(named_);
-  shadow_.ledger.computed_in(named_.precision->name, named_.precision->roundoff);
 }
 
 std::optional<Trace> TwinRun::trace_of(const at::Tensor& real, const at::Tensor& twin, std::size_t result,
@@ -209,7 +231,7 @@ std::optional<Trace> TwinRun::trace_of(const at::Tensor& real, const at::Tensor&
   return trace;
 }
 
-double TwinRun::finish(const intercept::Call& call, Finishing how) {
+Measurement TwinRun::finish(const intercept::Call& call, Finishing how) {
   const std::vector<at::Tensor> results = replay_.finish(call);
   if (replay_.obstacle()) throw Skipped{*replay_.obstacle()};
   const std::vector<at::Tensor> twins = run_twin(results);
@@ -219,14 +241,12 @@ double TwinRun::finish(const intercept::Call& call, Finishing how) {
     if (operands[i].is_written() && operands[i].argument->use != Use::kHiddenWrite) targets.push_back(i);
   }
 
-  double worst = 0;
   for (std::size_t i = 0; i < results.size(); ++i) {
     const at::Tensor& real = results[i];
     const auto written = i < targets.size() ? std::optional(targets[i]) : std::nullopt;
     if (!real.defined() || real.numel() == 0 || (!written && !replay_.is_new(real))) continue;
     const bool is_wanted = !how.only_weights || shadow_.updates.has_owner(real);
     if (std::optional<Trace> trace = is_wanted ? trace_of(real, twins[i], i, written) : std::nullopt) {
-      worst = std::max(worst, trace->reported_error());
       store(real, twins[i], std::move(*trace), written, how.is_internal);
     } else {
       shadow_.twins.drop(real);
@@ -236,7 +256,9 @@ double TwinRun::finish(const intercept::Call& call, Finishing how) {
     if (operands[i].argument->use == Use::kHiddenWrite && inputs_[i].twin)
       store(operands[i].tensor, wide_[i], statistic_, i, false);
   }
-  return worst;
+  if (measured_.dtype.empty())
+    measured_ = {.dtype = named_.precision->name, .roundoff = named_.precision->roundoff};
+  return measured_;
 }
 
 }  // namespace freebench::shadow

@@ -32,7 +32,7 @@ struct Size {
 };
 
 struct Options {
-  std::string perturb = "shadow";
+  std::string perturb = "shadow";  ///< or several layers, separated by commas
   std::string handler = "check";
   std::string stage = "both";
   std::string criterion = "calibrated";
@@ -48,6 +48,7 @@ struct Options {
   std::vector<std::string> ignore;  ///< known findings, such as "model.py:42"
   std::string twin_dtype = "auto";
   Size twin_memory;  ///< 0 means a quarter of the free memory
+  Size reproducer_size{256 << 20};
   bool save_on_host = false;
   std::int64_t preheat_steps = 15;
   std::int64_t preheat_samples = 20;

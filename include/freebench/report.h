@@ -4,6 +4,7 @@
 #include <freebench/export.h>
 
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <string>
 #include <vector>
@@ -36,11 +37,13 @@ struct Finding {
   std::string dtype;
   std::vector<std::int64_t> shape;
   std::string input;  ///< in a vjp: the argument whose gradient is unstable
+  std::string layer;  ///< the value of `perturb` that found it
   std::string evidence;
   std::string advice;
   std::vector<PathStep> path;
   std::vector<std::string> reached;  ///< such as "loss", "gradient", "weight"
   bool wide_run_shares_it = false;   ///< so precision cannot mend it
+  std::string reproducer;            ///< a path within `out`; empty if it has none
 };
 
 /// seen = checked + all skipped + all failed.
@@ -52,14 +55,44 @@ struct Coverage {
   std::int64_t twins_dropped = 0;               ///< to stay within the memory limit
 };
 
-/// Totals for one operator in one stage.
+/// Totals for one operator, stage, dtype and layer.
 struct ApiTotals {
   std::string api;  ///< such as "aten.linear"
   std::string stage;
+  std::string dtype;
+  std::string layer;
+  int rank = 0;
+  std::int64_t calls = 0;  ///< of the operator in this stage, in any dtype
   std::int64_t checked = 0;
   std::int64_t flagged = 0;
   std::int64_t fixed = 0;  ///< calls whose results were substituted
   double moved = 0;        ///< the most that one of those moved, relative to its size
+  double median_error = 0;
+  double p99_error = 0;
+  double worst_error = 0;
+  double amplification =
+      0;  ///< the most by which it multiplied what came in: an error, a perturbation, or one rounding
+  double bias = 0;       ///< the mean of <a - r, r> / <r, r>: negative where results are too small
+  double overflow = 0;   ///< its largest value, as a share of the largest that the dtype holds
+  double underflow = 0;  ///< the largest share of a result's values below the dtype's normal range
+};
+
+struct ModuleTotals {
+  std::string module;
+  std::string stage;
+  int rank = 0;
+  std::int64_t checked = 0;
+  double median_error = 0;
+  double worst_error = 0;
+};
+
+/// Totals for one step or, in a long run, for several.
+struct StepTotals {
+  std::int64_t first_step = 0;
+  std::int64_t last_step = 0;
+  int rank = 0;
+  std::int64_t checked = 0;
+  double median_error = 0;
   double worst_error = 0;
 };
 
@@ -74,6 +107,7 @@ struct LearntLimit {
 
 struct Report {
   int format = 1;
+  bool complete = false;  ///< the run has ended
   int rank = 0;
   std::int64_t steps = 0;         ///< steps that ended
   std::string dtype;              ///< the coarsest that a checked call computed in
@@ -81,12 +115,21 @@ struct Report {
   std::vector<Finding> notes;     ///< errors that are no alarm; `advice` says why
   Coverage coverage;
   std::vector<ApiTotals> apis;
+  std::vector<ModuleTotals> modules;  ///< in the order of their first calls
+  std::vector<StepTotals> timeline;
   std::vector<LearntLimit> limits;
   std::vector<std::string> warnings;
 };
 
 /// The text of report.json.
 FREEBENCH_API std::string to_json(const Report& report);
+
+/// Reads a report.json, or a run's folder with its ranks merged. Throws std::invalid_argument, saying whether
+/// the file is truncated, foreign or newer.
+FREEBENCH_API Report read_report(const std::filesystem::path& path);
+
+/// Writes apis.csv, modules.csv and steps.csv. Throws std::system_error.
+FREEBENCH_API void write_tables(const Report& report, const std::filesystem::path& folder);
 
 /// A few lines for a terminal.
 FREEBENCH_API std::string summary(const Report& report);

@@ -119,7 +119,8 @@ PYBIND11_MODULE(_native, module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
   bind_options<Options>(module, "Options")
       .def_readonly("perturb", &Options::perturb)
-      .def_readonly("plan", &Options::plan);
+      .def_readonly("plan", &Options::plan)
+      .def_readonly("quiet", &Options::quiet);
   bind_rescue(module);
   bind_options<MonitorOptions>(module, "MonitorOptions");
   module.def("load_options", &load_options);
@@ -157,6 +158,12 @@ PYBIND11_MODULE(_native, module) {
       .def("report", [](const Session& session) { return to_json(session.report()); })
       .def("summary", [](const Session& session) { return lenient(summary(session.report())); });
 
+  module.def("read_report", [](const std::filesystem::path& path) {
+    const Report report = read_report(path);
+    return std::pair(to_json(report), lenient(summary(report)));
+  });
+  module.def("write_tables",
+             [](const std::filesystem::path& folder) { write_tables(read_report(folder), folder); });
   module.def("register_layer", &register_function);
   module.def("option_help", [] {
     py::list rows;

@@ -1,6 +1,8 @@
 """Find the numerically unstable operators of a PyTorch run, without a reference run."""
 
+from . import testing
 from ._apply import apply
+from ._check import check
 from ._engine import __version__
 from ._front import FreebenchWarning
 from ._layers import register_layer
@@ -24,8 +26,10 @@ __all__ = [
     "Similarities",
     "__version__",
     "apply",
+    "check",
     "compare_gradients",
     "register_layer",
     "rescue",
+    "testing",
     "watch",
 ]

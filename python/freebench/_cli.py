@@ -1,24 +1,33 @@
 """The `freebench` command."""
 
 import argparse
+import importlib
+import json
 import os
+import pathlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from . import _page
+from ._changes import SEVERITIES, changes, failing, findings_in
 from ._engine import __version__, native
+from ._front import say
 from ._plan import Plan, named_modules, require_modules
 from ._programs import execute
+from ._reproducer import Reproducer
 from ._rescue import rescue_subject
+from ._results import read_finding
 from ._roots import Roots
-from ._run import observer
+from ._run import Run, observer
 from ._subjects import ScriptStep
+from ._terminal import next_steps
 
 _BAD_USAGE = 2
-_NOT_RESCUED = 3
+_FAULT_REMAINS = 3
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -45,6 +54,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         action = "store_true" if is_switch else "append"
         run.add_argument(*flags, action=action, default=argparse.SUPPRESS, help=text.replace("%", "%%"))
 
+    run.add_argument("--fail-on", choices=SEVERITIES, help="exit 3 if there is a finding of this severity or above")
+    run.add_argument("--baseline", metavar="REPORT", help="an earlier report or its folder; its findings do not fail")
+
     rescue = commands["rescue"]
     rescue.add_argument("--step", type=int, default=0, help="the optimizer step to rescue, counted from 0 (default: 0)")
     rescue.add_argument("--tolerance", type=float, help="the relative error allowed (default: by the dtype)")
@@ -53,14 +65,33 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     for command in commands.values():
         command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
         command.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    report = commands["report"] = subparsers.add_parser(
+        "report", help="merge a run's ranks, and write its page and tables"
+    )
+    report.add_argument("folder", type=pathlib.Path, help="the run's `out`")
+    replay = commands["replay"] = subparsers.add_parser(
+        "replay", help="run a reproducer; exit 3 if the fault is still there"
+    )
+    replay.add_argument("file")
+    replay.add_argument("--device", help="run it there instead, such as cpu or cuda:0")
+    replay.add_argument(
+        "--import", dest="modules", action="append", default=[], metavar="MODULE", help="for a custom operator"
+    )
+    replay.add_argument("--script", dest="source", metavar="FILE", help="also write a plain PyTorch script")
+    compare = commands["compare"] = subparsers.add_parser(
+        "compare", help="show what appeared, went or got worse between two runs"
+    )
+    compare.add_argument("before", help="a report.json, or a run's `out`")
+    compare.add_argument("after")
     return parser, commands
 
 
 @contextmanager
-def _refusing_bad_input() -> Iterator[None]:
+def _refusing_bad_input(*others: type[Exception]) -> Iterator[None]:
+    kinds: tuple[type[Exception], ...] = (ValueError, *others)
     try:
         yield
-    except ValueError as error:
+    except kinds as error:
         print(f"freebench: {error}", file=sys.stderr)
         sys.exit(_BAD_USAGE)
 
@@ -82,13 +113,55 @@ def _check_plan_before_first_update(file: str, stack: ExitStack) -> None:
 
 
 def _run(options: dict[str, Any], program: Sequence[str], as_module: bool) -> None:
+    baseline, severity = options.pop("baseline"), options.pop("fail_on")
     with ExitStack() as stack:
         with _refusing_bad_input():
+            known = findings_in(baseline) if baseline else []  # before this run may replace it
             watched = observer(None, options.pop("config"), options)
             if file := options.get("plan"):
                 _check_plan_before_first_update(file, stack)
             stack.enter_context(watched)
-        execute(program, as_module)
+        if isinstance(watched, Run):
+            watched._program = ["-m"] * as_module + list(program)
+        try:
+            execute(program, as_module)
+        except SystemExit as ending:
+            if ending.code:
+                raise
+    if (severity or baseline) and isinstance(watched, Run):
+        severity = severity or SEVERITIES[0]
+        if failed := failing(watched.findings, known, severity):
+            which = f"{len(failed)} {'new ' * bool(baseline)}at severity {severity} or above"
+            say(f"freebench: failing on {which}, first {failed[0].file}:{failed[0].line}\n")
+            sys.exit(_FAULT_REMAINS)
+
+
+def _report(folder: pathlib.Path) -> None:
+    text, summary = native.read_report(folder)
+    report, out = json.loads(text), folder if folder.is_dir() else folder.parent
+    page = _page.write(report, out)
+    native.write_tables(out)
+    say(summary + next_steps([read_finding(record) for record in report["findings"]], page, out))
+
+
+def _replay(file: str, device: str | None, modules: Sequence[str], source: str | None) -> None:
+    sys.path.insert(0, os.getcwd())
+    for module in modules:
+        importlib.import_module(module)
+    reproducer = Reproducer(file, device)
+    replayed = reproducer.replay()
+    say(replayed.summary())
+    if source:
+        pathlib.Path(source).write_text(reproducer.script(), "utf-8")
+    if replayed.is_still_there:
+        sys.exit(_FAULT_REMAINS)
+
+
+def _compare(before: str, after: str) -> None:
+    say(changes(findings_in(before), findings_in(after)).summary())
+
+
+_ON_FILES: dict[str, Callable[..., None]] = {"report": _report, "replay": _replay, "compare": _compare}
 
 
 def _rescue(options: dict[str, Any], program: Sequence[str], as_module: bool) -> None:
@@ -98,21 +171,26 @@ def _rescue(options: dict[str, Any], program: Sequence[str], as_module: bool) ->
         subject = ScriptStep(program, as_module, options["step"])
         result = rescue_subject(subject, options["tolerance"], options["out"], quiet=False)
     if result.outcome not in ("rescued", "not needed"):
-        sys.exit(_NOT_RESCUED)
+        sys.exit(_FAULT_REMAINS)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser, commands = _parsers()
     known, unknown = parser.parse_known_args(arguments)
     options = vars(known)
-    name, module, script = options.pop("command"), options.pop("module"), options.pop("script")
-    program = [*module, *script] if module else script[script[:1] == ["--"] :]
+    name = options.pop("command")
 
     if unknown:
         if name == "run":
             with _refusing_bad_input():  # the engine knows the nearest spelling
                 native.Options().set(unknown[0].lstrip("-").partition("=")[0].replace("-", "_"), "null")
         commands[name].error(f"unrecognized arguments: {' '.join(unknown)}")
+    if name in _ON_FILES:
+        with _refusing_bad_input(OSError, ImportError, RuntimeError):
+            return _ON_FILES[name](**options)
+
+    module, script = options.pop("module"), options.pop("script")
+    program = [*module, *script] if module else script[script[:1] == ["--"] :]
     if not program:
         commands[name].error("name a script, or a module after -m")
     if not module and not os.path.exists(program[0]):

@@ -11,6 +11,8 @@ from types import CodeType
 
 import torch
 
+from ._terminal import coloured
+
 Models = torch.nn.Module | Sequence[torch.nn.Module] | Mapping[str, torch.nn.Module] | None
 
 
@@ -78,7 +80,7 @@ def current_rank() -> int | None:
 
 def say(text: str) -> None:
     sys.stdout.flush()
-    print(text, end="", file=sys.stderr, flush=True)
+    print(coloured(text), end="", file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
@@ -89,10 +91,15 @@ def warn(message: str) -> None:
 
 
 class Front:
-    rank = staticmethod(current_rank)
     warn = staticmethod(warn)
     print = staticmethod(say)
 
     def __init__(self, model: Models) -> None:
         self.models = by_path(model)
         self.landmarks = _landmarks()
+        self.was_in_job = False
+
+    def rank(self) -> int | None:
+        rank = current_rank()
+        self.was_in_job |= rank is not None
+        return rank

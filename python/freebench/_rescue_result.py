@@ -1,5 +1,6 @@
 """What a rescue found."""
 
+import math
 import pathlib
 from dataclasses import dataclass
 from typing import Literal
@@ -30,7 +31,7 @@ class Errors:
         return self.worst <= tolerance and self.keeps_updates
 
     def __str__(self) -> str:
-        lost = f", {self.updates:.0%} of an update lost" if self.updates >= 0.005 else ""
+        lost = f", {self.updates:.0%} of an update lost" if 0.005 <= self.updates < math.inf else ""
         return f"outputs and loss {self.outputs:.2g}, gradients {self.gradients:.2g}{lost}"
 
 

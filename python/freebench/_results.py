@@ -39,6 +39,8 @@ class Finding:
     path: tuple[PathStep, ...]
     reached: tuple[str, ...]
     wide_run_shares_it: bool
+    layer: str
+    reproducer: str
 
 
 @dataclass(frozen=True)

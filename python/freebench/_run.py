@@ -1,25 +1,34 @@
 """`watch`, and the run that it returns."""
 
+import html
 import json
+import pathlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
+from . import _page
 from ._engine import native
-from ._front import Front, Models, by_path
+from ._front import Front, Models, by_path, say
 from ._monitor import GradientMonitor
 from ._msprobe_front import MsprobeFront
 from ._options import Path, load, updated
 from ._plan import Plan, named_modules, require_modules
 from ._results import Coverage, Finding, read_finding
+from ._terminal import next_steps
 
 
 class Run:
     """One watch over a program. Its results can be read at any time after it was entered."""
 
-    def __init__(self, options: native.Options, front: Front, ends_steps: bool = True) -> None:
-        self._ends_steps = ends_steps
+    def __init__(self, options: native.Options, front: Front, is_users: bool = True) -> None:
+        """A run that is not the user's, but a trial of a rescue, ends no steps and writes no page."""
+        self._is_users = is_users
+        self._out = pathlib.Path(options.out).absolute()
+        self._program: Sequence[str] = ()
         self._options = options
         self._front = front
         self._entered: native.Session | None = None
@@ -29,8 +38,9 @@ class Run:
         if self._entered is not None:
             raise RuntimeError("a run can be entered once; call freebench.watch again for another")
         session = self._entered = native.Session(self._options, self._front)
+
         self._front.models.clear()  # named by now; a run that is kept must not keep the model alive
-        if self._ends_steps:
+        if self._is_users:
             self._hook = register_optimizer_step_post_hook(lambda *_: session.optimizer_stepped())
         return self
 
@@ -38,6 +48,8 @@ class Run:
         if self._hook is not None:
             self._hook.remove()
         self._session.finish()
+        if self._is_users:
+            self._write_page()
 
     def step(self) -> None:
         """End the current step. In a program that never calls this, each optimizer step ends one."""
@@ -60,6 +72,30 @@ class Run:
     def summary(self) -> str:
         """The text that is printed when the run ends."""
         return self._session.summary()
+
+    def _repr_html_(self) -> str:
+        """The page, within a notebook."""
+        page = html.escape(_page.render(self._report()))
+        return f'<iframe sandbox="allow-scripts" style="width:100%;height:640px;border:0" srcdoc="{page}"></iframe>'
+
+    def _write_page(self) -> None:
+        report, out = self._report(), pathlib.Path(self._options.out)
+        folder = f"rank{report['rank']}" if self._front.was_in_job else ""
+        try:
+            _page.write(report, self._out / folder)
+        except OSError as error:
+            self._front.warn(f"out: cannot write report.html ({error.strerror})")
+            return
+        if not self._options.quiet:
+            say(next_steps(self.findings, out / folder / "report.html", out, self._program))
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        self._session.pause()
+        try:
+            yield
+        finally:
+            self._session.resume()
 
     @property
     def _session(self) -> native.Session:

@@ -14,7 +14,7 @@ from torch.optim import optimizer as optimizer_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._programs import execute
-from ._trials import Trial
+from ._trials import StepEnded, Trial
 
 
 class Subject(Protocol):
@@ -120,12 +120,10 @@ class ModelStep:
                     loss.backward()
                 if not trial.values.gradients:
                     trial.keep_gradients([*self._model.parameters(), *inputs])
+            except StepEnded:
+                pass
             finally:
                 trial.end()
-
-
-class _StepEnded(BaseException):
-    """Not an Exception, so that the script's own handlers let it through."""
 
 
 class _ScriptHooks:
@@ -159,7 +157,7 @@ class _ScriptHooks:
         self.steps_left -= 1
         if self.has_begun:
             self.trial.after_update()
-            raise _StepEnded
+            raise StepEnded
 
 
 class ScriptStep:
@@ -179,7 +177,7 @@ class ScriptStep:
             optimizer_hooks.register_optimizer_step_pre_hook(hooks.before_step),
             optimizer_hooks.register_optimizer_step_post_hook(hooks.after_step),
             contextlib.redirect_stdout(io.StringIO()),
-            contextlib.suppress(_StepEnded),
+            contextlib.suppress(StepEnded),
             contextlib.ExitStack() as stack,
         ):
             stack.callback(trial.end)

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,10 @@ from ._plan import Plan, named_modules
 from ._run import Run
 
 Tensors = list[torch.Tensor | None]
+
+
+class StepEnded(BaseException):
+    """Stops the program. It is no Exception, so that the program's own handlers let it through."""
 
 
 @dataclass
@@ -45,6 +49,8 @@ class _LossSpy(TorchFunctionMode):
         if func in (torch.Tensor.backward, torch.autograd.backward):
             self.trial.ran_backward = True
             self.trial.keep_outputs(args[0])
+        if func is torch._amp_update_scale_:
+            self.trial.scaler_updates()
         return func(*args, **(kwargs or {}))
 
 
@@ -74,7 +80,7 @@ class Trial:
             self._stack.enter_context(module.register_forward_hook(functools.partial(self._note_returns, path)))
         if self._settings is not None:
             options = updated(native.Options(), {"quiet": True, **self._settings})
-            self.run = self._stack.enter_context(Run(options, _QuietFront(model), ends_steps=False))
+            self.run = self._stack.enter_context(Run(options, _QuietFront(model), is_users=False))
         self._stack.enter_context(_LossSpy(self))
         self.seconds = -time.perf_counter()
 
@@ -85,10 +91,7 @@ class Trial:
     def unwatched(self) -> Iterator[None]:
         """For the trial's own work, which is neither widened nor timed."""
         self.seconds += time.perf_counter()
-        with ExitStack() as stack:
-            if self.run is not None:
-                self.run._session.pause()
-                stack.callback(self.run._session.resume)
+        with self.run._paused() if self.run else nullcontext():
             yield
         self.seconds -= time.perf_counter()
 
@@ -117,6 +120,15 @@ class Trial:
         is_fixed = self.run is not None and self._settings is not None and self._settings.get("handler") != "check"
         wide = self.run._session.wide_value if self.run and is_fixed else lambda weight: weight
         self.values.weights_after += self._copies(map(wide, self._weights))
+
+    def scaler_updates(self) -> None:
+        """With a loss that is not finite, a scaler skips this optimizer step and every later one."""
+        with self.unwatched():
+            is_lost = any(
+                each is not None and each.numel() == 1 and not each.isfinite() for each in self.values.outputs
+            )
+        if is_lost:
+            raise StepEnded
 
     def end(self) -> None:
         self.seconds += time.perf_counter()

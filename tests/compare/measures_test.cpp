@@ -117,6 +117,9 @@ TEST_P(Measures, CountNonFiniteAndFlushedPairsApartFromTheNorms) {
                           counts.shared_infinite}),
               testing::ElementsAre(1, 2, 1, 1, 1));
   EXPECT_EQ(got.flushed, 1);
+  EXPECT_EQ(got.subnormal, 1);
+  EXPECT_EQ(got.largest, 4);
+  EXPECT_DOUBLE_EQ(got.along, -9);
   EXPECT_DOUBLE_EQ(got.relative(), 3.0 / 5);
 }
 

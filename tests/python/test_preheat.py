@@ -73,9 +73,9 @@ def test_a_later_run_judges_by_the_saved_limits(watch):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format": 1, "lim', "not a whole freebench report"),
+        ('{"format": 1, "lim', "is truncated"),
         (json.dumps({"format": 2, "limits": []}), "format 2"),
-        (json.dumps({"format": 1, "limits": []}), "holds no limits"),
+        (json.dumps({"format": 1, "coverage": {}, "limits": []}), "holds no limits"),
     ],
 )
 def test_a_bad_file_of_limits_is_refused(watch, text, message):

@@ -212,3 +212,23 @@ def test_a_step_that_the_script_never_reaches_is_refused():
     done = command("rescue", "--step", "9", ROOT / "examples/demo.py")
     assert done.returncode == 2
     assert "it took 5 optimizer steps" in done.stderr
+
+
+def test_a_script_whose_scaler_skips_every_step_is_rescued():
+    Path("train.py").write_text(
+        """if True:
+        import torch
+        class Share(torch.nn.Module):
+            def forward(self, x):
+                return (x * x) / (x * x).sum(-1, keepdim=True)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), Share(), torch.nn.Linear(8, 1))
+        optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu", init_scale=1024)
+        while True:
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.randn(4, 8) * 900).float().square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        """
+    )
+    assert "kept wide: 1\n" in command("rescue", "train.py", timeout=120).stderr

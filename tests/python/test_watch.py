@@ -57,7 +57,7 @@ def test_a_sound_program_is_quiet_and_nothing_is_logged_per_call(watch, capfd):
     printed = capfd.readouterr()
     assert printed.out == ""
     assert printed.err.startswith("freebench: no findings\n  checked 250 of")
-    assert printed.err.count("\n") < 6
+    assert printed.err.count("\n") < 7
 
 
 def test_a_fault_in_the_first_of_millions_of_elements_is_found(watch):

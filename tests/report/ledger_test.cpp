@@ -14,7 +14,7 @@ class Ledgers : public testing::Test {
     const Verdict verdict{
         .kind = Kind::kOverflow, .error = error, .dtype = "float16", .evidence = "Too big."};
     ledger_.flag(label, {&verdict, 1});
-    ledger_.checked(label, error);
+    ledger_.checked(label, {.error = error, .dtype = "float16"});
   }
 
   std::string op_ = "aten.pow";
@@ -55,6 +55,17 @@ TEST_F(Ledgers, DoNotCallARunHealthyIfNothingWasChecked) {
   ledger_.skipped(Skip::kFiltered);
   EXPECT_THAT(summary(ledger_.report(0)),
               testing::AllOf(HasSubstr("nothing was checked"), HasSubstr("1 filtered")));
+}
+
+TEST_F(Ledgers, KeepQuantilesAndABoundedTimeline) {
+  const Place place{.file = "a.py", .line = 1};
+  for (int step = 0; step < 1000; ++step) flag(place, step, (step + 1) * 1e-6);
+  const Report report = ledger_.report(0);
+  EXPECT_NEAR(report.apis.at(0).median_error, 500e-6, 45e-6);
+  EXPECT_NEAR(report.apis.at(0).p99_error, 990e-6, 90e-6);
+  EXPECT_LE(report.timeline.size(), 65);
+  EXPECT_EQ(report.timeline.front().checked, report.timeline.front().last_step + 1);
+  EXPECT_DOUBLE_EQ(report.timeline.back().worst_error, 1e-3);
 }
 
 TEST(Advice, ExistsForEveryKindAndAnyOperator) {

@@ -1,0 +1,22 @@
+"""`Trainer(callbacks=[FreebenchCallback(steps="0-4")])`"""
+
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from ._base import Watcher
+
+__all__ = ["FreebenchCallback"]
+
+
+class FreebenchCallback(Watcher, Callback):
+    """Watches the training. Steps are numbered as `trainer.global_step`, and the keywords are those of `watch`."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin(pl_module, trainer.global_step)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end()

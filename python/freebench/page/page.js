@@ -1,0 +1,131 @@
+const report = JSON.parse(document.getElementById("report").textContent);
+const ranks = [...new Set(report.apis.map((row) => row.rank))].sort((a, b) => a - b);
+const counted = (count, noun) => `${brief(count)} ${noun}${count === 1 ? "" : "s"}`;
+const place = (site) => `${site.file.split("/").pop()}:${site.line}`;
+
+function verdict() {
+  const { findings, coverage } = report;
+  let [colour, text] = coverage.checked ? ["good", "No findings"] : ["medium", "Nothing was checked"];
+  if (findings.length) [colour, text] = [findings[0].severity, `${counted(findings.length, "finding")}; the worst is at ${place(findings[0])}`];
+  const reasons = (title, counts) => Object.keys(counts).length > 0 && html("p", { class: "faint" },
+    title + Object.entries(counts).sort((a, b) => b[1] - a[1]).map(([why, count]) => `${brief(count)} ${why}`).join(", "));
+  return [
+    html("h1", { class: colour }, text),
+    !report.complete && html("p", { class: "medium" }, "The run was interrupted or is still going. This is what it had saved."),
+    html("p", {}, `Checked ${brief(coverage.checked)} of ${counted(coverage.seen, "call")} in ${counted(report.steps, "step")}`,
+      ranks.length > 1 && ` on ${ranks.length} ranks`,
+      coverage.twins_dropped > 0 && `; dropped ${counted(coverage.twins_dropped, "twin")} at the memory limit`, "."),
+    reasons("Skipped: ", coverage.skipped),
+    reasons("Failed: ", coverage.failed),
+    report.warnings.map((warning) => html("p", { class: "medium" }, warning)),
+  ];
+}
+
+function card(finding) {
+  const excerpt = report.excerpts[`${finding.file}:${finding.line}`] || [];
+  const way = finding.path.map((step) => `${step.role}: ${step.api} at ${place(step)}`);
+  if (finding.reached.length) way.push(`reached: ${finding.reached.join(", ")}`);
+  return html("details", finding === report.findings[0] ? { open: "" } : {},
+    html("summary", {}, html("b", { class: finding.severity }, `${finding.kind} (${finding.severity})`), " ",
+      html("code", {}, place(finding)), ` ${finding.api}`, finding.module && ` in ${finding.module}`,
+      ranks.length > 1 && `, rank ${finding.rank}`),
+    html("p", {}, finding.evidence),
+    excerpt.length > 0 && html("pre", {}, excerpt.map(([line, text]) =>
+      html("div", { class: line === finding.line ? "culprit" : "" }, `${String(line).padStart(4)}  ${text}`))),
+    way.length > 0 && html("p", {}, way.join("  →  ")),
+    html("p", {}, html("b", {}, finding.advice)),
+    html("p", { class: "faint" }, `Error ${brief(finding.error)} (limit ${brief(finding.limit)}) in ${finding.dtype} `,
+      `[${finding.shape.join(", ")}] under ${finding.layer}, ${counted(finding.count, "time")} from step ${finding.step}. ${finding.file}`),
+    finding.reproducer && html("p", { class: "faint" }, "In this folder: ", html("code", {}, `freebench replay ${finding.reproducer}`)));
+}
+
+function cards(title, findings) {
+  if (!findings.length) return [];
+  const holder = html("div", { id: title.toLowerCase() });
+  const { more, show } = paged(holder, 20, card);
+  const box = searchBox(`${holder.id}-filter`, findings, (f) => `${f.kind} ${f.severity} ${f.api} ${f.module} ${place(f)}`, show);
+  return [html("h2", {}, title), findings.length > 5 && box, holder, more];
+}
+
+const COLUMNS = [
+  ["api", "operator"], ["stage", "stage"], ["dtype", "dtype"], ["layer", "layer"], ...(ranks.length > 1 ? [["rank", "rank"]] : []),
+  ["calls", "calls", "of this operator in this stage, in any dtype"], ["checked", "checked"], ["flagged", "flagged"],
+  ["median_error", "median"], ["p99_error", "99%"], ["worst_error", "worst"],
+  ["amplification", "amplifies", "the most by which it multiplied the error that came in"],
+  ["bias", "bias", "mean signed error; negative where results are too small"],
+  ["overflow", "overflow", "its largest value, as a share of the largest that the dtype holds"],
+  ["underflow", "underflow", "the largest share of values below the dtype's normal range"],
+];
+
+function apiTable() {
+  const isText = (key) => ["api", "stage", "dtype", "layer"].includes(key);
+  const body = html("tbody");
+  const { more, show } = paged(body, 25, (row) => html("tr", { class: row.flagged ? "high" : "" },
+    COLUMNS.map(([key]) => html("td", { class: isText(key) ? "text" : "" }, isText(key) ? row[key] : brief(row[key])))));
+  let [rows, by, direction] = [report.apis, "flagged", -1];
+  const order = (key, a, b) => (number(a[key]) > number(b[key])) - (number(a[key]) < number(b[key]));
+  const heads = COLUMNS.map(([key, title, help]) => {
+    const button = html("button", { title: help || "" }, title);
+    button.onclick = () => {
+      [by, direction] = [key, by === key ? -direction : isText(key) ? 1 : -1];
+      redraw(rows);
+    };
+    return html("th", { class: isText(key) ? "text" : "" }, button);
+  });
+  function redraw(chosen) {
+    rows = chosen;
+    const sorted = direction < 0 ? "descending" : "ascending";
+    heads.forEach((head, i) => head.setAttribute("aria-sort", COLUMNS[i][0] === by ? sorted : "none"));
+    show([...rows].sort((a, b) => direction * order(by, a, b) || order("worst_error", b, a)));
+  }
+  const box = searchBox("apis-filter", rows, (row) => `${row.api} ${row.stage} ${row.dtype} ${row.layer}`, redraw);
+  const table = html("table", { id: "apis" }, html("thead", {}, html("tr", {}, heads)), body);
+  return [html("h2", {}, "Operators"), box, html("div", { class: "scroll" }, table), more];
+}
+
+// The largest `field` among the rows that share a key, in the order in which the keys first occur.
+function worstBy(rows, keyOf, field) {
+  const worst = new Map();
+  for (const row of rows) worst.set(keyOf(row), Math.max(worst.get(keyOf(row)) ?? 0, number(row[field])));
+  return worst;
+}
+
+function depth() {
+  const named = report.modules.filter((row) => row.module);
+  const labels = [...new Set(named.map((row) => row.module))];
+  const series = [["forward", "low"], ["backward", "medium"]].map(([stage, colour]) => {
+    const worst = worstBy(named.filter((row) => row.stage === stage), (row) => row.module, "worst_error");
+    return { name: `worst in ${stage}`, colour, values: labels.map((label) => worst.get(label)) };
+  });
+  return labels.length > 1 ? [html("h2", {}, "Error along the model"), chart(labels, series)] : [];
+}
+
+function overSteps() {
+  const rows = [...report.timeline].sort((a, b) => a.first_step - b.first_step);
+  const [worst, median] = ["worst_error", "median_error"].map((field) => worstBy(rows, (row) => String(row.first_step), field));
+  const series = [{ name: "worst", colour: "high", values: [...worst.values()] }, { name: "median", colour: "low", values: [...median.values()] }];
+  return worst.size > 1 ? [html("h2", {}, "Error over the steps"), chart([...worst.keys()], series)] : [];
+}
+
+// A cell is marked where its rank's error is over 8 times that of the middle rank. Those ranks and rows come first.
+function byRank() {
+  if (ranks.length < 2) return [];
+  const name = (row) => `${row.api} ${row.stage}`;
+  const worst = worstBy(report.apis, (row) => `${name(row)} ${row.rank}`, "worst_error");
+  const rows = [...new Set(report.apis.map(name))].map((api) => {
+    const errors = new Map(ranks.map((rank) => [rank, worst.get(`${api} ${rank}`)]));
+    const known = [...errors.values()].filter((error) => error !== undefined).sort((a, b) => a - b);
+    const middle = known[Math.floor((known.length - 1) / 2)];
+    return { api, errors, odd: ranks.filter((rank) => errors.get(rank) > 8 * middle) };
+  }).sort((a, b) => b.odd.length - a.odd.length);
+  const shown = [...new Set([...rows.flatMap((row) => row.odd), ...ranks])].slice(0, 16).sort((a, b) => a - b);
+  const body = html("tbody");
+  const { more, show } = paged(body, 15, ({ api, errors, odd }) => html("tr", {}, html("td", { class: "text" }, api),
+    shown.map((rank) => html("td", { class: odd.includes(rank) ? "high" : "" }, errors.get(rank) === undefined ? "" : brief(errors.get(rank))))));
+  show(rows);
+  const head = html("tr", {}, html("th", { class: "text" }, "worst error"), shown.map((rank) => html("th", {}, `rank ${rank}`)));
+  return [html("h2", {}, "Ranks"), html("div", { class: "scroll" }, html("table", { id: "ranks" }, html("thead", {}, head), body)), more];
+}
+
+fill(document.querySelector("main"), {},
+  [verdict(), cards("Findings", report.findings), byRank(), apiTable(), depth(), overSteps(), cards("Notes", report.notes)]);

@@ -1,0 +1,53 @@
+#include "report/reproducers.h"
+
+#include "report/csv.h"
+#include "report/files.h"
+#include "report/patterns.h"
+
+namespace freebench {
+namespace {
+
+constexpr std::size_t kMostFiles = 20;
+constexpr std::size_t kMostHeld = 256;
+
+}  // namespace
+
+std::shared_ptr<const Recording> Reproducers::record(const Label& label, const intercept::Replay& replay,
+                                                     std::span<const at::Tensor> cotangents) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(held_, [](const auto& each) { return each.expired(); });
+  if (written_.size() >= kMostFiles || held_.size() >= kMostHeld || written_.contains(site_of(label)))
+    return nullptr;
+  std::int64_t room = bytes_left_;
+  for (const auto& each : held_) {
+    if (const auto recording = each.lock()) room -= recording->bytes();
+  }
+  try {
+    std::shared_ptr<const Recording> recording = Recording::of(replay, cotangents, room);
+    held_.push_back(recording);
+    return recording;
+  } catch (const std::exception&) {
+    return nullptr;  // the finding matters more than its reproducer
+  }
+}
+
+std::string Reproducers::write(const Label& label, const Verdict& verdict, int rank) {
+  const std::shared_ptr<const Recording> recording = verdict.record ? verdict.record(label) : nullptr;
+  const std::scoped_lock lock(mutex_);
+  if (!recording || written_.size() >= kMostFiles || !written_.insert(site_of(label)).second) return {};
+  bytes_left_ -= recording->bytes();
+
+  const bool by_ratio =
+      options_.criterion == "ratio" || options_.handler == "preheat" || !options_.limits.empty();
+  std::map<std::string, std::string> settings{{"perturb", std::string(label.layer)},
+                                              {"criterion", by_ratio ? "ratio" : "calibrated"},
+                                              {"twin_dtype", options_.twin_dtype}};
+  if (const auto tolerance = tolerance_for(options_.tolerance, *label.op))
+    settings["tolerance"] = python_float(*tolerance);
+  const std::string path = "reproducers/rank" + std::to_string(rank) + '-' + std::to_string(written_.size()) +
+                           '-' + *label.op + ".safetensors";
+  write_file(out_ / path, recording->file(label, verdict, settings));
+  return path;
+}
+
+}  // namespace freebench

@@ -1,0 +1,106 @@
+"""Drives report.html in headless Chromium."""
+
+import json
+import shutil
+from pathlib import Path
+
+import freebench
+import pytest
+import torch
+from freebench._cli import main
+from helpers import overflowing, read_report
+from torch import nn
+
+sync_api = pytest.importorskip("playwright.sync_api")
+pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+ODD = "<script>alert(1)<script>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def visit(browser):
+    page, troubles = browser.new_page(), []
+    page.on("console", lambda message: troubles.append(message.text))
+    page.on("pageerror", troubles.append)
+    page.on("dialog", troubles.append)
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or troubles.append(request.url))
+    yield lambda file="freebench-out/report.html": page.goto(Path(file).absolute().as_uri()) and page
+    page.close()
+    assert troubles == []
+
+
+class Square(nn.Module):
+    def forward(self, x):
+        return x * x  # </script><b>not bold</b>
+
+
+def program(scale=1):
+    model = nn.ModuleDict({ODD: Square(), "tanh": nn.Tanh()})
+    with freebench.watch(model) as run:
+        for _ in range(3):
+            x = overflowing() * scale
+            _kept = model[ODD](x), model["tanh"](x), (x / 20).exp()
+            run.step()
+    return run
+
+
+def column(page, number):
+    return page.locator(f"#apis tbody td:nth-child({number})").all_inner_texts()
+
+
+def test_sort_filter_and_open_a_finding(visit):
+    program()
+    page = visit()
+    assert page.inner_text("h1").startswith("2 findings")
+    first, second = page.locator("#findings details").all()
+    assert ODD in first.inner_text()
+    assert "</script><b>not bold</b>" in first.locator(".culprit").inner_text()
+    assert not second.locator("pre").is_visible()
+    second.locator("summary").click()
+    assert "Subtract the maximum" in second.inner_text()
+
+    page.get_by_role("button", name="operator").click()
+    assert column(page, 1) == sorted(column(page, 1))
+    page.get_by_role("button", name="operator").click()
+    assert column(page, 1)[0] == "aten.tanh"
+    page.fill("#apis-filter", "TANH forward")
+    assert column(page, 1) == ["aten.tanh"]
+    assert page.locator("svg").count() == 2
+
+
+def test_two_ranks_are_merged_and_the_odd_one_is_marked(visit, monkeypatch):
+    for rank, scale in enumerate([0.1, 1]):
+        monkeypatch.setenv("RANK", str(rank))
+        program(scale)
+    main(["report", "freebench-out"])
+    page = visit()
+    assert "on 2 ranks" in page.inner_text("main")
+    assert "rank 1" in page.locator("#findings summary").first.inner_text()
+    assert page.locator("#ranks td:nth-child(3).high").all_inner_texts().count("∞") == 2
+    assert page.locator("#ranks td:nth-child(2).high").all_inner_texts().count("∞") == 0
+    assert visit("freebench-out/rank0/report.html").inner_text("h1") == "No findings"
+
+
+def test_ten_thousand_sites_are_drawn_a_few_at_a_time(visit):
+    program()
+    report = read_report()
+    for key, field in (("findings", "module"), ("apis", "api"), ("modules", "module")):
+        report[key] = [report[key][0] | {field: f"site.{n}"} for n in range(10_000)]
+    Path("freebench-out/report.json").write_text(json.dumps(report))
+    main(["report", "freebench-out"])
+    page = visit()
+    assert page.locator("*").count() < 3000
+    page.fill("#findings-filter", "site.9999")
+    assert page.locator("#findings details").count() == 1
+
+
+def test_a_notebook_shows_the_page_inline(visit):
+    with freebench.watch() as run:
+        torch.ones(2).exp()
+    Path("cell.html").write_text(f'<link rel="icon" href="data:,">{run._repr_html_()}', "utf-8")
+    assert visit("cell.html").frame_locator("iframe").locator("h1").inner_text() == "No findings"

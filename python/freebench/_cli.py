@@ -123,11 +123,13 @@ def _run(options: dict[str, Any], program: Sequence[str], as_module: bool) -> No
             stack.enter_context(watched)
         if isinstance(watched, Run):
             watched._program = ["-m"] * as_module + list(program)
+        kept: list[object] = []  # the program's tensors must outlive the watch, to count as kept
         try:
-            execute(program, as_module)
+            kept.append(execute(program, as_module))
         except SystemExit as ending:
             if ending.code:
                 raise
+            kept.append(ending)
     if (severity or baseline) and isinstance(watched, Run):
         severity = severity or SEVERITIES[0]
         if failed := failing(watched.findings, known, severity):

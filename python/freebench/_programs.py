@@ -13,16 +13,15 @@ def _own_frames_removed(traceback: TracebackType | None) -> TracebackType | None
     return traceback
 
 
-def execute(program: Sequence[str], as_module: bool) -> None:
-    """Run a program as `python` would, with its argv, its import path and its own traceback."""
+def execute(program: Sequence[str], as_module: bool) -> dict[str, object]:
+    """Run a program as `python` would, with its argv, its import path and its own traceback. Returns its globals."""
     sys.argv = list(program)
     try:
         if as_module:
             sys.path[0] = os.getcwd()
-            runpy.run_module(program[0], run_name="__main__", alter_sys=True)
-        else:
-            sys.path[0] = os.path.dirname(os.path.realpath(program[0]))
-            runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
+            return runpy.run_module(program[0], run_name="__main__", alter_sys=True)
+        sys.path[0] = os.path.dirname(os.path.realpath(program[0]))
+        return runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
     except Exception as error:
         traceback = _own_frames_removed(error.__traceback__)
         sys.excepthook(type(error), error.with_traceback(traceback), traceback)

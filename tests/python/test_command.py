@@ -68,3 +68,9 @@ def test_the_path_for_other_devices_finds_the_same():
 def test_another_torch_gives_the_mend():
     done = python("-c", "import torch; torch.__version__ = '2.99.0'; import freebench")
     assert re.search("ImportError: freebench was built for torch .* this is torch 2.99.0.*pip install", done.stderr)
+
+
+@pytest.mark.parametrize("ending", ["", "sys.exit()"])
+def test_a_tensor_in_the_scripts_globals_counts_as_kept(ending):
+    Path("train.py").write_text("import sys, torch\ny = torch.tensor([300.0]).half().square()\n" + ending)
+    assert command("run", "--fail-on", "high", "train.py").returncode == 3

@@ -22,7 +22,7 @@ class Packer {
  public:
   Json bytes(const at::Tensor& flat) {
     const at::Tensor host = flat.cpu().resolve_neg().contiguous();
-    const std::string key = std::to_string(entries.size());
+    std::string key = std::to_string(entries.size());
     entries[key] = {{"dtype", "U8"},
                     {"shape", {host.nbytes()}},
                     {"data_offsets", {data.size(), data.size() + host.nbytes()}}};

@@ -43,7 +43,39 @@ Names names(const auto& list) {
   return found;
 }
 
-/// What is wrong with a value; empty if nothing is. Every number is a count, a size or a tolerance.
+// What is wrong with a value; empty if nothing is. Every number is a count, a size or a tolerance.
+
+inline std::string problem_with(std::int64_t number) {
+  return number > 0 ? "" : "expected a number above 0, got " + std::to_string(number);
+}
+
+inline std::string problem_with(const Size& size) {
+  return size.bytes >= 0 ? "" : "expected a size from 0 up, got " + std::to_string(size.bytes);
+}
+
+inline std::string problem_with(const std::vector<Range>& ranges) {
+  for (const Range& range : ranges) {
+    if (range.first >= 0 && range.last >= range.first) continue;
+    return "{" + std::to_string(range.first) + ", " + std::to_string(range.last) +
+           "} is not a rising range from 0 up, such as {4, 6}";
+  }
+  return {};
+}
+
+inline std::string problem_with(const std::vector<Tolerance>& tolerances) {
+  for (const Tolerance& tolerance : tolerances) {
+    if (tolerance.error > 0) continue;
+    return "expected a relative error above 0, got " + YAML::Node(tolerance.error).Scalar();
+  }
+  return {};
+}
+
+inline std::string problem_with(const std::vector<double>& bounds) {
+  const bool rises =
+      !bounds.empty() && std::ranges::adjacent_find(bounds, std::greater_equal{}) == bounds.end();
+  return rises ? "" : "expected numbers that rise, such as [-1, 0, 1]";
+}
+
 template <class Record, class T>
 std::string problem_with(const Field<Record, T>& each, const T& value) {
   if constexpr (std::is_same_v<T, std::string>) {
@@ -51,25 +83,8 @@ std::string problem_with(const Field<Record, T>& each, const T& value) {
       if (each.choices == nullptr || std::ranges::count(each.choices(), name) > 0) continue;
       return "unknown value '" + name + "'; " + suggest(name, each.choices());
     }
-  } else if constexpr (std::is_arithmetic_v<T> && !std::is_same_v<T, bool>) {
-    if (!(value > 0)) return "expected a number above 0, got " + YAML::Node(value).Scalar();
-  } else if constexpr (std::is_same_v<T, std::vector<Range>>) {
-    for (const Range& range : value) {
-      if (range.first >= 0 && range.last >= range.first) continue;
-      return "{" + std::to_string(range.first) + ", " + std::to_string(range.last) +
-             "} is not a rising range from 0 up, such as {4, 6}";
-    }
-  } else if constexpr (std::is_same_v<T, std::vector<Tolerance>>) {
-    for (const Tolerance& tolerance : value) {
-      if (!(tolerance.error > 0))
-        return "expected a relative error above 0, got " + YAML::Node(tolerance.error).Scalar();
-    }
-  } else if constexpr (std::is_same_v<T, Size>) {
-    if (value.bytes < 0) return "expected a size from 0 up, got " + std::to_string(value.bytes);
-  } else if constexpr (std::is_same_v<T, std::vector<double>>) {
-    if (value.empty() || std::ranges::adjacent_find(value, std::greater_equal{}) != value.end()) {
-      return "expected numbers that rise, such as [-1, 0, 1]";
-    }
+  } else if constexpr (!std::is_same_v<T, bool> && !std::is_same_v<T, Names>) {
+    return problem_with(value);
   }
   return {};
 }

@@ -113,7 +113,8 @@ std::optional<double> slope_error(const grad::SavedCall& call, std::span<const a
     size.add(weighted(i, middle[i]));
   }
   const double doubt = bend.norm + (64 * compare::precision_of(at::kDouble).roundoff * size.norm);
-  const bool is_smooth = 2 * compare::kJump * bend.norm <= measured.norm;
+  // A result that did not move at all is too coarse to show a slope.
+  const bool is_smooth = measured.norm > 0 && 2 * compare::kJump * bend.norm <= measured.norm;
   return is_smooth && gap > 2 * compare::kJump * doubt ? std::optional(error) : std::nullopt;
 }
 

@@ -119,7 +119,7 @@ std::optional<Updates::Total> Updates::add_to_total(const Twin& twin) {
   return total;
 }
 
-void Updates::report(const std::vector<Loss>& losses, Tape& tape) const {
+void Updates::report(const std::vector<Loss>& losses, Tape& tape) {
   const Loss& worst =
       *std::ranges::max_element(losses, {}, [](const Loss& each) { return each.total.shortfall.share(); });
   const Trace& trace = worst.twin->trace;
@@ -129,7 +129,8 @@ void Updates::report(const std::vector<Loss>& losses, Tape& tape) const {
       module = common_module(module.value_or(owner->module), owner->module);
   }
   Kernel blamed = *trace.moved_at;
-  if (module) blamed.label.place = relocate_(*blamed.label.place, *module);
+  const Place* line = blamed.label.place;
+  blamed.label.place = sites_.try_emplace(line, module ? relocate_(*line, *module) : line).first->second;
   const auto kernel = std::make_shared<const Kernel>(std::move(blamed));
 
   const double share = worst.total.shortfall.share();

@@ -72,12 +72,13 @@ class Updates {
 
   /// Nothing if the twin is not that of an updated tensor.
   std::optional<Total> add_to_total(const Twin& twin);
-  void report(const std::vector<Loss>& losses, Tape& tape) const;
+  void report(const std::vector<Loss>& losses, Tape& tape);
 
   Relocate relocate_;
   std::unordered_map<const c10::StorageImpl*, const Place*> owners_;
   // By owner, line, size and storage. A tensor that is replaced in each step has no lasting storage.
   std::map<std::tuple<const Place*, const Place*, std::size_t, const c10::StorageImpl*>, Total> totals_;
+  std::unordered_map<const Place*, const Place*> sites_;  // by line: it stays one site as more weights join
   std::int64_t step_ = 0;
 };
 

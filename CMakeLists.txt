@@ -53,7 +53,6 @@ configure_file(cmake/rules_text.h.in generated/rules_text.h @ONLY)
 # The engine's objects go into the shared library, and into the tests, which also reach its private parts.
 file(GLOB engine_sources CONFIGURE_DEPENDS
      compare/*.cpp intercept/*.cpp perturb/*.cpp report/*.cpp handlers/*.cpp grad/*.cpp shadow/*.cpp session/*.cpp)
-list(FILTER engine_sources EXCLUDE REGEX "compare/kernels.cpp$")
 add_library(freebench_engine OBJECT ${engine_sources})
 target_include_directories(freebench_engine PUBLIC . include PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(freebench_engine PUBLIC freebench::torch Boost::headers yaml-cpp::yaml-cpp

@@ -7,6 +7,7 @@ JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+MSPROBE := $(VENV)/msprobe
 SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h')
 
 .PHONY: demo build test bench lint format
@@ -23,10 +24,13 @@ test: build $(VENV)/.test
 	$(BUILD)/tests/freebench_tests --gtest_brief=1
 	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q
 
-bench: build $(VENV)/.test
+bench: build $(VENV)/.test $(MSPROBE)
 	cmake --build $(BUILD) --target freebench_bench
 	$(BUILD)/bench/freebench_bench
-	$(BIN)/python bench/steps.py
+	$(BIN)/python bench/budget.py
+	$(BIN)/python bench/scaling.py
+	$(BIN)/python bench/memory.py --msprobe $(MSPROBE)
+	$(BIN)/python bench/steps.py --msprobe $(MSPROBE)
 
 lint: build $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check
@@ -39,6 +43,10 @@ format: $(VENV)/.lint
 	$(BIN)/ruff check --fix --exit-zero -q
 	$(BIN)/ruff format -q
 	@clang-format-22 -i $(SOURCES)
+
+# It pins versions that would replace torch's own dependencies, so it gets a folder of its own.
+$(MSPROBE): | $(VENV)/.build
+	$(BIN)/pip install -q --no-deps --target $@ --group msprobe
 
 $(VENV)/.build: pyproject.toml cmake/setup.sh
 	sh cmake/setup.sh $(PYTHON) $(VENV)

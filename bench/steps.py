@@ -1,87 +1,88 @@
-"""Whole passes of a two-layer float32 Llama, watched and plain in turn. Prints the median of their ratios."""
+"""Whole passes, timed in turn: plain, under freebench, and under msprobe. Prints the medians of their ratios."""
 
+import argparse
 import statistics
-import tempfile
-import time
+import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
 
 import freebench
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from modes import MODES, Mode, watching
+from peer import Peer
+from workloads import MODELS, PRECISIONS, Workload, seconds
 
-ROUNDS = 7
-SECONDS_PER_ROUND = 0.3
-MODES: list[tuple[str, dict[str, object]]] = [
-    ("forward", {"perturb": "no_change", "stage": "forward"}),
-    ("step", {"perturb": "no_change", "stage": "backward"}),
-    ("step", {}),
-]
+SECONDS_PER_ROUND = 0.02
+LEAST_ROUNDS = 3
 
 
-def workloads(
-    hidden: int, layers: int = 2, dtype: torch.dtype = torch.float32
-) -> tuple[torch.nn.Module, dict[str, Callable[[], object]]]:
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=1000,
-        hidden_size=hidden,
-        intermediate_size=4 * hidden,
-        num_hidden_layers=layers,
-        num_attention_heads=4,
-    )
-    model = LlamaForCausalLM(config).to(dtype)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    tokens = torch.randint(1000, (2, hidden // 2 if hidden < 256 else 128))
-
-    def step() -> None:
-        model(tokens, labels=tokens).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return model, {"forward": lambda: model(tokens, labels=tokens), "step": step}
+def in_turn(timers: dict[str, Callable[[], float]], duration: float) -> list[dict[str, float]]:
+    rounds: list[dict[str, float]] = []
+    while len(rounds) < LEAST_ROUNDS or sum(sum(each.values()) for each in rounds) < duration:
+        rounds.append({name: timer() for name, timer in timers.items()})
+    return rounds
 
 
-def seconds(work: Callable[[], object], repeats: int) -> float:
-    work()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    return (time.perf_counter() - start) / repeats
+def compare(workload: Workload, mode: Mode, duration: float, msprobe: Path | None) -> str:
+    work = getattr(workload, mode.work)
+    repeats = max(1, round(SECONDS_PER_ROUND / seconds(work)))
+    with ExitStack() as stack:
+        run = stack.enter_context(watching(workload, mode))
+
+        def unwatched(other: Callable[[], object]) -> float:
+            with run._paused():
+                return seconds(other, repeats)
+
+        def watched() -> float:
+            return seconds(lambda: (work(), run.step()), repeats)
+
+        run._hook.remove()  # the plain steps must end none of the run's
+        timers = {"plain": lambda: unwatched(work), "watched": watched}
+        if not mode.options:
+            wide = Workload(workload.name, "float64")
+            wide.step()
+            timers["wide"] = lambda: unwatched(wide.step)
+        if msprobe and mode.msprobe:
+            peer = stack.enter_context(Peer(msprobe, workload, mode))
+            timers["msprobe"] = peer.seconds
+        for _ in range(4):  # the shadow's probes thin out after their first calls
+            watched()
+        rounds = in_turn(timers, duration / repeats * (1 + len(timers)) / 3)
+
+    def median(of: Callable[[dict[str, float]], float]) -> float:
+        return statistics.median(map(of, rounds))
+
+    plain, ours = median(lambda each: each["plain"]), median(lambda each: each["watched"] / each["plain"])
+    text = f"{mode.name:22} plain {1e3 * plain:7.1f} ms  freebench {ours:5.3f}"
+    if "wide" in timers:
+        text += f"  ({median(lambda each: each['watched'] / (each['plain'] + each['wide'])):.2f} of plain + float64)"
+    if "msprobe" in timers:
+        theirs = median(lambda each: each["msprobe"] / each["plain"])
+        text += f"  msprobe {theirs:6.2f}  (adds {(theirs - 1) / (ours - 1):.1f} times as much)"
+    return text + "".join(f"  FAILED: {reason}" for reason in run.coverage.failed)
 
 
 def main() -> None:
-    torch.set_num_threads(1)
-    print(f"torch {torch.__version__}, 1 thread")
-    for hidden in (64, 512):
-        for name, options in MODES:
-            work = workloads(hidden)[1][name]
-            repeats = max(2, round(SECONDS_PER_ROUND / seconds(work, 2)))
-            plain, ratios = [], []
-            for _ in range(ROUNDS):
-                plain.append(seconds(work, repeats))
-                with tempfile.TemporaryDirectory() as out, freebench.watch(out=out, quiet=True, **options):
-                    ratios.append(seconds(work, repeats) / plain[-1])
-            mode = " ".join(f"{key}={value}" for key, value in options.items()) or "defaults"
-            print(
-                f"hidden {hidden:3} {name:7} plain {1e3 * statistics.median(plain):6.1f} ms  "
-                f"{statistics.median(ratios):4.2f} times ({min(ratios):.2f} to {max(ratios):.2f})  {mode}"
-            )
-
-
-def applied_plan() -> None:
-    """One RMSNorm of a 12-layer Llama kept wide by casts. On a CPU a float32 step is the quickest, so the strictest."""
-    for dtype, wide in ((torch.float32, "float64"), (torch.bfloat16, "float32")):
-        plan = freebench.Plan((freebench.PlannedModule("model.layers.7.input_layernorm", wide),))
-        model, work = workloads(64, layers=12, dtype=dtype)
-        ratios = []
-        for _ in range(3 * ROUNDS):
-            plain = seconds(work["step"], 3)
-            undo = freebench.apply(model, plan)
-            ratios.append(seconds(work["step"], 3) / plain)
-            undo()
-        print(f"hidden  64 step    12 layers in {dtype}, one module applied: {statistics.median(ratios):.2f} times")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--precisions", nargs="+", default=PRECISIONS, choices=PRECISIONS)
+    parser.add_argument("--threads", nargs="+", default=[1, 2], type=int)
+    parser.add_argument("--modes", nargs="+", default=list(MODES), choices=MODES)
+    parser.add_argument("--seconds", default=4, type=float, help="about how long each row is timed")
+    parser.add_argument("--msprobe", type=Path, help="the folder in which mindstudio-probe 8 is installed")
+    chosen = parser.parse_args()
+    warnings.simplefilter("ignore", freebench.FreebenchWarning)
+    for name in chosen.models:
+        for precision in chosen.precisions:
+            workload = Workload(name, precision)
+            for threads in chosen.threads:
+                torch.set_num_threads(threads)
+                workload.step()
+                print(f"{name}, {precision}, {threads} thread(s)")
+                for mode in chosen.modes:
+                    print(" ", compare(workload, MODES[mode], chosen.seconds, chosen.msprobe), flush=True)
 
 
 if __name__ == "__main__":
     main()
-    applied_plan()

@@ -1,10 +1,12 @@
-# One object per instruction set; see Note [One source, several instruction sets] in compare/kernels.cpp.
+# One object per instruction set; see Note [One source, several instruction sets] in compare/kernels/lanes.h.
+file(GLOB kernel_sources CONFIGURE_DEPENDS compare/kernels/*.cpp)
 function(freebench_add_kernels variant)
   set(target freebench_kernels_${variant})
-  add_library(${target} OBJECT compare/kernels.cpp)
+  add_library(${target} OBJECT ${kernel_sources})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(${target} PRIVATE Eigen3::Eigen)
-  target_compile_definitions(${target} PRIVATE Eigen=Eigen_${variant} FREEBENCH_KERNEL_TABLE=${variant}_kernels)
+  target_compile_definitions(${target} PRIVATE Eigen=Eigen_${variant} FREEBENCH_VARIANT=${variant}
+                             FREEBENCH_KERNEL_TABLE=${variant}_kernels)
   # GCC warns about the deliberately undefined registers in its own AVX-512 header.
   target_compile_options(${target} PRIVATE -O3 -Wno-ignored-attributes -Wno-uninitialized
                          $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> ${ARGN})
@@ -14,6 +16,8 @@ endfunction()
 
 freebench_add_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  freebench_add_kernels(avx2 -mavx2 -mfma -mf16c)
-  freebench_add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mprefer-vector-width=512)
+  # Eigen 3.4 fails to notice F16C under GCC.
+  freebench_add_kernels(avx2 -mavx2 -mfma -mf16c -DEIGEN_HAS_FP16_C)
+  freebench_add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -DEIGEN_HAS_FP16_C
+                        -mprefer-vector-width=512)
 endif()

@@ -5,8 +5,6 @@
 
 #include <algorithm>
 
-#include "compare/route.h"
-
 namespace freebench::compare {
 
 at::Tensor flat_view(const c10::Storage& storage, at::ScalarType dtype) {
@@ -14,22 +12,21 @@ at::Tensor flat_view(const c10::Storage& storage, at::ScalarType dtype) {
   return at::empty({0}, at::TensorOptions(dtype).device(storage.device())).set_(storage, 0, {count}, {1});
 }
 
-void checksums(const at::Tensor& tensor, std::int64_t first, std::int64_t last, std::uint64_t* into) {
+void checksums(const Kernels& kernels, const at::Tensor& tensor, std::int64_t first, std::int64_t last,
+               std::uint64_t* into) {
   const auto bytes = static_cast<std::int64_t>(tensor.storage().nbytes());
-  if (const Kernels* kernels = tensor.is_cpu() ? kernels_of(default_route()) : nullptr) {
-    const auto* data = static_cast<const char*>(tensor.storage().data());
-    for (std::int64_t at = first * kChecksumBytes; at < last * kChecksumBytes; at += kChecksumBytes) {
-      *into++ = kernels->checksum(data + at, std::min(kChecksumBytes, bytes - at));
-    }
-    return;
-  }
-  // A plain sum of words: it misses only a reordering within one block.
+  const auto* data = static_cast<const char*>(tensor.storage().data());
+  for (std::int64_t at = first * kChecksumBytes; at < last * kChecksumBytes; at += kChecksumBytes)
+    *into++ = kernels.checksum(data + at, std::min(kChecksumBytes, bytes - at));
+}
+
+at::Tensor checksums_on_device(const at::Tensor& tensor, std::int64_t first, std::int64_t last) {
+  const auto bytes = static_cast<std::int64_t>(tensor.storage().nbytes());
   const at::ScalarType word = bytes % 2 == 0 ? at::kShort : at::kByte;
   const auto per_block = static_cast<std::int64_t>(kChecksumBytes / c10::elementSize(word));
   const at::Tensor words = flat_view(tensor.storage(), word).slice(0, first * per_block, last * per_block);
   const at::Tensor padded = at::constant_pad_nd(words, {0, ((last - first) * per_block) - words.numel()});
-  const at::Tensor sums = padded.view({last - first, per_block}).sum(1, /*keepdim=*/false, at::kInt).cpu();
-  std::copy_n(sums.const_data_ptr<std::int32_t>(), sums.numel(), into);
+  return padded.view({last - first, per_block}).sum(1, /*keepdim=*/false, at::kInt);
 }
 
 }  // namespace freebench::compare

@@ -42,6 +42,8 @@ HostChunks::HostChunks(const at::Tensor& actual, const at::Tensor& reference) : 
   actual_ = side_of(actual);
   reference_ = side_of(reference);
 
+  if (actual.is_contiguous() && reference.is_contiguous())
+    return;  // with no dimensions, both are consecutive
   Extents order(actual.dim());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](std::int64_t dim) { return actual.stride(dim); });
@@ -84,7 +86,7 @@ Run HostChunks::run(const Side& side, std::int64_t first, std::int64_t count,
 }
 
 void HostChunks::for_each(c10::function_ref<void(std::int64_t, Run, Run, std::int64_t)> visit) const {
-  at::parallel_for(0, count(), 1, [&](std::int64_t begin, std::int64_t end) {
+  const auto walk = [&](std::int64_t begin, std::int64_t end) {
     std::vector<double> actual_scratch;
     std::vector<double> reference_scratch;
     for (std::int64_t chunk = begin; chunk < end; ++chunk) {
@@ -93,7 +95,12 @@ void HostChunks::for_each(c10::function_ref<void(std::int64_t, Run, Run, std::in
       visit(chunk, run(actual_, first, size, actual_scratch), run(reference_, first, size, reference_scratch),
             size);
     }
-  });
+  };
+  if (count() > 1) {
+    at::parallel_for(0, count(), 1, walk);
+  } else {
+    walk(0, count());
+  }
 }
 
 void for_each_slice(const at::Tensor& actual, const at::Tensor& reference,
@@ -115,7 +122,7 @@ void for_each_device_chunk(const at::Tensor& actual, const at::Tensor& reference
                            c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit) {
   const at::ScalarType dtype = widest_dtype(actual.device());
   for_each_slice(actual, reference, [&](const at::Tensor& a, const at::Tensor& r) {
-    visit(a.to(dtype).flatten(), r.to(a.device(), dtype).flatten());
+    visit(a.to(dtype).flatten(), (r.device() == a.device() ? r : r.to(a.device())).to(dtype).flatten());
   });
 }
 

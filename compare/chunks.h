@@ -8,6 +8,8 @@
 #include <cstdint>
 
 #include "compare/kernels.h"
+#include "compare/merge.h"
+#include "compare/route.h"
 
 namespace freebench::compare {
 
@@ -21,10 +23,19 @@ class HostChunks {
 
   [[nodiscard]] std::int64_t count() const { return (elements_ + kSize - 1) / kSize; }
 
-  /// Calls `visit(chunk, actual, reference, elements)` for every chunk, from several threads.
-  void for_each(c10::function_ref<void(std::int64_t, Run, Run, std::int64_t)> visit) const;
+  /// Calls `add(actual, reference, elements, sums)` for every chunk, from several threads, and merges the
+  /// sums.
+  template <class Sums>
+  [[nodiscard]] Sums sum(const auto& add) const {
+    c10::SmallVector<Sums, 4> partial(std::max<std::int64_t>(count(), 1));
+    for_each([&](std::int64_t chunk, Run a, Run r, std::int64_t size) { add(a, r, size, partial[chunk]); });
+    for (std::size_t chunk = 1; chunk < partial.size(); ++chunk) merge(partial[0], partial[chunk]);
+    return partial[0];
+  }
 
  private:
+  void for_each(c10::function_ref<void(std::int64_t, Run, Run, std::int64_t)> visit) const;
+
   using Extents = c10::SmallVector<std::int64_t, 6>;
   struct Side {
     const std::byte* data;
@@ -40,6 +51,11 @@ class HostChunks {
   Side actual_;
   Side reference_;
 };
+
+/// Null where the route or the tensor calls for ATen operations.
+inline const Kernels* kernels_for(const at::Tensor& tensor, Route route = default_route()) {
+  return tensor.is_cpu() && !tensor.is_neg() ? kernels_of(route) : nullptr;
+}
 
 /// For any device: calls `visit` on corresponding views of at most 2^20 elements, in row-major order.
 void for_each_slice(const at::Tensor& actual, const at::Tensor& reference,

@@ -1,4 +1,4 @@
-// The vectorised measuring kernels. No torch here: kernels.cpp is compiled once per instruction set.
+// The vectorised measuring kernels. No torch here: the folder kernels/ is compiled once per instruction set.
 #pragma once
 
 #include <cstdint>
@@ -23,52 +23,63 @@ struct NonFinite {
   std::int64_t shared_infinite = 0;
 };
 
-struct RatioSums {
-  double excess = 0;         ///< max of (max(A, B) - min(A, B)) / min(A, B), with A = max(|a|, floor)
-  double least_product = 0;  ///< min of a b
-  NonFinite non_finite;
+/// What one pass over a pair measures beside its distance.
+struct PairWanted {
+  double tiny = 0;         ///< the smallest normal number of actual's dtype
+  double ratio_floor = 0;  ///< above 0, it asks for the ratio
+  bool scaled_error = false;
 };
 
-struct ScaledErrorSums {
-  double worst = 0;  ///< max of |a - r| / max(|a|, 1)
-  double total = 0;  ///< the sum of the same quotient, signed
-  NonFinite non_finite;
-};
-
-struct DistanceSums {
+struct PairSums {
   double error2 = 0;            ///< sum of (a - r)^2
   double reference2 = 0;        ///< sum of r^2
   double block_error2 = 0;      ///< error2 of the block where it is largest
   double block_reference2 = 0;  ///< reference2 of that block
   double along = 0;             ///< sum of (a - r) r
-  double largest = 0;           ///< max of |r|
+  double largest = 0;           ///< the largest finite |r|, whatever a is
   double subnormal = 0;         ///< pairs with 0 < |r| < tiny
   double flushed = 0;           ///< pairs with a = 0 and 0 < |r| < tiny
+  double excess = 0;            ///< max of (max(A, B) - min(A, B)) / min(A, B), with A = max(|a|, floor)
+  double least_product = 0;     ///< min of a b
+  double worst_scaled = 0;      ///< max of |a - r| / max(|a|, 1)
+  double total_scaled = 0;      ///< the sum of the same quotient, signed
   NonFinite non_finite;
 };
 
-/// Of one run. If there are NaNs, `max` and `min` mean nothing.
-struct ValueSums {
-  double max = 0;
-  double min = 0;
+/// Of the finite values of one run, and counts of the others.
+struct Moments {
+  double max = -__builtin_huge_val();
+  double min = __builtin_huge_val();
+  double sum = 0;
   double squares = 0;
-  std::int64_t zeros = 0;
   std::int64_t nans = 0;
+  std::int64_t above = 0;  ///< positive infinities
+  std::int64_t below = 0;  ///< negative ones
+};
+
+struct Distribution {
+  std::int64_t zeros = 0;
   const double* bounds = nullptr;
   std::int64_t bound_count = 0;
   std::int64_t* at_most = nullptr;  ///< one count per bound
   char* directions = nullptr;       ///< if not null, it gets x > 0 for each value, and moves on
 };
 
-/// Elements that a kernel holds at once; also the block of DistanceSums.
+/// How each finite value with a magnitude above `threshold` is moved. Both numbers are rounded to its dtype.
+struct Noise {
+  double threshold = 0;
+  double added = 0;  ///< if 0, the last bit is flipped instead
+};
+
+/// Elements that a kernel holds at once; also the block of PairSums.
 inline constexpr std::int64_t kBlock = 512;
 
-/// Each kernel reads `count` pairs once and adds them into `sums`.
+/// Each kernel reads `count` elements once, and adds them into its last argument.
 struct Kernels {
-  void (*ratio)(Run actual, Run reference, std::int64_t count, double floor, RatioSums& sums);
-  void (*scaled_error)(Run actual, Run reference, std::int64_t count, ScaledErrorSums& sums);
-  void (*distance)(Run actual, Run reference, std::int64_t count, double tiny, DistanceSums& sums);
-  void (*values)(Run run, std::int64_t count, ValueSums& sums);
+  void (*pair)(Run actual, Run reference, std::int64_t count, const PairWanted& wanted, PairSums& sums);
+  void (*moments)(Run run, std::int64_t count, Moments& sums);
+  void (*distribution)(Run run, std::int64_t count, Distribution& sums);
+  void (*add_noise)(Run run, std::int64_t count, Noise noise, void* into);
   std::uint64_t (*checksum)(const char* bytes, std::int64_t count);
 };
 

@@ -1,10 +1,11 @@
-// Tensors in, numbers out. Each measure is one pass over two tensors of one shape, in any of the four
+// Tensors in, numbers out. All measures come from one pass over two tensors of one shape, in any of the four
 // floating dtypes, with any strides. The tensors may be on different devices.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include "compare/kernels.h"
+#include "compare/readout.h"
 #include "compare/route.h"
 
 namespace freebench::compare {
@@ -13,25 +14,6 @@ namespace freebench::compare {
 inline std::int64_t mismatches(const NonFinite& counts) {
   return counts.nan + counts.infinite + counts.reference_only;
 }
-
-struct Ratio {
-  /// max of A/B and B/A, less 1, with A = max(|a|, floor) and B likewise; infinite if `non_finite` has a
-  /// mismatch.
-  double excess;
-  bool sign_flipped;  ///< some a b < -floor^2
-  NonFinite non_finite;
-};
-Ratio ratio(const at::Tensor& actual, const at::Tensor& reference, double floor,
-            Route route = default_route());
-
-/// The error (a - r) / max(|a|, 1): absolute below 1, relative above.
-struct ScaledError {
-  double worst;  ///< its largest magnitude; infinite if `non_finite` has a mismatch
-  double mean;   ///< its mean, signed
-  NonFinite non_finite;
-};
-ScaledError scaled_error(const at::Tensor& actual, const at::Tensor& reference,
-                         Route route = default_route());
 
 /// L2 norms over the finite pairs.
 struct Distance {
@@ -42,7 +24,7 @@ struct Distance {
   /// whichever is larger. It shows a few ruined rows that the whole norm hides.
   double worst_block = 0;
   double along = 0;            ///< <a - r, r>
-  double largest = 0;          ///< max of |r|
+  double largest = 0;          ///< the largest finite |r|
   std::int64_t subnormal = 0;  ///< r is below the normal range of a's dtype, but not zero
   std::int64_t flushed = 0;    ///< and a is zero
   NonFinite non_finite;
@@ -50,6 +32,35 @@ struct Distance {
   /// error / reference; 0 if there is no error.
   [[nodiscard]] double relative() const { return error == 0 ? 0 : error / reference; }
 };
-Distance distance(const at::Tensor& actual, const at::Tensor& reference, Route route = default_route());
+struct Ratio {
+  /// max of A/B and B/A, less 1, with A = max(|a|, floor) and B likewise; infinite if there is a mismatch.
+  double excess = 0;
+  bool sign_flipped = false;  ///< some a b < -floor^2
+};
+
+/// The error (a - r) / max(|a|, 1): absolute below 1, relative above.
+struct ScaledError {
+  double worst = 0;  ///< its largest magnitude; infinite if there is a mismatch
+  double mean = 0;   ///< its mean, signed
+};
+
+struct Measures {
+  Distance distance;
+  Ratio ratio;  ///< only if it was wanted, like the next
+  ScaledError scaled_error;
+};
+
+/// With a `readout`, what a device measures stays there until that is read. `wanted.tiny` is filled in.
+Later<Measures> measure(const at::Tensor& actual, const at::Tensor& reference, PairWanted wanted = {},
+                        Readout* readout = nullptr, Route route = default_route());
+
+inline Distance distance(const at::Tensor& actual, const at::Tensor& reference,
+                         Route route = default_route()) {
+  return measure(actual, reference, {}, nullptr, route)->distance;
+}
+
+/// A copy of a tensor with noise, and its measures against that tensor, from one pass.
+std::pair<at::Tensor, Later<Measures>> with_noise(const at::Tensor& tensor, Noise noise,
+                                                  Readout* readout = nullptr, Route route = default_route());
 
 }  // namespace freebench::compare

@@ -7,38 +7,30 @@
 
 namespace freebench::compare {
 
-inline void merge(NonFinite& into, const NonFinite& chunk) {
-  into.nan += chunk.nan;
-  into.infinite += chunk.infinite;
-  into.reference_only += chunk.reference_only;
-  into.shared_nan += chunk.shared_nan;
-  into.shared_infinite += chunk.shared_infinite;
-}
-
-inline void merge(RatioSums& into, const RatioSums& chunk) {
-  into.excess = std::max(into.excess, chunk.excess);
+inline void merge(PairSums& into, const PairSums& chunk) {
+  for (const auto total : {&PairSums::error2, &PairSums::reference2, &PairSums::along, &PairSums::subnormal,
+                           &PairSums::flushed, &PairSums::total_scaled})
+    into.*total += chunk.*total;
+  for (const auto most : {&PairSums::largest, &PairSums::excess, &PairSums::worst_scaled})
+    into.*most = std::max(into.*most, chunk.*most);
+  for (const auto count : {&NonFinite::nan, &NonFinite::infinite, &NonFinite::reference_only,
+                           &NonFinite::shared_nan, &NonFinite::shared_infinite})
+    into.non_finite.*count += chunk.non_finite.*count;
   into.least_product = std::min(into.least_product, chunk.least_product);
-  merge(into.non_finite, chunk.non_finite);
-}
-
-inline void merge(ScaledErrorSums& into, const ScaledErrorSums& chunk) {
-  into.worst = std::max(into.worst, chunk.worst);
-  into.total += chunk.total;
-  merge(into.non_finite, chunk.non_finite);
-}
-
-inline void merge(DistanceSums& into, const DistanceSums& chunk) {
-  into.error2 += chunk.error2;
-  into.reference2 += chunk.reference2;
-  into.along += chunk.along;
-  into.largest = std::max(into.largest, chunk.largest);
-  into.subnormal += chunk.subnormal;
-  into.flushed += chunk.flushed;
   if (chunk.block_error2 > into.block_error2) {
     into.block_error2 = chunk.block_error2;
     into.block_reference2 = chunk.block_reference2;
   }
-  merge(into.non_finite, chunk.non_finite);
+}
+
+inline void merge(Moments& into, const Moments& chunk) {
+  into.max = std::max(into.max, chunk.max);
+  into.min = std::min(into.min, chunk.min);
+  into.sum += chunk.sum;
+  into.squares += chunk.squares;
+  into.nans += chunk.nans;
+  into.above += chunk.above;
+  into.below += chunk.below;
 }
 
 }  // namespace freebench::compare

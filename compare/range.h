@@ -3,14 +3,13 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "compare/measures.h"
+
 namespace freebench::compare {
 
-struct RangeLoss {
-  double largest = 0;          ///< the largest finite |reference|
-  double underflow_share = 0;  ///< the share of the squared error that lies where |reference| is subnormal
-};
-
-/// Against the range of `dtype`. For explaining a finding: it makes several passes.
-RangeLoss range_loss(const at::Tensor& actual, const at::Tensor& reference, at::ScalarType dtype);
+/// Whether most of the squared error lies where the reference is below the normal range of actual's dtype. If
+/// the tensors are undefined, whether most of the values do. For explaining a finding: it makes several
+/// passes.
+bool is_mostly_underflow(const Distance& distance, const at::Tensor& actual, const at::Tensor& reference);
 
 }  // namespace freebench::compare

@@ -5,9 +5,46 @@
 #include <limits>
 
 #include "compare/chunks.h"
+#include "compare/device_sums.h"
 #include "compare/precision.h"
 
 namespace freebench::compare {
+namespace {
+
+Summary summary_of(const Moments& finite, std::int64_t count) {
+  const double nan = finite.nans > 0 ? std::numeric_limits<double>::quiet_NaN() : 0;
+  const double above = finite.above > 0 ? HUGE_VAL : 0;
+  const double below = finite.below > 0 ? HUGE_VAL : 0;
+  return {.max = nan + (finite.above > 0 ? above : finite.max),
+          .min = nan + (finite.below > 0 ? -below : finite.min),
+          .mean = nan + above - below + (finite.sum / static_cast<double>(count)),
+          .norm = nan + above + below + std::sqrt(finite.squares),
+          .finite = finite};
+}
+
+}  // namespace
+
+Later<Summary> summary(const at::Tensor& tensor, Readout* readout, Route route) {
+  const std::int64_t count = tensor.numel();
+  const Kernels* kernels = kernels_for(tensor, route);
+  if (kernels == nullptr) {
+    return Readout::fetch<Summary>(readout, moments_table(tensor), [=](std::span<const double> table) {
+      return summary_of(moments_of(table), count);
+    });
+  }
+  const auto moments = [&](const at::Tensor& values) {
+    return HostChunks(values, values)
+        .sum<Moments>([&](Run run, Run /*same*/, std::int64_t size, Moments& sums) {
+          kernels->moments(run, size, sums);
+        });
+  };
+  if (find_precision(tensor.scalar_type()) != nullptr) return summary_of(moments(tensor), count);
+  Moments all;
+  for_each_slice(tensor, tensor, [&](const at::Tensor& slice, const at::Tensor& /*same*/) {
+    merge(all, moments(slice.to(at::kDouble)));
+  });
+  return summary_of(all, count);
+}
 
 Statistics statistics(const at::Tensor& tensor, const StatisticsWanted& wanted, Route route) {
   const Kernels* kernels = kernels_of(route == Route::kAten ? Route::kBaseline : route);
@@ -15,26 +52,23 @@ Statistics statistics(const at::Tensor& tensor, const StatisticsWanted& wanted, 
   Statistics result;
   result.at_most.resize(wanted.bounds.size());
   result.directions.resize(wanted.directions ? tensor.numel() : 0);
-  ValueSums sums{.max = -HUGE_VAL,
-                 .min = HUGE_VAL,
-                 .bounds = wanted.bounds.data(),
-                 .bound_count = std::ssize(wanted.bounds),
-                 .at_most = result.at_most.data(),
-                 .directions = wanted.directions ? result.directions.data() : nullptr};
+  Moments moments;
+  Distribution distribution{.bounds = wanted.bounds.data(),
+                            .bound_count = std::ssize(wanted.bounds),
+                            .at_most = result.at_most.data(),
+                            .directions = wanted.directions ? result.directions.data() : nullptr};
   boost::crc_32_type crc;
   for_each_slice(tensor, tensor, [&](const at::Tensor& slice, const at::Tensor& /*same*/) {
     const at::Tensor chunk = slice.cpu().resolve_neg().contiguous();
-    kernels->values({.data = chunk.const_data_ptr(), .element = element}, chunk.numel(), sums);
+    const Run run{.data = chunk.const_data_ptr(), .element = element};
+    kernels->moments(run, chunk.numel(), moments);
+    kernels->distribution(run, chunk.numel(), distribution);
     if (!wanted.checksum) return;
     const at::Tensor singles = chunk.to(at::kFloat);
     crc.process_bytes(singles.const_data_ptr(), singles.nbytes());
   });
-  constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-  result.max = sums.nans > 0 ? kNan : sums.max;
-  result.min = sums.nans > 0 ? kNan : sums.min;
-  result.norm = std::sqrt(sums.squares);
-  result.zeros = sums.zeros;
-  result.nans = sums.nans;
+  result.summary = summary_of(moments, tensor.numel());
+  result.zeros = distribution.zeros;
   result.checksum = crc.checksum();
   return result;
 }

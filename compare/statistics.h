@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "compare/readout.h"
 #include "compare/route.h"
 
 namespace freebench::compare {
@@ -17,12 +18,21 @@ struct StatisticsWanted {
   bool directions = false;
 };
 
-struct Statistics {
-  double max = 0;  ///< NaN if any value is, like `min` and `norm`
+/// Over all values, so a NaN among them makes all four NaN.
+struct Summary {
+  double max = 0;
   double min = 0;
+  double mean = 0;
   double norm = 0;
+  Moments finite;
+};
+
+/// For a tensor of any real dtype. With a `readout`, what a device measures stays there until that is read.
+Later<Summary> summary(const at::Tensor& tensor, Readout* readout = nullptr, Route route = default_route());
+
+struct Statistics {
+  Summary summary;
   std::int64_t zeros = 0;
-  std::int64_t nans = 0;
   std::vector<std::int64_t> at_most;  ///< per bound: the values that do not exceed it
   std::uint32_t checksum = 0;         ///< the CRC-32 of the values as float32, in row-major order
   std::string directions;             ///< one byte per value in that order: 1 where it is above zero

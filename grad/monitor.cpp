@@ -47,11 +47,12 @@ Cells row(const std::string& level, const std::string& name, const at::Tensor& g
     };
     std::int64_t below = 0;
     for (const std::int64_t at_most : statistics.at_most) add_share(at_most - std::exchange(below, at_most));
-    add_share(gradient.numel() - statistics.nans - below);
+    add_share(gradient.numel() - statistics.summary.finite.nans - below);
     add_share(statistics.zeros);
   }
-  cells.insert(cells.end(), {python_float(statistics.max), python_float(statistics.min),
-                             python_float(statistics.norm), '[' + grad::joined(gradient.sizes()) + ']'});
+  cells.insert(cells.end(),
+               {python_float(statistics.summary.max), python_float(statistics.summary.min),
+                python_float(statistics.summary.norm), '[' + grad::joined(gradient.sizes()) + ']'});
   return cells;
 }
 

@@ -12,24 +12,23 @@ namespace {
 double scale_beside(const Trial& trial, const ResultPair& pair) {
   double typical = 0;
   for (const ResultPair& other : trial.pairs) {
-    if (&other == &pair || other.reference.numel() == 0 || trial.is_listwise) continue;
-    const double norm = compare::distance(other.reference, other.reference).reference;
-    typical = std::max(typical, norm / std::sqrt(static_cast<double>(other.reference.numel())));
+    const compare::Distance& each = other.measured->distance;
+    if (&other == &pair || each.count == 0 || trial.is_listwise) continue;
+    typical = std::max(typical, each.reference / std::sqrt(static_cast<double>(each.count)));
   }
-  return typical * std::sqrt(static_cast<double>(pair.actual.numel()));
+  return typical * std::sqrt(static_cast<double>(pair.measured->distance.count));
 }
 
 }  // namespace
 
 Assessment assess_calibrated(const Trial& trial, const ResultPair& pair, std::optional<double> tolerance) {
-  const compare::Distance distance = compare::distance(pair.actual, pair.reference);
-  const double moved = trial.perturbation;
+  const compare::Distance& distance = pair.measured->distance;
+  const double moved = trial.perturbation();
   // Under noise, a NaN or an infinity that only the second run has comes from an input pushed over an edge.
   const bool edge = moved > 0 && distance.non_finite.nan + distance.non_finite.infinite == 0;
   const bool non_finite = compare::mismatches(distance.non_finite) > 0 && !edge;
-  Assessment assessment{
-      .error = non_finite ? std::numeric_limits<double>::infinity() : compare::finite_error(distance),
-      .distance = distance};
+  Assessment assessment{.error = non_finite ? std::numeric_limits<double>::infinity()
+                                            : compare::finite_error(distance)};
 
   double limit = 0;
   if (tolerance) {
@@ -41,8 +40,7 @@ Assessment assess_calibrated(const Trial& trial, const ResultPair& pair, std::op
   if (assessment.error <= limit) return assessment;
   // A result that is next to nothing is judged on the scale at which it is used: that of the results beside
   // it.
-  if (!non_finite && !tolerance && distance.error <= limit * scale_beside(trial, pair))
-    return {.distance = distance};
+  if (!non_finite && !tolerance && distance.error <= limit * scale_beside(trial, pair)) return {};
 
   std::string measured = "the relative error is " + brief(assessment.error) + " (limit " + brief(limit) + ')';
   if (moved > 0) measured += ", " + brief(assessment.error / moved) + " times the perturbation";

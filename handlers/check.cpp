@@ -10,12 +10,32 @@ namespace {
 
 class Check final : public Handler {
  public:
-  Check(const Options& options, Ledger& ledger)
-      : options_(options), ledger_(ledger), limits_(load_limits(options)) {}
+  Check(const Options& options, Ledger& ledger, Agenda& agenda)
+      : options_(options),
+        ledger_(ledger),
+        agenda_(agenda),
+        limits_(load_limits(options)),
+        by_ratio_(options.criterion == "ratio" || !limits_.empty()) {}
 
-  void handle(const Trial& trial) override {
+  void handle(Trial& trial) override {
+    measure(trial, by_ratio_, agenda_.readout());
+    if (!agenda_.defers()) return judge(trial);
+    Trial kept = trial;
+    for (ResultPair& pair : kept.pairs) pair.actual = pair.reference = at::Tensor();
+    kept.decisions.clear();
+    kept.record = nullptr;
+    kept.against_cpu = nullptr;
+    agenda_.then(*trial.label.op, [this, kept = std::move(kept)] {
+      if (std::ranges::any_of(kept.changes, &perturb::Altered::was_too_small))
+        throw Skipped{Skip::kNothingToPerturb};
+      judge(kept);
+    });
+  }
+
+ private:
+  void judge(const Trial& trial) {
     const std::optional<double> tolerance = tolerance_for(options_.tolerance, *trial.label.op);
-    if (options_.criterion == "calibrated" && limits_.empty()) {
+    if (!by_ratio_) {
       enter(ledger_, trial,
             [&](const ResultPair& pair) { return assess_calibrated(trial, pair, tolerance); });
       return;
@@ -27,10 +47,11 @@ class Check final : public Handler {
     enter(ledger_, trial, [&](const ResultPair& pair) { return assess_ratio(trial, pair, limit); });
   }
 
- private:
   const Options& options_;
   Ledger& ledger_;
+  Agenda& agenda_;
   Limits limits_;
+  bool by_ratio_;
 };
 
 }  // namespace
@@ -40,10 +61,8 @@ double enter(Ledger& ledger, const Trial& trial, c10::function_ref<Assessment(co
   std::vector<Verdict> verdicts;
   for (const ResultPair& pair : trial.pairs) {
     Assessment assessment = assess(pair);
-    const compare::Distance distance =
-        assessment.distance ? *assessment.distance : compare::distance(pair.actual, pair.reference);
-    measured.include(measurement_of(distance, assessment.error, trial.perturbation,
-                                    compare::precision_of(pair.actual.scalar_type()), *trial.precision));
+    measured.include(measurement_of(pair.measured->distance, assessment.error, trial.perturbation(),
+                                    *pair.precision, *trial.precision));
     if (assessment.verdict) verdicts.emplace_back(std::move(*assessment.verdict)).record = trial.record;
   }
   if (!verdicts.empty()) ledger.flag(trial.label, verdicts);
@@ -51,8 +70,8 @@ double enter(Ledger& ledger, const Trial& trial, c10::function_ref<Assessment(co
   return measured.error;
 }
 
-std::unique_ptr<Handler> make_check(const Options& options, Ledger& ledger) {
-  return std::make_unique<Check>(options, ledger);
+std::unique_ptr<Handler> make_check(const Options& options, Ledger& ledger, Agenda& agenda) {
+  return std::make_unique<Check>(options, ledger, agenda);
 }
 
 }  // namespace freebench::handlers

@@ -13,9 +13,11 @@ namespace freebench::handlers {
 
 struct Assessment {
   double error = 0;
-  std::optional<Verdict> verdict;             ///< only for a result that fails
-  std::optional<compare::Distance> distance;  ///< if the rule measured it
+  std::optional<Verdict> verdict;  ///< only for a result that fails
 };
+
+/// Measures each pair in one pass. The functions below need it done; assess_ratio needs it done `for_ratio`.
+void measure(Trial& trial, bool for_ratio, compare::Readout* readout = nullptr);
 
 /// msprobe's rules: the largest elementwise ratio, or the scaled error for a result from the CPU.
 /// `learnt_limit` takes the place of the dtype's.

@@ -10,12 +10,11 @@ namespace {
 Kind kind_of(const Trial& trial, const ResultPair& pair, const compare::NonFinite& counts) {
   if (trial.expectation == Expectation::kIdentical) return Kind::kNondeterministic;
   if (trial.expectation == Expectation::kNearby) return Kind::kIllConditioned;
-  const compare::RangeLoss range =
-      compare::range_loss(pair.actual, pair.reference, pair.actual.scalar_type());
-  const bool beyond = range.largest > compare::precision_of(pair.actual.scalar_type()).largest;
+  const compare::Distance& distance = pair.measured->distance;
+  const bool beyond = distance.largest > pair.precision->largest;
   if (counts.infinite > 0 || beyond) return Kind::kOverflow;
   if (compare::mismatches(counts) > 0) return Kind::kNan;
-  if (range.underflow_share > 0.5) return Kind::kUnderflow;
+  if (compare::is_mostly_underflow(distance, pair.actual, pair.reference)) return Kind::kUnderflow;
   return c10::isReducedFloatingType(trial.precision->dtype) ? Kind::kRounding : Kind::kInaccurateKernel;
 }
 
@@ -34,12 +33,12 @@ Verdict explain(const Trial& trial, const ResultPair& pair, const compare::NonFi
   constexpr std::array kSecondRuns{"a repeat", "a run on perturbed inputs", "a wider run",
                                    "a run on the CPU"};
   const std::string second_run = kSecondRuns.at(static_cast<std::size_t>(trial.expectation));
-  const std::string mismatches = describe_mismatches(counts, pair.actual.numel());
+  const std::string mismatches = describe_mismatches(counts, pair.measured->distance.count);
   return {.kind = kind_of(trial, pair, counts),
           .error = error,
           .limit = limit,
           .dtype = trial.precision->name,
-          .shape = pair.actual.sizes().vec(),
+          .shape = {pair.shape.begin(), pair.shape.end()},
           .evidence = (pair.input.empty() ? "" : "Gradient of " + pair.input + ". ") +
                       (mismatches.empty() ? "Against " + second_run + ", " + measured
                                           : mismatches + ", but not in " + second_run) +

@@ -12,30 +12,38 @@ namespace {
 
 class Fix final : public Handler {
  public:
-  Fix(const Options& options, Ledger& ledger) : check_(make_check(options, ledger)), ledger_(ledger) {}
+  Fix(const Options& options, Ledger& ledger, Agenda& agenda)
+      : check_(make_check(options, ledger, agenda)), ledger_(ledger), agenda_(agenda) {}
 
-  void handle(const Trial& trial) override {
+  void handle(Trial& trial) override {
     check_->handle(trial);
     if (trial.label.stage == Stage::kBackward) return;  // a vjp's gradients are not the program's
-    double moved = 0;
+    std::vector<compare::Later<compare::Measures>> moves;
     for (const ResultPair& pair : trial.pairs) {
-      const compare::Distance distance = compare::distance(pair.actual, pair.reference);
-      moved = std::max(moved, compare::mismatches(distance.non_finite) > 0 ? HUGE_VAL : distance.relative());
+      moves.push_back(pair.measured);
       intercept::overwrite(pair.actual, pair.reference);
     }
     for (const ResultPair& pair : trial.decisions) intercept::overwrite(pair.actual, pair.reference);
-    ledger_.fixed(trial.label, trial.precision->name, moved);
+    agenda_.then(*trial.label.op, [this, label = trial.label, dtype = trial.precision->name,
+                                   moves = std::move(moves)] {
+      double moved = 0;
+      for (const auto& move : moves)
+        moved = std::max(
+            moved, compare::mismatches(move->distance.non_finite) > 0 ? HUGE_VAL : move->distance.relative());
+      ledger_.fixed(label, dtype, moved);
+    });
   }
 
  private:
   std::unique_ptr<Handler> check_;
   Ledger& ledger_;
+  Agenda& agenda_;
 };
 
 }  // namespace
 
-std::unique_ptr<Handler> make_fix(const Options& options, Ledger& ledger) {
-  return std::make_unique<Fix>(options, ledger);
+std::unique_ptr<Handler> make_fix(const Options& options, Ledger& ledger, Agenda& agenda) {
+  return std::make_unique<Fix>(options, ledger, agenda);
 }
 
 }  // namespace freebench::handlers

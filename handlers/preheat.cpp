@@ -22,7 +22,8 @@ class Preheat final : public Handler {
     }
   }
 
-  void handle(const Trial& trial) override {
+  void handle(Trial& trial) override {
+    measure(trial, /*for_ratio=*/true);
     std::unique_lock lock(mutex_);
     step_had_calls_ = true;
     const LimitKey key = key_of(trial);
@@ -81,7 +82,8 @@ class Preheat final : public Handler {
   }
 
   static bool agrees_with_cpu(const Trial& trial) {
-    const Trial on_cpu = trial.against_cpu();
+    Trial on_cpu = trial.against_cpu();
+    measure(on_cpu, /*for_ratio=*/true);
     return std::ranges::none_of(
         on_cpu.pairs, [&](const ResultPair& pair) { return assess_ratio(on_cpu, pair).verdict.has_value(); });
   }
@@ -111,7 +113,7 @@ class Preheat final : public Handler {
 
 }  // namespace
 
-std::unique_ptr<Handler> make_preheat(const Options& options, Ledger& ledger) {
+std::unique_ptr<Handler> make_preheat(const Options& options, Ledger& ledger, Agenda& /*agenda*/) {
   return std::make_unique<Preheat>(options, ledger);
 }
 

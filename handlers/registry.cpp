@@ -16,8 +16,8 @@ const auto& makers() {
 
 }  // namespace
 
-std::unique_ptr<Handler> make_handler(const Options& options, Ledger& ledger) {
-  return makers().at(options.handler)(options, ledger);
+std::unique_ptr<Handler> make_handler(const Options& options, Ledger& ledger, Agenda& agenda) {
+  return makers().at(options.handler)(options, ledger, agenda);
 }
 
 std::vector<std::string> handler_names() {

@@ -7,7 +7,8 @@
 
 #include <functional>
 
-#include "compare/precision.h"
+#include "compare/tolerance.h"
+#include "perturb/layers.h"
 #include "report/label.h"
 #include "report/verdict.h"
 
@@ -15,9 +16,14 @@ namespace freebench::handlers {
 
 struct ResultPair {
   at::Tensor actual;     ///< from the program's own inputs
-  at::Tensor reference;  ///< from the second run
+  at::Tensor reference;  ///< from the second run. Both are gone once the trial was put off
   std::size_t index;     ///< its position among the call's results, or a gradient's among the operands
   std::string input;     ///< for a gradient: the operand's name
+
+  // Filled in by measure().
+  compare::Later<compare::Measures> measured;
+  const compare::Precision* precision = nullptr;  ///< of `actual`
+  at::DimVector shape;
 };
 
 struct Trial {
@@ -28,9 +34,17 @@ struct Trial {
   std::vector<ResultPair> decisions;      ///< the indices that go with them, as from max or topk
   bool is_sum = false;       ///< the operator sums many terms, so a few results may be small by chance
   bool is_listwise = false;  ///< its results have nothing to do with each other
-  double perturbation = 0;   ///< the largest relative change of an input
+  c10::SmallVector<perturb::Altered, 1> changes;
   std::function<std::shared_ptr<const Recording>(const Label&)> record;  ///< see Verdict
   std::function<Trial()> against_cpu;  ///< makes the same trial under the layer to_cpu
+
+  /// The largest relative change of an input.
+  [[nodiscard]] double perturbation() const {
+    double largest = 0;
+    for (const perturb::Altered& each : changes)
+      largest = std::max(largest, compare::finite_error(each.change->distance));
+    return largest;
+  }
 };
 
 }  // namespace freebench::handlers

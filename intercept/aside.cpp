@@ -2,6 +2,8 @@
 
 #include <ATen/SavedTensorHooks.h>
 
+#include <atomic>
+
 #include "intercept/autocast.h"
 #include "intercept/hook.h"
 
@@ -17,7 +19,15 @@ c10::WarningHandler* silence() {
   return &handler;
 }
 
+std::atomic<int> stopwatches = 0;
+std::atomic<std::int64_t> nanoseconds_aside = 0;
+thread_local bool is_timed = false;
+
 }  // namespace
+
+Aside::Stopwatch::Stopwatch() : start_(nanoseconds_aside) { ++stopwatches; }
+Aside::Stopwatch::~Stopwatch() { --stopwatches; }
+double Aside::Stopwatch::seconds() const { return 1e-9 * static_cast<double>(nanoseconds_aside - start_); }
 
 Aside::Aside()
     : keys_(c10::DispatchKeySet(kHookKey) | c10::autocast_dispatch_keyset | c10::python_ks),
@@ -27,9 +37,14 @@ Aside::Aside()
       was_caching_(set_autocast_cache(false)) {
   c10::AutogradState::get_tls_state().set_grad_mode(false);
   c10::AutogradState::get_tls_state().set_fw_grad_mode(false);
+  if (stopwatches > 0 && !std::exchange(is_timed, true)) start_ = std::chrono::steady_clock::now();
 }
 
 Aside::~Aside() {
+  if (start_) {
+    nanoseconds_aside += std::chrono::nanoseconds(std::chrono::steady_clock::now() - *start_).count();
+    is_timed = false;
+  }
   set_autocast_cache(was_caching_);
   at::SavedTensorDefaultHooks::set_tracing(was_tracing_);
   c10::AutogradState::set_tls_state(autograd_);

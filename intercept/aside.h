@@ -4,6 +4,9 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/Exception.h>
 
+#include <chrono>
+#include <optional>
+
 namespace freebench::intercept {
 
 /// While it lives, this thread's operators are freebench's own. The hook, autocast and its cache, the user's
@@ -16,12 +19,27 @@ class Aside {
   Aside(const Aside&) = delete;
   Aside& operator=(const Aside&) = delete;
 
+  /// While a Stopwatch lives, it adds up the time that all threads spend aside.
+  class Stopwatch {
+   public:
+    Stopwatch();
+    ~Stopwatch();
+    Stopwatch(const Stopwatch&) = delete;
+    Stopwatch& operator=(const Stopwatch&) = delete;
+
+    [[nodiscard]] double seconds() const;
+
+   private:
+    std::int64_t start_;
+  };
+
  private:
   c10::impl::ExcludeDispatchKeyGuard keys_;
   c10::AutogradState autograd_;
   c10::WarningUtils::WarningHandlerGuard warnings_;
   bool was_tracing_;
   bool was_caching_;
+  std::optional<std::chrono::steady_clock::time_point> start_;
 };
 
 }  // namespace freebench::intercept

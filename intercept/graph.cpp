@@ -13,10 +13,14 @@ std::optional<RunningNode> running_node() {
   const auto owner = torch::autograd::get_current_node();
   if (!owner) return std::nullopt;
   const torch::autograd::Node& node = *owner;
-  const std::string_view type = typeid(node).name();
+  thread_local std::pair<const std::type_info*, bool> last;  // most nodes make several calls
+  if (std::exchange(last.first, &typeid(node)) != &typeid(node)) {
+    const std::string_view type = typeid(node).name();
+    last.second =
+        type.find("PyNode") != std::string_view::npos || type.find("CppNode") != std::string_view::npos;
+  }
   return RunningNode{.number = {.thread = node.thread_id(), .sequence = node.sequence_nr()},
-                     .is_custom = type.find("PyNode") != std::string_view::npos ||
-                                  type.find("CppNode") != std::string_view::npos};
+                     .is_custom = last.second};
 }
 
 NodeNumber next_node() {

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <span>
+#include <thread>
 #include <vector>
 
 #include "intercept/operator.h"
@@ -16,13 +17,17 @@ class Listener;
 /// One call on its way through the dispatcher.
 class Call {
  public:
-  Call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, std::vector<c10::IValue>& stack);
+  Call(const c10::OperatorHandle& handle, const Operator& op, c10::DispatchKeySet keys,
+       std::vector<c10::IValue>& stack);
 
   [[nodiscard]] const Operator& op() const { return op_; }
   [[nodiscard]] c10::DispatchKeySet keys() const { return keys_; }
 
   /// The arguments before proceed(), the results after it.
   [[nodiscard]] std::span<c10::IValue> values() const { return std::span(stack_).subspan(base_); }
+
+  /// Whether an argument is a tensor subclass, which passes the call on to the plain tensors within it.
+  [[nodiscard]] bool has_subclass() const;
 
   /// Runs the real operator. The operators that it calls in turn go to `inner`, or are not seen.
   void proceed(Listener* inner = nullptr);
@@ -35,9 +40,21 @@ class Call {
   std::size_t base_;
 };
 
+enum class Interest : std::uint8_t {
+  kNone,
+  kNodes,  ///< only whether it adds to autograd's graph
+  kCall,
+};
+
 class Listener {
  public:
   virtual ~Listener() = default;
+
+  /// Asked first, of every call. Unless the answer is kCall, the call's arguments need not even be boxed.
+  virtual Interest interest_in(const Operator& /*op*/) { return Interest::kCall; }
+  virtual void made_nodes(const Operator& /*op*/) noexcept {}
+  /// See watch_losses().
+  virtual void backward_begins(const at::Tensor& /*loss*/) {}
 
   /// Must call `call.proceed()` exactly once. Other operators that it runs are not seen.
   virtual void on_call(Call& call) = 0;
@@ -52,9 +69,21 @@ class Listening {
   Listening(const Listening&) = delete;
   Listening& operator=(const Listening&) = delete;
 
+  /// While it is muted, its thread's calls do not enter the hook at all. Returns whether it is muted now:
+  /// only its own thread can change that, and not where torch would put the thread's keys back later.
+  bool mute(bool wanted);
+
  private:
   std::shared_ptr<Listener> listener_;
+  std::thread::id thread_ = std::this_thread::get_id();
+  bool is_muted_ = false;
 };
+
+/// Sends this thread's calls to the newest listener of any thread, for as long as there is one.
+void join_listeners();
+
+/// From now on listeners hear of each backward pass that starts from one number, even while they are muted.
+void watch_losses();
 
 /// From now on, every dropout rate that this thread passes to an operator is taken as zero.
 void remove_dropout();

@@ -1,6 +1,7 @@
 #include "intercept/operator.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
@@ -75,6 +76,8 @@ class Catalogue final : public c10::OpRegistrationListener {
     static Catalogue* const catalogue = [] {
       auto owned = std::make_unique<Catalogue>();
       Catalogue* raw = owned.get();
+      pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
+                     [] { instance().mutex_.unlock(); });
       raw->registration_.emplace(c10::Dispatcher::singleton().addRegistrationListener(std::move(owned)));
       return raw;
     }();
@@ -87,9 +90,23 @@ class Catalogue final : public c10::OpRegistrationListener {
   void onOperatorDeregistered(const c10::OperatorHandle& handle) override {
     const std::scoped_lock lock(mutex_);
     by_handle_.erase(handle);
+    recent(handle) = nullptr;
   }
 
   const Operator& find(const c10::OperatorHandle& handle) {
+    const Operator* known = recent(handle).load(std::memory_order_acquire);
+    if (known == nullptr || known->identity != &handle.operator_name())
+      recent(handle) = known = &look_up(handle);
+    return *known;
+  }
+
+ private:
+  std::atomic<const Operator*>& recent(const c10::OperatorHandle& handle) {
+    const auto address = reinterpret_cast<std::uintptr_t>(&handle.operator_name());
+    return recent_.at((address * 0x9E3779B97F4A7C15U >> 40) % recent_.size());
+  }
+
+  const Operator& look_up(const c10::OperatorHandle& handle) {
     {
       const std::scoped_lock lock(mutex_);
       if (const auto found = by_handle_.find(handle); found != by_handle_.end()) return *found->second;
@@ -104,7 +121,6 @@ class Catalogue final : public c10::OpRegistrationListener {
     return *(by_handle_[handle] = &operators_.emplace_back(std::move(op)));
   }
 
- private:
   static Operator study(const c10::OperatorHandle& handle) {
     using Use = Argument::Use;
     const c10::FunctionSchema& schema = handle.schema();
@@ -112,6 +128,7 @@ class Catalogue final : public c10::OpRegistrationListener {
       return std::ranges::count(rule_arguments(rule, schema.name()), argument.name()) > 0;
     };
     Operator op{};
+    op.identity = &handle.operator_name();
     op.overload = schema.overload_name();
     op.private_dropout = rule_covers("private_dropout", schema.name());
     for (const c10::Argument& argument : schema.arguments()) {
@@ -121,6 +138,8 @@ class Catalogue final : public c10::OpRegistrationListener {
       op.writes = op.writes || use != Use::kRead;
       op.arguments.push_back({.name = argument.name(),
                               .use = use,
+                              .holds_tensors = contains(argument.type(), c10::TypeKind::TensorType) ||
+                                               contains(argument.type(), c10::TypeKind::AnyType),
                               .is_dtype = contains(argument.real_type(), c10::TypeKind::ScalarTypeType),
                               .chooses_branch = named_by("branch_arguments", argument),
                               .is_off_when_wide = named_by("off_when_wide", argument)});
@@ -139,6 +158,7 @@ class Catalogue final : public c10::OpRegistrationListener {
     return op;
   }
 
+  std::array<std::atomic<const Operator*>, 4096> recent_{};  // so that a known operator takes no lock
   std::mutex mutex_;
   std::unordered_map<c10::OperatorHandle, const Operator*> by_handle_;
   std::deque<Operator> operators_;

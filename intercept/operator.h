@@ -25,6 +25,7 @@ struct Argument {
   };
   std::string name;
   Use use = Use::kRead;
+  bool holds_tensors = false;  ///< or may
   bool is_dtype = false;
   bool chooses_branch = false;  ///< see rules.yaml, as for the next
   bool is_off_when_wide = false;
@@ -56,6 +57,7 @@ enum class Family : std::uint8_t {
 struct Operator {
   const std::string* name;  ///< such as "aten.linear"; one object for all overloads
   std::size_t id;           ///< counts up from 0, one per name
+  const void* identity;     ///< of its entry in the dispatcher
   std::string overload;
   std::vector<Argument> arguments;
   std::vector<bool> returns_argument;  ///< per result: it is an argument that was written

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "intercept/autocast.h"
+#include "intercept/capture.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
 
@@ -50,16 +51,17 @@ bool tells_of_no_kernel(const std::exception& error) {
 Replay::Replay(const Call& call) : op_(&call.op()) {
   if (is_transformed()) obstacle_ = Skip::kTransformed;
   arguments_.reserve(op_->arguments.size());
-  operands_.reserve(4);
   for (const c10::IValue& value : call.values()) {
     const Argument* argument = &op_->arguments[arguments_.size()];
-    arguments_.push_back(map_tensors(value, [&](const at::Tensor& tensor) {
+    const auto take = [&](const at::Tensor& tensor) {
       if (!obstacle_) obstacle_ = intercept::obstacle(tensor);
       if (!obstacle_ && !tensor.is_cpu()) device_ = tensor.device();
       operands_.push_back({.tensor = tensor, .argument = argument, .required_grad = tensor.requires_grad()});
       return placeholder();
-    }));
+    };
+    arguments_.push_back(argument->holds_tensors ? map_tensors(value, take) : value);
   }
+  if (!obstacle_ && is_capturing(device_)) obstacle_ = Skip::kCaptured;
   if (obstacle_) return;
   if (op_->private_dropout && op_->dropout_rate && !device_.is_cpu() &&
       arguments_[*op_->dropout_rate].toDouble() > 0) {
@@ -70,9 +72,13 @@ Replay::Replay(const Call& call) : op_(&call.op()) {
 }
 
 void Replay::prepare(bool keep_operands) {
-  if (op_->draws) before_ = GeneratorStates(device_, arguments_);
+  // Another thread may be drawing meanwhile, so generators that the call cannot use are left alone.
+  const bool is_without_dropout = op_->dropout_rate && !op_->custom &&
+                                  arguments_[*op_->dropout_rate].isDouble() &&
+                                  arguments_[*op_->dropout_rate].toDouble() == 0;
+  if (op_->draws && !is_without_dropout) before_ = GeneratorStates(device_, arguments_);
   if (!op_->writes) return;
-  std::vector<const c10::StorageImpl*> storages;
+  c10::SmallVector<const c10::StorageImpl*, 4> storages;
   for (const Operand& operand : operands_) {
     if (is_declared_write(operand)) written_.push_back(operand.tensor);
     if (operand.is_written()) storages.push_back(storage_of(operand.tensor));
@@ -120,13 +126,14 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
   stack.reserve(arguments_.size());
   std::size_t next = 0;
   for (const c10::IValue& argument : arguments_) {
-    c10::IValue value = map_tensors(argument, [&](const at::Tensor& /*placeholder*/) {
+    const auto fill = [&](const at::Tensor& /*placeholder*/) {
       const Operand& operand = operands_[next];
       const at::Tensor& tensor = tensors[next++];
       const bool lost_flag =
           mirrors_grad && operand.required_grad && !operand.is_written() && !tensor.requires_grad();
       return lost_flag ? tensor.tensor_data().set_requires_grad(true) : tensor;
-    });
+    };
+    c10::IValue value = op_->arguments[stack.size()].holds_tensors ? map_tensors(argument, fill) : argument;
     if (variation.widen_to)
       widen(op_->arguments[stack.size()], op_->is(Family::kComputedFactory), *variation.widen_to, value);
     if (variation.on_cpu && value.isDevice()) value = at::Device(at::kCPU);

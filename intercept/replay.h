@@ -83,9 +83,9 @@ class Replay {
   void append_made(std::span<const c10::IValue> returned, std::vector<at::Tensor>& results) const;
 
   const Operator* op_;
-  std::vector<c10::IValue>
+  c10::SmallVector<c10::IValue, 6>
       arguments_;  // with a placeholder for each tensor, so that only operands_ holds them
-  std::vector<Operand> operands_;
+  c10::SmallVector<Operand, 4> operands_;
   std::vector<at::Tensor> written_;
   at::Device device_ = at::kCPU;
   std::optional<Skip> obstacle_;

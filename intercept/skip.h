@@ -33,6 +33,8 @@ enum class Skip : std::uint8_t {
   kSubclass,
   kLayout,
   kNoData,
+  kCaptured,
+  kBudget,
   kTransformed,
 };
 
@@ -68,6 +70,8 @@ inline constexpr auto kSkipNames = std::to_array<std::string_view>({
     "tensor subclass",
     "sparse or nested",
     "no data",
+    "graph capture",
+    "budget",
     "traced or transformed",
 });
 static_assert(kSkipNames.size() == static_cast<std::size_t>(Skip::kTransformed) + 1);

@@ -50,6 +50,15 @@ std::int64_t extent_of(const at::Tensor& tensor) {
   return extent;
 }
 
+at::Tensor plain_view(const at::Tensor& base, at::IntArrayRef sizes, at::IntArrayRef strides,
+                      std::int64_t offset) {
+  if (!base.is_cpu()) return base.as_strided(sizes, strides, offset);  // a backend may keep more than these
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, c10::Storage(base.storage()), base.key_set(), base.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return view;
+}
+
 at::Tensor copy_of(const at::Tensor& tensor) {
   if (may_overlap_itself(tensor)) {
     return tensor.as_strided({extent_of(tensor)}, {1})

@@ -25,6 +25,10 @@ inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
 /// How many elements of storage lie from the tensor's first element to its last.
 std::int64_t extent_of(const at::Tensor& tensor);
 
+/// What as_strided gives, without the dispatcher and without a link to `base` that autograd would follow.
+at::Tensor plain_view(const at::Tensor& base, at::IntArrayRef sizes, at::IntArrayRef strides,
+                      std::int64_t offset);
+
 /// A copy with the same strides, since kernels, and so last bits, depend on them.
 at::Tensor copy_of(const at::Tensor& tensor);
 

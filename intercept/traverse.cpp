@@ -59,6 +59,7 @@ std::optional<c10::IValue> changed(const c10::IValue& value, Replace replace, in
 }  // namespace
 
 c10::IValue map_tensors(const c10::IValue& value, Replace replace) {
+  if (value.isTensor() && value.toTensor().defined()) return replace(value.toTensor());
   return changed(value, replace, 0).value_or(value);
 }
 

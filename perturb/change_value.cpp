@@ -1,18 +1,23 @@
+#include "intercept/tensors.h"
 #include "perturb/layers.h"
 
 namespace freebench::perturb {
 namespace {
 
 /// Swaps x[0] and x[-1], or x[0][0] and x[-1][-1] from two dimensions up.
-at::Tensor swap_ends(const at::Tensor& x) {
+Altered swap_ends(const at::Tensor& x, compare::Readout* readout) {
   if (x.dim() == 0 || x.size(0) * (x.dim() > 1 ? x.size(1) : 1) < 2) return {};
-  const auto end = [](const at::Tensor& tensor, std::int64_t index) {
-    return tensor.dim() > 1 ? tensor[index][index] : tensor[index];
+  const auto end = [](const at::Tensor& tensor, bool is_last) {
+    const std::int64_t outer = std::min<std::int64_t>(tensor.dim(), 2);
+    std::int64_t offset = tensor.storage_offset();
+    for (std::int64_t dim = 0; is_last && dim < outer; ++dim)
+      offset += (tensor.size(dim) - 1) * tensor.stride(dim);
+    return intercept::plain_view(tensor, tensor.sizes().slice(outer), tensor.strides().slice(outer), offset);
   };
-  at::Tensor swapped = x.clone();
-  end(swapped, 0).copy_(end(x, -1));
-  end(swapped, -1).copy_(end(x, 0));
-  return swapped;
+  const at::Tensor swapped = x.clone();
+  end(swapped, false).copy_(end(x, true));
+  end(swapped, true).copy_(end(x, false));
+  return {.tensor = swapped, .change = compare::measure(swapped, x, {}, readout)};
 }
 
 }  // namespace

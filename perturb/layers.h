@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "compare/measures.h"
+
 namespace freebench::perturb {
 
 std::shared_ptr<const Layer> add_noise();
@@ -34,25 +36,41 @@ class BuiltIn : public Layer {
   Expectation expectation_;
 };
 
-/// Replaces the first input for which a function returns a defined tensor.
+/// An input's replacement, and how far that is from it.
+struct Altered {
+  at::Tensor tensor;  ///< undefined if the input was not eligible
+  compare::Later<compare::Measures> change;
+  double least = 0;  ///< an input whose values are all smaller was not eligible either
+
+  [[nodiscard]] bool was_too_small() const {
+    const compare::NonFinite& counts = change->distance.non_finite;
+    return change->distance.largest < least && counts.shared_nan + counts.shared_infinite == 0;
+  }
+};
+
+/// Replaces the first eligible input.
 class FirstInput final : public BuiltIn {
  public:
-  using Alter = at::Tensor (*)(const at::Tensor&);
-  explicit FirstInput(Alter alter) : BuiltIn(Expectation::kNearby), alter_(alter) {}
+  using Alter = Altered (*)(const at::Tensor&, compare::Readout*);
 
-  bool perturb(Rerun& rerun) const override {
+  explicit FirstInput(Alter function) : BuiltIn(Expectation::kNearby), function_(function) {}
+
+  bool perturb(Rerun& rerun) const override { return alter(rerun, nullptr).has_value(); }
+
+  /// With a `readout` it cannot wait to learn whether an input was too small, and goes on to no other.
+  std::optional<Altered> alter(Rerun& rerun, compare::Readout* readout) const {
     for (at::Tensor& input : rerun.inputs) {
       if (input.numel() == 0) continue;
-      if (at::Tensor altered = alter_(input); altered.defined()) {
-        input = std::move(altered);
-        return true;
-      }
+      Altered altered = function_(input, readout);
+      if (!altered.tensor.defined() || (readout == nullptr && altered.was_too_small())) continue;
+      input = std::move(altered.tensor);
+      return altered;
     }
-    return false;
+    return std::nullopt;
   }
 
  private:
-  Alter alter_;
+  Alter function_;
 };
 
 }  // namespace freebench::perturb

@@ -7,23 +7,22 @@
 namespace freebench::perturb {
 namespace {
 
+Altered moved_by(const at::Tensor& x, compare::Noise noise, compare::Readout* readout) {
+  auto [moved, change] = compare::with_noise(x, noise, readout);
+  return {.tensor = std::move(moved),
+          .change = std::move(change),
+          .least = compare::precision_of(x.scalar_type()).noise};
+}
+
 /// Adds the dtype's noise n where |x| > sqrt(n).
-at::Tensor add(const at::Tensor& x) {
+Altered add(const at::Tensor& x, compare::Readout* readout) {
   const double noise = compare::precision_of(x.scalar_type()).noise;
-  const at::Tensor size = x.abs();
-  if (size.max().item<double>() < noise) return {};
-  return x.add(x.new_full({}, noise)).where(size.gt(std::sqrt(noise)), x);
+  return moved_by(x, {.threshold = std::sqrt(noise), .added = noise}, readout);
 }
 
 /// Flips the last bit where |x| is above the smallest normal number. An infinity stays: flipped, it is a NaN.
-at::Tensor flip(const at::Tensor& x) {
-  const compare::Precision& precision = compare::precision_of(x.scalar_type());
-  const at::Tensor size = x.abs();
-  if (size.max().item<double>() < precision.noise) return {};
-  const at::ScalarType wide_bits = x.element_size() == 4 ? at::kInt : at::kLong;
-  const at::ScalarType bits = x.element_size() == 2 ? at::kShort : wide_bits;
-  const at::Tensor eligible = size.gt(precision.smallest_normal).logical_and_(size.le(precision.largest));
-  return x.resolve_neg().view(bits).bitwise_xor(eligible).view(x.scalar_type());
+Altered flip(const at::Tensor& x, compare::Readout* readout) {
+  return moved_by(x, {.threshold = compare::precision_of(x.scalar_type()).smallest_normal}, readout);
 }
 
 }  // namespace

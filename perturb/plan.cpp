@@ -11,23 +11,36 @@ bool is_floating_input(const Operand& operand) {
   return operand.is_input() && intercept::is_floating(operand.tensor);
 }
 
-bool apply(const Layer& layer, Rerun& rerun, at::Device device) {
-  if (!layer.draws()) return layer.perturb(rerun);
-  const intercept::Rewind rewind{intercept::GeneratorStates(device)};
-  return layer.perturb(rerun);
+bool apply(const Layer& layer, Rerun& rerun, at::Device device, compare::Readout* readout, Plan& plan) {
+  if (const auto* built_in = dynamic_cast<const FirstInput*>(&layer)) {
+    std::optional<Altered> altered = built_in->alter(rerun, readout);
+    if (altered) plan.changes.push_back(std::move(*altered));
+    return altered.has_value();
+  }
+  std::optional<intercept::Rewind> rewind;
+  if (layer.draws()) rewind.emplace(intercept::GeneratorStates(device));
+  if (layer.expectation() != Expectation::kNearby) return layer.perturb(rerun);
+  const std::vector<at::Tensor> before = rerun.inputs;
+  if (!layer.perturb(rerun)) return false;
+  for (std::size_t i = 0; i < before.size(); ++i) {
+    if (!rerun.inputs.at(i).is_same(before[i]))
+      plan.changes.push_back({.change = compare::measure(rerun.inputs[i], before[i], {}, readout)});
+  }
+  return true;
 }
 
 }  // namespace
 
 std::optional<Plan> plan(const intercept::Replay& replay, const Layer& layer,
-                         const compare::Precision& precision) {
+                         const compare::Precision& precision, compare::Readout* readout) {
   Rerun rerun{.precision = precision.dtype};
   for (const Operand& operand : replay.operands()) {
     if (is_floating_input(operand)) rerun.inputs.push_back(operand.tensor);
   }
-  if (!apply(layer, rerun, replay.device())) return std::nullopt;
+  Plan plan;
+  if (!apply(layer, rerun, replay.device(), readout, plan)) return std::nullopt;
 
-  Plan plan{.variation = {.widen_to = rerun.widen_to, .on_cpu = rerun.on_cpu}};
+  plan.variation = {.widen_to = rerun.widen_to, .on_cpu = rerun.on_cpu};
   plan.tensors.reserve(replay.operands().size());
   std::size_t next = 0;
   for (const Operand& operand : replay.operands()) {

@@ -50,6 +50,8 @@ void merge(Report& into, const Report& rank) {
   into.coverage.checked += rank.coverage.checked;
   into.coverage.twins_dropped += rank.coverage.twins_dropped;
   for (const auto& [reason, count] : rank.coverage.skipped) into.coverage.skipped[reason] += count;
+  for (const auto& [what, count] : rank.coverage.unseen) into.coverage.unseen[what] += count;
+  if (rank.sampling.spent > into.sampling.spent) into.sampling = rank.sampling;
   for (const auto& [reason, count] : rank.coverage.failed) into.coverage.failed[reason] += count;
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "compare/tolerance.h"
+
 namespace freebench {
 
 void Ledger::called(const Label& label) {
@@ -13,6 +15,11 @@ void Ledger::checked(Label label, const Measurement& measured) {
   if (label.place == nullptr) label.place = callbacks_.locate();
   const std::scoped_lock lock(mutex_);
   statistics_.checked(label, measured);
+  constexpr double kNearOverflow = 1.0 / 8;
+  constexpr double kSteep = 4;  // half of a jump
+  const bool is_near_limit = measured.amplification > kSteep && measured.error > kSteep * measured.roundoff &&
+                             measured.error > compare::kLeastTolerance / 2;
+  if (measured.overflow > kNearOverflow || is_near_limit) suspects_[label.op].insert(label.place);
 }
 
 void Ledger::fixed(const Label& label, std::string_view dtype, double moved) {
@@ -43,7 +50,29 @@ void Ledger::learnt(const LearntLimit& limit) {
   limits_[{limit.api, limit.stage, limit.dtype}] = limit;
 }
 
-void Ledger::flag(Label label, std::span<const Verdict> verdicts) {
+void Ledger::unseen(const std::string& what, std::int64_t count) {
+  const std::scoped_lock lock(mutex_);
+  if (count > 0) unseen_[what] += count;
+}
+
+Ledger::Entry* Ledger::find(const Label& label) {
+  for (const bool is_note : {false, true}) {
+    const auto found = sites_.find({label.op, label.stage, label.place, label.layer, is_note});
+    if (found != sites_.end()) return &found->second;
+  }
+  return nullptr;
+}
+
+bool Ledger::recur(const Label& label) {
+  const std::scoped_lock lock(mutex_);
+  Entry* entry = find(label);
+  if (entry == nullptr) return false;
+  ++entry->finding.count;
+  if (entry->finding.severity != "note") statistics_.flagged(label, entry->dtype);
+  return true;
+}
+
+void Ledger::flag(Label label, std::span<const Verdict> verdicts, const Label* replaces) {
   for (const Verdict& each : verdicts) {
     if (!label.alias.empty()) callbacks_.flagged(label, each);
   }
@@ -51,16 +80,24 @@ void Ledger::flag(Label label, std::span<const Verdict> verdicts) {
   if (label.place == nullptr) label.place = callbacks_.locate();
   const auto silence =
       std::ranges::find_if(silences_, [&](const Silence& each) { return each.covers(label, verdict.kind); });
-  const std::string excuse =
-      silence == silences_.end() ? verdict.excuse : "ignore has '" + silence->text() + "'";
+  std::string excuse = silence == silences_.end() ? verdict.excuse : "ignore has '" + silence->text() + "'";
+  if (is_partial_ && !verdict.path.empty()) {
+    if (recur(label)) return;
+    if (excuse.empty()) excuse = "the budget did not let this step be followed to its end";
+  }
   const std::string reproducer = excuse.empty() && verdict.record ? callbacks_.reproduce(label, verdict) : "";
   const std::scoped_lock lock(mutex_);
   if (excuse.empty()) statistics_.flagged(label, verdict.dtype);
+  suspects_[label.op].insert(label.place);
+  const auto replaced = replaces == nullptr ? decltype(sites_)::node_type()
+                                            : sites_.extract({replaces->op, replaces->stage, replaces->place,
+                                                              replaces->layer, !excuse.empty()});
   const auto [entry, is_new] =
       sites_.try_emplace({label.op, label.stage, label.place, label.layer, !excuse.empty()});
   Finding& finding = entry->second.finding;
   if (is_new) {
-    entry->second.order = sites_.size();
+    entry->second.order = ++site_changes_;
+    if (excuse.empty()) ++finding_changes_;
     finding.stage = name_of(label.stage);
     finding.module = label.place->module;
     finding.file = label.place->file;
@@ -70,13 +107,17 @@ void Ledger::flag(Label label, std::span<const Verdict> verdicts) {
   }
   if (!reproducer.empty()) finding.reproducer = reproducer;
   ++finding.count;
+  if (replaced) {
+    finding.count += replaced.mapped().finding.count;
+    finding.step = std::min(finding.step, replaced.mapped().finding.step);
+  }
   if (!is_new && verdict.error <= finding.error) return;
   finding.kind = name_of(verdict.kind);
   finding.severity = excuse.empty() ? severity_of(verdict.error) : "note";
   finding.api = label.api();
   finding.error = verdict.error;
   finding.limit = verdict.limit;
-  finding.dtype = verdict.dtype;
+  finding.dtype = entry->second.dtype = verdict.dtype;
   finding.shape = verdict.shape;
   finding.input = verdict.input;
   finding.evidence = verdict.evidence;
@@ -101,9 +142,9 @@ void Ledger::renumber(std::int64_t step) {
   for (auto& [site, entry] : sites_) entry.finding.step = step;
 }
 
-std::size_t Ledger::site_count() const {
+Suspects Ledger::suspects() const {
   const std::scoped_lock lock(mutex_);
-  return sites_.size();
+  return suspects_;
 }
 
 Report Ledger::report(int rank) const {
@@ -128,6 +169,7 @@ Report Ledger::report(int rank) const {
   statistics_.write(report);
   coverage.seen = coverage.checked;
   coverage.failed = failed_;
+  coverage.unseen = unseen_;
   coverage.twins_dropped = twins_dropped_;
   for (const auto& [reason, count] : failed_) coverage.seen += count;
   for (std::size_t reason = 0; reason < skipped_.size(); ++reason) {

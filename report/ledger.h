@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <set>
 #include <span>
 #include <tuple>
 
@@ -18,6 +19,9 @@
 #include "report/verdict.h"
 
 namespace freebench {
+
+/// Places, by operator.
+using Suspects = std::map<const std::string*, std::set<const Place*>>;
 
 /// Every call is entered exactly once, as checked, skipped or failed. Safe to use from several threads.
 class Ledger {
@@ -42,7 +46,15 @@ class Ledger {
   void failed(const std::string& op, std::string_view what);
 
   /// Adds a call to its site's finding, with a verdict for each result that failed.
-  void flag(Label label, std::span<const Verdict> verdicts);
+  /// It takes the place of `replaces`, a site that was entered for the same fault on less evidence.
+  void flag(Label label, std::span<const Verdict> verdicts, const Label* replaces = nullptr);
+  /// Counts one more call at a site that was flagged before. Returns false if it was not.
+  bool recur(const Label& label);
+  /// While a step is checked only in part, nothing can be followed to its effect: a known site is only
+  /// counted, and a new one becomes a note.
+  void set_partial(bool is_partial) { is_partial_ = is_partial; }
+  /// Calls that were never seen, by what holds them.
+  void unseen(const std::string& what, std::int64_t count = 1);
   void learnt(const LearntLimit& limit);
   void fixed(const Label& label, std::string_view dtype, double moved);
   void dropped_twins(std::int64_t count) { twins_dropped_ += count; }
@@ -53,25 +65,37 @@ class Ledger {
   /// Moves everything found so far into one step.
   void renumber(std::int64_t step);
 
-  [[nodiscard]] std::size_t site_count() const;
+  /// How often a site was added or replaced: among all, and among the findings.
+  [[nodiscard]] std::int64_t site_changes() const { return site_changes_; }
+  [[nodiscard]] std::int64_t finding_changes() const { return finding_changes_; }
+  /// The calls that were flagged, or came near to it.
+  [[nodiscard]] Suspects suspects() const;
   [[nodiscard]] Report report(int rank) const;
 
  private:
   struct Entry {
     Finding finding;
-    std::size_t order;  // of discovery
+    std::int64_t order;  // of discovery
+    std::string_view dtype;
   };
+
+  Entry* find(const Label& label);
 
   Callbacks callbacks_;
   std::vector<Silence> silences_;
   std::atomic<std::int64_t> twins_dropped_ = 0;
   std::array<std::atomic<std::int64_t>, kSkipNames.size()> skipped_{};
+  std::atomic<std::int64_t> site_changes_ = 0;
+  std::atomic<std::int64_t> finding_changes_ = 0;
+  std::atomic<bool> is_partial_ = false;
   mutable std::mutex mutex_;
   Statistics statistics_;
   std::map<std::tuple<const std::string*, Stage, const Place*, std::string_view, bool>, Entry>
       sites_;  // the last: is a note
   std::map<std::tuple<std::string, std::string, std::string>, LearntLimit> limits_;
   std::map<std::string, std::int64_t> failed_;
+  std::map<std::string, std::int64_t> unseen_;
+  Suspects suspects_;
   std::vector<std::string> warnings_;
 };
 

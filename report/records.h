@@ -13,7 +13,8 @@ BOOST_HANA_ADAPT_STRUCT(freebench::PathStep, role, api, module, file, line);
 BOOST_HANA_ADAPT_STRUCT(freebench::Finding, kind, severity, api, stage, module, file, line, error, limit,
                         count, step, rank, dtype, shape, input, layer, evidence, advice, path, reached,
                         wide_run_shares_it, reproducer);
-BOOST_HANA_ADAPT_STRUCT(freebench::Coverage, seen, checked, skipped, failed, twins_dropped);
+BOOST_HANA_ADAPT_STRUCT(freebench::Coverage, seen, checked, skipped, failed, twins_dropped, unseen);
+BOOST_HANA_ADAPT_STRUCT(freebench::Sampling, budget, spent, full_steps, partial_steps);
 BOOST_HANA_ADAPT_STRUCT(freebench::ApiTotals, api, stage, dtype, layer, rank, calls, checked, flagged, fixed,
                         moved, median_error, p99_error, worst_error, amplification, bias, overflow,
                         underflow);
@@ -22,7 +23,7 @@ BOOST_HANA_ADAPT_STRUCT(freebench::StepTotals, first_step, last_step, rank, chec
                         worst_error);
 BOOST_HANA_ADAPT_STRUCT(freebench::LearntLimit, api, stage, dtype, limit, frozen);
 BOOST_HANA_ADAPT_STRUCT(freebench::Report, format, complete, rank, steps, dtype, findings, notes, coverage,
-                        apis, modules, timeline, limits, warnings);
+                        sampling, apis, modules, timeline, limits, warnings);
 
 namespace freebench {
 

@@ -124,8 +124,13 @@ std::string summary(const Report& report) {
   if (coverage.twins_dropped > 0)
     out << "; dropped " << counted(coverage.twins_dropped, "twin") << " at the memory limit";
   out << '\n';
+  if (const Sampling& sampling = report.sampling; sampling.budget > 0) {
+    out << "  budget: " << counted(sampling.full_steps, "step") << " in full and " << sampling.partial_steps
+        << " at suspicious sites, for " << brief(100 * sampling.spent) << "% more time\n";
+  }
   write_substitutions(out, report.apis);
   write_reasons(out, "skipped", coverage.skipped);
+  write_reasons(out, "not seen", coverage.unseen);
   write_reasons(out, "failed", coverage.failed, 1);
   return out.str();
 }

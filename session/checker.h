@@ -11,8 +11,13 @@ namespace freebench {
 /// It enters every call in the ledger once, and lets nothing but the real operator's exceptions out.
 class Checker : public intercept::Listener {
  public:
-  /// Also called when the session ends. Runs within an Aside.
-  virtual void end_step() {}
+  /// Also called when the session ends. Runs within an Aside, and settles the agenda.
+  virtual void end_step() = 0;
+
+  void backward_begins(const at::Tensor& loss) final {
+    if (on_backward) on_backward(loss);
+  }
+  std::function<void(const at::Tensor& loss)> on_backward;
 
   /// See Session::wide_value.
   virtual at::Tensor wide_value(const at::Tensor& tensor) { return tensor.detach().clone(); }

@@ -25,10 +25,13 @@ Context::Context(Options chosen, std::shared_ptr<Host> front, Place fallback)
               .reproduce = [this](const Label& label,
                                   const Verdict& verdict) { return reproduce(label, verdict); }},
              options.ignore),
+      agenda(ledger),
+      pace(options.budget.value, ledger, agenda),
       filter(options),
       reproducers(options),
       forward_(options.stage != "backward"),
-      backward_(options.stage != "forward") {}
+      backward_(options.stage != "forward"),
+      has_aliases_(host->has_aliases()) {}
 
 std::string Context::reproduce(const Label& label, const Verdict& verdict) {
   try {
@@ -49,7 +52,7 @@ Stage Context::current_stage() {
 
 Label Context::label(const intercept::Operator& op) {
   const Stage stage = current_stage();
-  std::string alias = stage == Stage::kForward ? host->alias(*op.name, step_) : std::string();
+  std::string alias = has_aliases_ && stage == Stage::kForward ? host->alias(*op.name, step_) : std::string();
   const std::scoped_lock lock(mutex_);
   if (counts_.size() <= op.id) counts_.resize(op.id + 1);
   return {.op = op.name,
@@ -59,20 +62,44 @@ Label Context::label(const intercept::Operator& op) {
           .alias = std::move(alias)};
 }
 
-bool Context::selects(Label& label) {
-  const bool operator_is_selected = filter.selects_operator(label);
-  if (!filter.needs_place()) return operator_is_selected;
-  if (label.place == nullptr) label.place = locator.here();
-  return filter.selects_place(*label.place) && operator_is_selected;
+std::optional<Skip> Context::excludes(Label& label) {
+  bool is_selected = filter.selects_operator(label);
+  if (label.place == nullptr &&
+      (filter.needs_place() || depth_ == Depth::kSuspects || (is_selected && agenda.defers())))
+    label.place = locator.here();
+  if (filter.needs_place()) is_selected = filter.selects_place(*label.place) && is_selected;
+  if (!is_selected) return Skip::kFiltered;
+  if (depth_ == Depth::kSuspects) {
+    const std::scoped_lock lock(mutex_);
+    const auto places = suspects_.find(label.op);
+    if (places == suspects_.end() || !places->second.contains(label.place)) return Skip::kBudget;
+  }
+  is_engaged_ = true;
+  return std::nullopt;
+}
+
+std::optional<Skip> Context::excludes(const intercept::Operator& op) {
+  if (has_aliases_ || op.id >= choices_.size()) return std::nullopt;
+  std::atomic<Choice>& choice = choices_.at(op.id);
+  if (choice == Choice::kUnknown) choice = filter.may_select(*op.name) ? Choice::kMaybe : Choice::kNever;
+  if (choice == Choice::kNever) return Skip::kFiltered;
+  if (depth_ != Depth::kSuspects) return std::nullopt;
+  const std::scoped_lock lock(mutex_);
+  return suspects_.contains(op.name) ? std::nullopt : std::optional(Skip::kBudget);
 }
 
 void Context::begin_step(std::int64_t step, int rank) {
+  const bool is_selected = selects(options.steps, step) && selects(options.ranks, rank);
+  const Depth depth = pace.begin_step(is_selected);
   locator.end_step();
   const std::scoped_lock lock(mutex_);
-  counts_.clear();
+  std::ranges::fill(counts_, std::array<std::int64_t, 2>{});
+  if (depth == Depth::kSuspects) suspects_ = ledger.suspects();
   step_ = step;
   rank_ = rank;
-  step_is_selected_ = freebench::selects(options.steps, step) && freebench::selects(options.ranks, rank);
+  depth_ = depth;
+  step_skip_ = is_selected ? Skip::kBudget : Skip::kFiltered;
+  is_engaged_ = false;
 }
 
 }  // namespace freebench

@@ -53,6 +53,9 @@ inline std::string problem_with(const Size& size) {
   return size.bytes >= 0 ? "" : "expected a size from 0 up, got " + std::to_string(size.bytes);
 }
 
+inline std::string problem_with(const Share& share) {
+  return share.value >= 0 ? "" : "expected a share from 0 up, got " + YAML::Node(share.value).Scalar();
+}
 inline std::string problem_with(const std::vector<Range>& ranges) {
   for (const Range& range : ranges) {
     if (range.first >= 0 && range.last >= range.first) continue;

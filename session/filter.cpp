@@ -1,6 +1,7 @@
 #include "session/filter.h"
 
 #include <algorithm>
+#include <regex>
 
 #include "report/patterns.h"
 #include "report/source_lines.h"
@@ -24,11 +25,25 @@ bool mark_matches(Patterns& patterns, const Test& test) {
 Filter::Filter(const Options& options) {
   for (std::string glob : options.ops) {
     if (const std::size_t at = glob.find("::"); at != std::string::npos) glob.replace(at, 2, ".");
-    names_calls_ = names_calls_ || glob.find('.') != std::string::npos;
+    static const std::regex with_count(R"(\.[\d*?[]|[*?].*\.)");
+    names_calls_ = names_calls_ || std::regex_search(glob, with_count);
     ops_.push_back({.glob = std::move(glob)});
   }
   for (const std::string& glob : options.modules) modules_.push_back({.glob = glob});
   for (const std::string& text : options.lines) lines_.push_back({.glob = text});
+}
+
+bool Filter::matches_whole(const std::string& op) {
+  const auto [decision, is_new] = op_decisions_.try_emplace(&op);
+  if (is_new)
+    decision->second =
+        mark_matches(ops_, [&](const std::string& glob) { return matches_operator(glob, op); });
+  return decision->second;
+}
+
+bool Filter::may_select(const std::string& op) {
+  const std::scoped_lock lock(mutex_);
+  return ops_.empty() || names_calls_ || matches_whole(op);
 }
 
 bool Filter::selects_operator(const Label& label) {
@@ -40,19 +55,15 @@ bool Filter::selects_operator(const Label& label) {
     return mark_matches(
         ops_, [&](const std::string& glob) { return matches(glob, call) || matches(glob, label.alias); });
   }
-  const auto [decision, is_new] = op_decisions_.try_emplace(label.op);
-  if (is_new) {
-    decision->second =
-        mark_matches(ops_, [&](const std::string& glob) { return matches_operator(glob, *label.op); });
-  }
-  if (!names_calls_) return decision->second;
+  const bool is_named = matches_whole(*label.op);
+  if (!names_calls_) return is_named;
   const std::string call = label.api();
   const std::string unstaged = call.substr(0, call.rfind('.'));
   const bool names_this_call = mark_matches(ops_, [&](const std::string& glob) {
     return glob.find('.') != std::string::npos &&
            (matches_operator(glob, call) || matches_operator(glob, unstaged));
   });
-  return names_this_call || decision->second;
+  return names_this_call || is_named;
 }
 
 bool Filter::selects_place(const Place& place) {

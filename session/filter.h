@@ -20,6 +20,8 @@ class Filter {
 
   [[nodiscard]] bool needs_place() const { return !modules_.empty() || !lines_.empty(); }
 
+  /// False if no call of the operator can be selected under its own name.
+  bool may_select(const std::string& op);
   bool selects_operator(const Label& label);
   bool selects_place(const Place& place);
 
@@ -31,6 +33,8 @@ class Filter {
     std::string glob;
     bool matched = false;
   };
+
+  bool matches_whole(const std::string& op);
 
   mutable std::mutex mutex_;
   std::vector<Pattern> ops_;

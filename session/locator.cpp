@@ -26,7 +26,7 @@ const Locator::Claim* Locator::claim_of(intercept::NodeNumber node) {
   const auto claims = claims_.find(node.thread);
   if (claims == claims_.end() || node.sequence < claims->second.begin) return nullptr;
   const auto claim = std::ranges::upper_bound(claims->second.list, node.sequence, {}, &Claim::end);
-  return claim == claims->second.list.end() ? nullptr : &*claim;
+  return claim == claims->second.list.end() || claim->op == nullptr ? nullptr : &*claim;
 }
 
 std::pair<const Place*, std::optional<Locator::Claim>> Locator::locate() {
@@ -59,12 +59,27 @@ const Place* Locator::within(const Place& line, const std::string& module) {
 }
 
 void Locator::claim_nodes(const Label& label, const intercept::Operator& op) {
+  add_claim({.place = label.place, .op = &op, .ordinal = label.ordinal});
+}
+
+void Locator::disown_nodes() { add_claim({}); }
+
+bool Locator::runs_unclaimed_node() {
+  const std::optional<intercept::RunningNode> node = intercept::running_node();
+  if (!node || node->is_custom || node->number.sequence == UINT64_MAX)
+    return false;  // the last: it accumulates
+  const std::scoped_lock lock(mutex_);
+  return claim_of(node->number) == nullptr;
+}
+
+void Locator::add_claim(Claim claim) {
   const intercept::NodeNumber next = intercept::next_node();
   const std::scoped_lock lock(mutex_);
   Claims& claims = claims_[next.thread];
   if (!claims.list.empty() && claims.list.back().end == next.sequence) return;
-  claims.list.push_back(
-      {.end = next.sequence, .place = label.place, .op = &op, .ordinal = label.ordinal, .step = step_});
+  claim.end = next.sequence;
+  claim.step = step_;
+  claims.list.push_back(claim);
   if (claims.list.size() > kMostClaims) {
     claims.begin = claims.list.front().end;
     claims.list.pop_front();

@@ -37,6 +37,11 @@ class Locator {
   /// Says that the nodes which this thread made since it last said so belong to a forward call.
   void claim_nodes(const Label& label, const intercept::Operator& op);
 
+  /// Says that they belong to calls which were let pass unnamed.
+  void disown_nodes();
+  /// Whether autograd is running a node of its own that no named call has claimed.
+  bool runs_unclaimed_node();
+
   /// Forgets the nodes from before the previous step.
   void end_step();
 
@@ -54,6 +59,7 @@ class Locator {
   };
 
   const Place* intern(std::string_view file, int line, std::string_view module);
+  void add_claim(Claim claim);
   const Claim* claim_of(intercept::NodeNumber node);
   /// With the claim, if the place is that of the forward call.
   std::pair<const Place*, std::optional<Claim>> locate();

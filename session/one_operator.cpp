@@ -25,14 +25,27 @@ class OneOperator final : public Checker {
       : context_(std::move(context)),
         ledger_(context_->ledger),
 
-        handler_(handlers::make_handler(context_->options, ledger_)),
+        handler_(handlers::make_handler(context_->options, ledger_, context_->agenda)),
         saver_(ledger_, context_->options.save_on_host, [this](const grad::SavedCall& call, auto cotangents) {
           ledger_.called(call.label);
           sweep(call.label, call.replay, cotangents,
-                [&](const Layer& layer) { return backward_trial(call, cotangents, layer); });
+                [&](const Layer& layer) { return backward_trial(call, cotangents, layer, readout()); });
         }) {
     for (const std::string& name : perturb::split_layers(context_->options.perturb))
       layers_.emplace_back(&*context_->layer_names.insert(name).first, perturb::find_layer(name));
+  }
+
+  intercept::Interest interest_in(const intercept::Operator& op) override {
+    std::optional<Skip> skip = context_->step_skip();
+    if (context_->step_is_selected()) {
+      // Inputs that wait for a vjp must be kept from whatever writes.
+      const bool has_saved = context_->checks(Stage::kBackward) && context_->is_engaged();
+      if (op.writes && has_saved) return intercept::Interest::kCall;
+      skip = op.skip || has_saved ? op.skip : context_->excludes(op);
+    }
+    if (!skip) return intercept::Interest::kCall;
+    ledger_.skipped(*skip);
+    return intercept::Interest::kNone;
   }
 
   void on_call(Call& call) override {
@@ -53,6 +66,7 @@ class OneOperator final : public Checker {
 
   void end_step() override {
     saver_.end_step();
+    context_->agenda.settle();
     handler_->end_step();
   }
 
@@ -63,9 +77,14 @@ class OneOperator final : public Checker {
     std::optional<Skip> skip_now;         // why only the vjp is wanted
     std::optional<Label> backward_label;  // if the vjp is wanted
     std::uint64_t first_node = 0;
-    std::unique_ptr<Replay> replay;
+    std::optional<Replay> replay;
     std::unique_ptr<intercept::SideEffects> side_effects;
   };
+
+  /// Preheat decides by what it measures, call by call.
+  compare::Readout* readout() {
+    return context_->options.handler == "preheat" ? nullptr : context_->agenda.readout();
+  }
 
   /// Each layer's trial counts in coverage by itself.
   void sweep(const Label& label, const Replay& replay, std::span<const at::Tensor> cotangents,
@@ -97,20 +116,19 @@ class OneOperator final : public Checker {
     } else if (const auto node = intercept::running_node();
                label.stage == Stage::kBackward && node && !node->is_custom) {
       pending.skip_now = Skip::kWithinVjp;
-    } else if (!context_->selects(label)) {
-      pending.skip_now = Skip::kFiltered;
+    } else {
+      pending.skip_now = context_->excludes(label);
     }
     if (pending.skip_now != Skip::kWithinVjp) ledger_.called(label);
     if (backward && label.stage == Stage::kForward && c10::GradMode::is_enabled() && !op.custom) {
       Label later = label;
       later.stage = Stage::kBackward;
-      if (context_->selects(later)) pending.backward_label = std::move(later);
+      if (!context_->excludes(later)) pending.backward_label = std::move(later);
     }
   }
 
   std::optional<Skip> begin(const Call& call, Pending& pending) {
     const intercept::Operator& op = call.op();
-    if (!context_->step_is_selected()) return Skip::kFiltered;
     if (op.writes && context_->checks(Stage::kBackward)) {
       const intercept::Aside aside;
       saver_.before_write(call);
@@ -119,8 +137,8 @@ class OneOperator final : public Checker {
     choose(op, pending);
     if (pending.skip_now && !pending.backward_label) return pending.skip_now;
 
-    pending.replay = std::make_unique<Replay>(call);
-    Replay& replay = *pending.replay;
+    Replay& replay = pending.replay.emplace(call);
+    context_->agenda.note(replay.device());
     if (replay.obstacle()) return replay.obstacle();
     if (!replay.records_graph()) pending.backward_label.reset();
     if (pending.skip_now && !pending.backward_label) return pending.skip_now;
@@ -153,8 +171,9 @@ class OneOperator final : public Checker {
       if (!saver_.save(std::move(saved), results, pending.first_node)) ledger_.skipped(Skip::kNoDerivative);
     }
     if (!pending.skip_now) {
-      sweep(pending.label, replay, {},
-            [&](const Layer& layer) { return forward_trial(pending.label, replay, results, layer); });
+      sweep(pending.label, replay, {}, [&](const Layer& layer) {
+        return forward_trial(pending.label, replay, results, layer, readout());
+      });
     }
     return pending.skip_now;
   }

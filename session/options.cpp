@@ -36,6 +36,8 @@ constexpr auto kOptions = boost::hana::make_tuple(
           "check only at these source lines, and within `modules`, such as model.py:42-45"),
     field("steps", &Options::steps, "check only these steps, counted from 0, such as 0,4-6"),
     field("ranks", &Options::ranks, "check only on these ranks, such as 0,4-6"),
+    field("budget", &Options::budget,
+          "the time that checking may add, such as 5%; steps are sampled to hold it"),
     field("out", &Options::out, "the folder for the report"),
     field("quiet", &Options::quiet, "print no summary"),
     field("tolerance", &Options::tolerance,
@@ -71,6 +73,11 @@ void check_each(const char* name, const Names& texts) {
 }
 
 void check_combinations(const Options& options) {
+  if (options.budget.value > 0 && (options.handler != "check" || !options.plan.empty())) {
+    refuse("budget", "it leaves steps out by the clock, and " +
+                         (options.plan.empty() ? "handler '" + options.handler + "'" : "a plan") +
+                         " needs the same steps in every run; choose them with `steps` instead");
+  }
   if (!options.plan.empty() && (options.perturb != "shadow" || options.stage == "backward")) {
     refuse("plan",
            "a plan is applied by the shadow, from forward on; leave perturb and stage at their defaults");

@@ -39,6 +39,13 @@ class Session::State {
         out_(prepare_folder(options.out)),
         checker_(options.perturb == "shadow" ? make_shadow_checker(context_)
                                              : make_one_operator_checker(context_)) {
+    checker_->on_backward = [this](const at::Tensor& loss) {
+      attempt(context_->ledger, "the loss", [&] {
+        if (!context_->pace.backward_begins(loss)) return;
+        context_->deepen();
+        update_hook();
+      });
+    };
     begin_step();
     resume();
   }
@@ -61,16 +68,22 @@ class Session::State {
     begin_step();
   }
 
-  void pause() { listening_.reset(); }
+  void pause() {
+    listening_.reset();
+    context_->pace.pause();
+  }
 
   void resume() {
     if (!listening_ && checker_) listening_.emplace(checker_);
+    context_->pace.resume();
+    update_hook();
   }
 
   [[nodiscard]] Report report() const {
     Report report = context_->ledger.report(rank_.value_or(0));
     report.steps = steps_ended_;
     report.complete = !checker_;
+    report.sampling = context_->pace.totals();
     return report;
   }
 
@@ -83,6 +96,7 @@ class Session::State {
     if (!checker_) return report();
     pause();
     settle();
+    checker_->on_backward = nullptr;
     checker_.reset();
     rank_ = rank_ ? rank_ : context_->host->rank();
     warn_of_idle_filters();
@@ -101,22 +115,35 @@ class Session::State {
   void begin_step() {
     rank_ = rank_ ? rank_ : context_->host->rank();  // a process group may be made after the session
     context_->begin_step(current_step(), rank_.value_or(0));
+    update_hook();
+  }
+
+  /// A step that is left out does not even enter the hook. The first one does: only its end shows that steps
+  /// end where the hook can be turned on again. Twins that fix results must be looked after in every step.
+  void update_hook() {
+    const bool is_needed =
+        context_->step_is_selected() || steps_ended_ == 0 || context_->options.handler == "fix";
+    if (listening_) is_muted_ = listening_->mute(!is_needed);
   }
 
   void settle() {
     attempt(context_->ledger, "the end of a step", [&] {
       const intercept::Aside aside;
-      checker_->end_step();
+      if (context_->step_is_selected() || context_->options.handler == "fix") checker_->end_step();
     });
   }
 
   void end_step() {
     if (!checker_) return;
     settle();
+    if (is_muted_)
+      context_->ledger.unseen(context_->step_skip() == Skip::kBudget ? "steps beyond the budget"
+                                                                     : "steps that are filtered");
     ++steps_ended_;
-    begin_step();
-    const std::size_t sites = context_->ledger.site_count();
+    const std::int64_t sites = context_->ledger.site_changes();
     if (sites != std::exchange(saved_sites_, sites) || std::chrono::steady_clock::now() >= next_save_) save();
+    attempt(context_->ledger, "the end of a step", [&] { context_->pace.end_step(); });
+    begin_step();
   }
 
   [[nodiscard]] std::filesystem::path report_file(const std::filesystem::path& out) const {
@@ -165,7 +192,8 @@ class Session::State {
   std::int64_t first_step_ = 0;
   std::int64_t steps_ended_ = 0;
   bool steps_by_hand_ = false;
-  std::size_t saved_sites_ = 0;
+  bool is_muted_ = false;
+  std::int64_t saved_sites_ = 0;
   std::chrono::steady_clock::time_point next_save_;
 };
 

@@ -199,6 +199,17 @@ void Setting::read(Size& size) const {
   size.bytes = static_cast<std::int64_t>(number * unit->second);
 }
 
+void Setting::read(Share& share) const {
+  const std::string text = scalar("a share");
+  const bool in_percent = text.ends_with('%');
+  // A bare 5 is more likely meant as 5% than as 500%.
+  if (!parse_number(text.substr(0, text.size() - (in_percent ? 1 : 0)), share.value) ||
+      !std::isfinite(share.value) || share.value <= 0 || (!in_percent && share.value >= 1)) {
+    refuse("expected a share above 0 such as 5% or 0.05, got '" + text + "'");
+  }
+  if (in_percent) share.value /= 100;
+}
+
 std::string Setting::choice(const std::vector<std::string>& choices) const {
   std::string text = scalar("one name");
   if (std::ranges::count(choices, text) > 0) return text;

@@ -22,6 +22,10 @@ namespace {
 
 using intercept::Call;
 using intercept::Family;
+using intercept::Interest;
+
+/// With a budget, so that a checked step has a cost that can be planned for.
+constexpr std::int64_t kProbesOnBudget = 2;
 
 /// What became of the kernels of one call. The call counts by the gravest.
 struct Outcome {
@@ -45,6 +49,12 @@ struct Outcome {
   std::optional<std::string> failure;
 };
 
+/// Whether no call of the operator can matter to a twin.
+bool only_passes(const intercept::Operator& op) {
+  return op.skip && op.skip != Skip::kSideEffects && op.skip != Skip::kCollective && !op.writes &&
+         !op.is(Family::kComputedFactory) && !op.is(Family::kReads);
+}
+
 bool is_made_of_kernels(const Call& call) {
   const intercept::Operator& op = call.op();
   const bool is_on_cpu = call.keys().highestBackendKey() <= c10::BackendComponent::CPUBit;
@@ -60,29 +70,58 @@ class Shadowed final : public Checker {
   explicit Shadowed(std::shared_ptr<Context> context)
       : context_(std::move(context)),
         ledger_(context_->ledger),
-        shadow_(context_->options, ledger_, context_->reproducers,
+        shadow_(context_->options, ledger_, context_->agenda, context_->reproducers,
                 [this](const Place& line, const std::string& module) {
                   return context_->locator.within(line, module);
                 }),
-        slopes_(*context_,
-                [this](shadow::Cause cause) { aside([&] { shadow_.tape.add(std::move(cause)); }); }) {}
+        slopes_(*context_, probes_per_step(),
+                [this](shadow::Cause cause) { aside([&] { shadow_.tape.add(std::move(cause)); }); }) {
+    shadow_.sampler.allow(probes_per_step());
+  }
+
+  Interest interest_in(const intercept::Operator& op) override {
+    // Until a call is selected there are no twins to look after, and no backward calls that take its name.
+    const bool is_idle = !shadow_.fixes && !context_->is_engaged();
+    std::optional<Skip> skip = only_passes(op) ? op.skip : std::nullopt;
+    if (is_idle && !context_->step_is_selected()) skip = context_->step_skip();
+    if (is_idle && !skip) skip = context_->excludes(op);
+    if (!skip) {
+      if (has_passed_unnamed_.exchange(false)) context_->locator.disown_nodes();
+      return Interest::kCall;
+    }
+    ledger_.skipped(*skip);
+    if (!is_idle || (context_->step_is_selected() && !context_->excludes(op))) return Interest::kNodes;
+    has_passed_unnamed_.store(true, std::memory_order_relaxed);
+    return Interest::kNone;
+  }
+
+  /// Views make nodes too, and their backward may sum.
+  void made_nodes(const intercept::Operator& op) noexcept override {
+    Outcome unused;
+    attempt(unused, *op.name, [&] {
+      Label label = context_->label(op);
+      context_->locator.name(label, op);
+      if (label.stage == Stage::kForward) context_->locator.claim_nodes(label, op);
+    });
+  }
 
   void on_call(Call& call) override {
-    if (!context_->step_is_selected() && !shadow_.fixes) {
-      ledger_.skipped(Skip::kFiltered);
-      call.proceed();
-      return;
-    }
     Kernels kernels(*this, call.op());
-    attempt(kernels.outcome, *call.op().name, [&] { kernels.begin(call); });
+    attempt(*kernels.outcome, *call.op().name, [&] { kernels.begin(call); });
     try {
       kernels.run(call, /*is_internal=*/false);
     } catch (...) {
       ledger_.skipped(Skip::kRaised);
       throw;
     }
-    attempt(kernels.outcome, *call.op().name, [&] { kernels.end(call); });
-    count(kernels.label, *call.op().name, kernels.outcome);
+    const std::string& name = *call.op().name;
+    attempt(*kernels.outcome, name, [&] { kernels.end(call); });
+    if (!kernels.kept) return count(kernels.label, name, *kernels.outcome);
+    aside([&] {
+      shadow_.agenda.then(name, [this, &name, label = kernels.label, outcome = kernels.kept] {
+        count(label, name, *outcome);
+      });
+    });
   }
 
   at::Tensor wide_value(const at::Tensor& tensor) override {
@@ -95,8 +134,9 @@ class Shadowed final : public Checker {
   }
 
   void end_step() override {
-    slopes_.end_step();
+    slopes_.end_step(probes_per_step());
     const std::scoped_lock lock(mutex_);
+    shadow_.sampler.allow(probes_per_step());
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     if (in_backward_.exchange(false)) shadow_.end_backward();
     shadow_.end_step();
@@ -107,7 +147,15 @@ class Shadowed final : public Checker {
   class Kernels final : public intercept::Listener {
    public:
     Kernels(Shadowed& checker, const intercept::Operator& op)
-        : checker_(checker), context_(*checker.context_), op_(op) {}
+        : checker_(checker), context_(*checker.context_), op_(op) {
+      if (context_.agenda.defers()) outcome = (kept = std::make_shared<Outcome>()).get();
+    }
+
+    Interest interest_in(const intercept::Operator& op) override {
+      if (!only_passes(op)) return Interest::kCall;
+      outcome->skipped(op.skip.value_or(Skip::kView));
+      return Interest::kNone;
+    }
 
     void on_call(Call& call) override { run(call, /*is_internal=*/true); }
 
@@ -127,12 +175,16 @@ class Shadowed final : public Checker {
       named_ = context_.locator.name(label, op_);
       if (label.stage == Stage::kBackward && !context_.checks(Stage::kBackward)) {
         excluded_ = Skip::kOtherStage;
-      } else if (context_.step_is_selected() && context_.selects(label)) {
-        excluded_.reset();
-        if (!shadow().fixes) slope_ = checker_.slopes_.begin(call, label);
-      } else if (context_.step_is_selected() && updates_chosen_weight(call)) {
-        excluded_.reset();
-        is_for_weights_ = true;
+      } else if (context_.step_is_selected()) {
+        excluded_ = context_.excludes(label);
+        // Its forward call was let pass, so the filters must not take it for a call of the same name.
+        const bool is_narrowed = !context_.options.ops.empty() || context_.depth() == Depth::kSuspects;
+        if (!excluded_ && is_narrowed && named_ == &op_ && label.stage == Stage::kBackward &&
+            context_.locator.runs_unclaimed_node())
+          excluded_ = context_.options.ops.empty() ? Skip::kBudget : Skip::kFiltered;
+        if (!excluded_ && !shadow().fixes) slope_ = checker_.slopes_.begin(call, label);
+        is_for_weights_ = excluded_ == Skip::kFiltered && updates_chosen_weight(call);
+        if (is_for_weights_) excluded_.reset();
       }
     }
 
@@ -142,6 +194,7 @@ class Shadowed final : public Checker {
       if (skip || excluded_ || named_ == nullptr) {
         pass(call, skip ? *skip : excluded_.value_or(Skip::kFiltered));
       } else if (is_made_of_kernels(call)) {
+        is_composite_ = true;
         call.proceed(this);
       } else {
         run_twice(call, is_internal);
@@ -149,24 +202,25 @@ class Shadowed final : public Checker {
     }
 
     void end(const Call& call) {
-      // Views make nodes too, and their backward may sum.
       const bool made_nodes = intercept::next_node().sequence != first_node_;
       if (label.place == nullptr && made_nodes)
         named_ = context_.locator.name(label = context_.label(op_), op_);
       if (label.place != nullptr && label.stage == Stage::kForward) context_.locator.claim_nodes(label, op_);
-      if (!outcome.measured) return;
-      checker_.aside([&] {
+      if (!has_run_twice_) return;
+      if (is_composite_) {
+        const std::scoped_lock lock(checker_.mutex_);
         for (const c10::IValue& result : call.values()) {
           intercept::for_each_tensor(result, [&](const at::Tensor& each) {
             if (shadow::Twin* twin = shadow().twins.peek(each)) twin->is_internal = false;
           });
         }
-      });
+      }
       if (slope_) checker_.slopes_.end(call, label, std::move(*slope_), first_node_);
     }
 
     Label label;
-    Outcome outcome;
+    Outcome* outcome = &own_outcome_;
+    std::shared_ptr<Outcome> kept;  // the outcome, if the agenda is to finish it
 
    private:
     shadow::Shadow& shadow() { return checker_.shadow_; }
@@ -179,30 +233,37 @@ class Shadowed final : public Checker {
     }
 
     void pass(Call& call, Skip reason) {
-      outcome.skipped(reason);
+      outcome->skipped(reason);
       const intercept::Operator& op = call.op();
-      const bool loses_trail = reason == Skip::kFiltered || reason == Skip::kSideEffects;
+      const bool loses_trail =
+          reason == Skip::kFiltered || reason == Skip::kBudget || reason == Skip::kSideEffects;
       const bool unscales = *op.name == "aten._amp_foreach_non_finite_check_and_unscale_";
       std::vector<c10::IValue> scaler;
       if (unscales) scaler.assign(call.values().begin(), call.values().end());
       if ((op.writes && reason != Skip::kView) || loses_trail) {
-        attempt(outcome, *op.name, [&] {
+        attempt(*outcome, *op.name, [&] {
           checker_.aside([&] {
             for_each_operand(call, [&](auto& argument, const at::Tensor& each) {
               shadow().bypass(argument, each, loses_trail);
             });
-            if (*op.name == "aten._amp_update_scale_") shadow().tape.scaler_updated();
+            if (*op.name == "aten._amp_update_scale_")
+              shadow().agenda.then(*op.name, [&tape = shadow().tape] { tape.scaler_updated(); });
           });
         });
       }
       call.proceed();
-      if (unscales) attempt(outcome, *op.name, [&] { checker_.aside([&] { note_scaler(scaler); }); });
+      if (unscales) attempt(*outcome, *op.name, [&] { checker_.aside([&] { note_scaler(scaler); }); });
     }
 
     /// An overflow is the scaler's doing only while it scales up.
     void note_scaler(const std::vector<c10::IValue>& arguments) {
-      if (arguments[1].toTensor().item<double>() > 0 && arguments[2].toTensor().item<double>() < 1)
-        shadow().tape.scaler_skips();
+      Agenda& agenda = shadow().agenda;
+      const at::Tensor skips = arguments[1].toTensor().gt(0).logical_and(arguments[2].toTensor().lt(1));
+      const auto is_set = [](std::span<const double> numbers) { return numbers[0] != 0; };
+      agenda.then(*op_.name, [&tape = shadow().tape,
+                              found = compare::Readout::fetch<bool>(agenda.readout(), skips, is_set)] {
+        if (*found) tape.scaler_skips();
+      });
     }
 
     void run_twice(Call& call, bool is_internal) {
@@ -210,23 +271,28 @@ class Shadowed final : public Checker {
       std::optional<shadow::TwinRun> twin;
       std::optional<intercept::SideEffects> effects;
       std::optional<Skip> skip;
-      bool goes_on = attempt(outcome, name, [&] {
+      bool goes_on = attempt(*outcome, name, [&] {
         twin.emplace(shadow(), call, label, *named_);
         if (call.op().custom) effects.emplace(call);
         checker_.aside([&] { skip = twin->prepare(); });
       });
-      if (skip) outcome.skipped(*skip);
+      if (skip) outcome->skipped(*skip);
       call.proceed(effects ? &*effects : nullptr);
-      goes_on = goes_on && !skip && attempt(outcome, name, [&] {
-                  if (const std::optional<Skip> found = effects ? effects->found() : std::nullopt)
-                    throw Skipped{*found};
-                  checker_.aside([&] {
-                    outcome.include(
-                        twin->finish(call, {.is_internal = is_internal, .only_weights = is_for_weights_}));
-                  });
-                });
+      goes_on =
+          goes_on && !skip && attempt(*outcome, name, [&] {
+            if (const std::optional<Skip> found = effects ? effects->found() : std::nullopt)
+              throw Skipped{*found};
+            checker_.aside([&] {
+              auto measured =
+                  twin->finish(call, {.is_internal = is_internal, .only_weights = is_for_weights_});
+              has_run_twice_ = true;
+              shadow().agenda.then(name, [&name, to = outcome, alive = kept, measured = std::move(measured)] {
+                attempt(*to, name, [&] { to->include(*measured); });
+              });
+            });
+          });
       if (!goes_on && twin && skip != Skip::kNotFloating)
-        attempt(outcome, name, [&] { checker_.aside([&] { twin->abandon(); }); });
+        attempt(*outcome, name, [&] { checker_.aside([&] { twin->abandon(); }); });
     }
 
     /// The optimizer works outside every module, but the update of a module's weight belongs to that module.
@@ -249,9 +315,16 @@ class Shadowed final : public Checker {
     const intercept::Operator* named_ = nullptr;  // the operator that `label` names
     std::optional<Skip> excluded_;
     bool is_for_weights_ = false;  // it is outside the filters, but for the weights that it updates
+    bool is_composite_ = false;
+    bool has_run_twice_ = false;
+    Outcome own_outcome_;
     std::uint64_t first_node_ = 0;
     std::unique_ptr<intercept::Replay> slope_;
   };
+
+  [[nodiscard]] std::int64_t probes_per_step() const {
+    return context_->options.budget.value > 0 ? kProbesOnBudget : std::numeric_limits<std::int64_t>::max();
+  }
 
   /// Runs freebench's own work on the shadow.
   void aside(const auto& work) {
@@ -279,6 +352,7 @@ class Shadowed final : public Checker {
   shadow::Shadow shadow_;
   SlopeCheck slopes_;
   std::atomic<bool> in_backward_ = false;
+  std::atomic<bool> has_passed_unnamed_ = false;
 };
 
 }  // namespace

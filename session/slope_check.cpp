@@ -9,11 +9,13 @@
 
 namespace freebench {
 
-SlopeCheck::SlopeCheck(Context& context, std::function<void(shadow::Cause)> report)
+SlopeCheck::SlopeCheck(Context& context, std::int64_t allowance, std::function<void(shadow::Cause)> report)
     : context_(context),
       report_(std::move(report)),
       saver_(context.ledger, context.options.save_on_host,
-             [this](const auto& call, auto cotangents) { check(call, cotangents); }) {}
+             [this](const auto& call, auto cotangents) { check(call, cotangents); }) {
+  sampler_.allow(allowance);
+}
 
 void SlopeCheck::before_write(const intercept::Call& call) {
   if (!has_saved_) return;
@@ -24,7 +26,8 @@ void SlopeCheck::before_write(const intercept::Call& call) {
 std::unique_ptr<intercept::Replay> SlopeCheck::begin(const intercept::Call& call, const Label& label) {
   const intercept::Operator& op = call.op();
   if (label.stage != Stage::kForward || !context_.checks(Stage::kBackward) || op.custom ||
-      op.is(intercept::Family::kSurrogateGradient) || !c10::GradMode::is_enabled()) {
+      op.is(intercept::Family::kSurrogateGradient) || !c10::GradMode::is_enabled() ||
+      context_.agenda.defers()) {
     return nullptr;
   }
   if (const std::scoped_lock lock(mutex_); !sampler_.chooses(op, label)) return nullptr;
@@ -47,9 +50,11 @@ void SlopeCheck::end(const intercept::Call& call, Label label, intercept::Replay
               first_node);
 }
 
-void SlopeCheck::end_step() {
+void SlopeCheck::end_step(std::int64_t allowance) {
   saver_.end_step();
   has_saved_ = false;
+  const std::scoped_lock lock(mutex_);
+  sampler_.allow(allowance);
 }
 
 void SlopeCheck::check(const grad::SavedCall& call, std::span<const at::Tensor> cotangents) {

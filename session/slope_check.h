@@ -14,7 +14,7 @@ namespace freebench {
 /// Safe to use from several threads.
 class SlopeCheck {
  public:
-  SlopeCheck(Context& context, std::function<void(shadow::Cause)> report);
+  SlopeCheck(Context& context, std::int64_t allowance, std::function<void(shadow::Cause)> report);
 
   /// Must precede every call that writes.
   void before_write(const intercept::Call& call);
@@ -25,7 +25,8 @@ class SlopeCheck {
   /// After it. The check is made when backward brings the call's real cotangents.
   void end(const intercept::Call& call, Label label, intercept::Replay replay, std::uint64_t first_node);
 
-  void end_step();
+  /// `allowance` is how many calls the next step may check.
+  void end_step(std::int64_t allowance);
 
  private:
   void check(const grad::SavedCall& call, std::span<const at::Tensor> cotangents);

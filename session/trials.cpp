@@ -23,25 +23,18 @@ T unless_idle(std::optional<T> value) {
 void describe(Trial& trial, const intercept::Replay& replay, const perturb::Plan& plan) {
   trial.is_sum = replay.op().is(intercept::Family::kSums) || trial.label.stage == Stage::kBackward;
   trial.is_listwise = replay.op().is(intercept::Family::kListwise);
-  if (trial.expectation != Expectation::kNearby) return;
-  for (std::size_t i = 0; i < plan.tensors.size(); ++i) {
-    const intercept::Operand& operand = replay.operands()[i];
-    if (!operand.is_input() || !intercept::is_floating(operand.tensor) ||
-        plan.tensors[i].is_same(operand.tensor))
-      continue;
-    trial.perturbation = std::max(trial.perturbation,
-                                  compare::finite_error(compare::distance(plan.tensors[i], operand.tensor)));
-  }
+  trial.changes = plan.changes;
 }
 
 }  // namespace
 
 std::optional<Trial> forward_trial(const Label& label, const intercept::Replay& replay,
-                                   std::span<const at::Tensor> results, const Layer& layer) {
+                                   std::span<const at::Tensor> results, const Layer& layer,
+                                   compare::Readout* readout) {
   Trial trial{.label = label,
               .expectation = layer.expectation(),
               .precision = perturb::precision_of_call(replay, results)};
-  const std::optional<perturb::Plan> plan = perturb::plan(replay, layer, *trial.precision);
+  const std::optional<perturb::Plan> plan = perturb::plan(replay, layer, *trial.precision, readout);
   if (!plan) return std::nullopt;
 
   describe(trial, replay, *plan);
@@ -64,10 +57,10 @@ std::optional<Trial> forward_trial(const Label& label, const intercept::Replay& 
 }
 
 std::optional<Trial> backward_trial(const grad::SavedCall& call, std::span<const at::Tensor> cotangents,
-                                    const Layer& layer) {
+                                    const Layer& layer, compare::Readout* readout) {
   static const std::shared_ptr<const Layer> unaltered = perturb::no_change();
   const intercept::Replay& replay = call.replay;
-  const std::optional<perturb::Plan> plan = perturb::plan(replay, layer, *call.precision);
+  const std::optional<perturb::Plan> plan = perturb::plan(replay, layer, *call.precision, readout);
   if (!plan) return std::nullopt;
 
   Trial trial{.label = call.label, .expectation = layer.expectation(), .precision = call.precision};

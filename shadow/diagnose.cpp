@@ -17,18 +17,19 @@ using intercept::Operand;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// How far the real result is from a wider run in which `choose(real, twin)` stands for each floating
-/// operand. Nothing where that cannot be tried, as when the call has overwritten its inputs.
+/// operand. Nothing where that cannot be tried, as when the inputs are overwritten or gone.
 template <class Choose>
 std::optional<compare::Distance> experiment(const Observation& seen, Choose choose) {
-  if (seen.replay.op().writes) return std::nullopt;
+  if (seen.scene == nullptr || seen.kernel->op->writes) return std::nullopt;
+  const Scene& scene = *seen.scene;
   std::vector<at::Tensor> tensors;
-  for (const Operand& operand : seen.replay.operands()) {
-    const at::Tensor& twin = seen.wide[tensors.size()];
+  for (const Operand& operand : scene.replay.operands()) {
+    const at::Tensor& twin = scene.wide[tensors.size()];
     tensors.push_back(intercept::is_floating(operand.tensor) ? choose(operand.tensor, twin) : operand.tensor);
   }
   try {
-    const at::Tensor result = seen.replay.run(tensors, {.widen_to = seen.twin.scalar_type()}).at(seen.index);
-    if (result.sizes() == seen.real.sizes()) return compare::distance(seen.real, result);
+    const at::Tensor result = scene.replay.run(tensors, {.widen_to = seen.wide.dtype}).at(seen.index);
+    if (result.sizes() == seen.shape) return compare::distance(scene.real, result);
   } catch (const Skipped&) {  // NOLINT(bugprone-empty-catch): the experiment then says nothing
   }
   return std::nullopt;
@@ -62,15 +63,16 @@ Cause cause_at(const Observation& seen, Kind kind, double error, std::string evi
           .grew = seen.kernel,
           .error = error,
           .gain = error,
-          .shape = seen.real.sizes().vec(),
-          .evidence = std::move(evidence)};
+          .shape = seen.shape.vec(),
+          .evidence = std::move(evidence),
+          .is_unexplained = seen.scene == nullptr};
 }
 
 /// The kernel's name, which within a composite or in backward differs from the call's.
 std::string name_of(const Kernel& kernel) { return kernel.op->name->substr(kernel.op->name->find('.') + 1); }
 
 std::string share_of(const Observation& seen, std::int64_t count) {
-  return std::to_string(count) + " of " + std::to_string(seen.real.numel()) + " values of " +
+  return std::to_string(count) + " of " + std::to_string(seen.distance.count) + " values of " +
          name_of(*seen.kernel);
 }
 
@@ -106,38 +108,23 @@ bool is_within_formula(const Observation& seen, const Trace& source) {
 
 Kind kind_of_own_error(const Observation& seen) {
   if (seen.varies) return Kind::kNondeterministic;
-  if (is_solver(seen) || seen.twin.scalar_type() == seen.real.scalar_type()) return Kind::kIllConditioned;
+  if (is_solver(seen) || &seen.wide == &seen.own) return Kind::kIllConditioned;
   if (belongs_to(seen, Family::kAccumulates)) return Kind::kAbsorption;
   return cancels(seen) ? Kind::kCancellation : Kind::kInaccurateKernel;
 }
 
-/// What the operands held before the call, as far as can still be told.
-struct Handed {
-  bool nan = false;
-  bool infinity = false;
-  bool zero = false;
-  bool as_constant = false;
-};
-
 Handed what_was_handed(const Observation& seen) {
-  Handed handed;
+  Handed handed = seen.operands.handed();
   for (const Trace* input : seen.inputs) {
     handed.nan = handed.nan || input->has_nan;
     handed.infinity = handed.infinity || input->has_infinity;
   }
-  for (const c10::IValue& argument : seen.replay.arguments()) {
-    handed.as_constant = handed.as_constant || (argument.isDouble() && !std::isfinite(argument.toDouble()));
-  }
-  for (const Operand& operand : seen.replay.operands()) {
-    if (operand.is_written() || !operand.tensor.is_floating_point()) continue;
-    const compare::NonFinite counts = compare::distance(operand.tensor, operand.tensor).non_finite;
-    if (!intercept::is_floating(operand.tensor) && counts.shared_nan + counts.shared_infinite > 0)
-      handed.as_constant = true;
-    handed.nan = handed.nan || counts.shared_nan > 0;
-    handed.infinity = handed.infinity || counts.shared_infinite > 0;
-    handed.zero = handed.zero || operand.tensor.eq(0).any().item<bool>();
-  }
   return handed;
+}
+
+bool is_mostly_underflow(const Observation& seen) {
+  if (seen.scene == nullptr) return compare::is_mostly_underflow(seen.distance, {}, {});
+  return compare::is_mostly_underflow(seen.distance, seen.scene->real, seen.scene->twin);
 }
 
 /// For NaNs and infinities that the twin has too.
@@ -158,7 +145,7 @@ std::optional<Cause> diagnose_shared(const Observation& seen) {
                  share_of(seen, counts.shared_nan) + (handed.nan ? " are NaN, as an input already held NaN."
                                                                  : " are NaN, in a wider run too."));
     cause.may_be_deliberate = handed.nan;
-    cause.was_handed = handed.nan || (seen.replay.op().writes && seen.inputs.size() < seen.wide.size());
+    cause.was_handed = handed.nan || (seen.kernel->op->writes && seen.inputs.size() < seen.operands.count());
     return cause;
   }
   if (handed.infinity) return std::nullopt;
@@ -178,11 +165,11 @@ Cause diagnose_jump(const Observation& seen, const Trace* source, double error, 
   const std::string growth = "the relative error from " + brief(came_in) + " to " + brief(error) + '.';
   Cause cause = cause_at(seen, Kind::kRounding, error, "");
   cause.gain = error / came_in;
-  if (compare::range_loss(seen.real, seen.twin, seen.real.scalar_type()).underflow_share > 0.5) {
+  if (is_mostly_underflow(seen)) {
     cause.kind = Kind::kUnderflow;
     cause.is_own = is_own_error(seen);
     cause.evidence = "The values of " + here + " lie below the normal range; " +
-                     std::to_string(seen.distance.flushed) + " of " + std::to_string(seen.real.numel()) +
+                     std::to_string(seen.distance.flushed) + " of " + std::to_string(seen.distance.count) +
                      " became 0, and the relative error is " + brief(error) + '.';
   } else if (is_own_error(seen)) {
     cause.kind = kind_of_own_error(seen);
@@ -240,8 +227,8 @@ std::optional<Cause> diagnose_non_finite(const Observation& seen, const Trace* s
 
   const std::string what = counts.nan > 0 ? share_of(seen, counts.nan) + " are NaN"
                                           : share_of(seen, counts.infinite) + " are infinite";
-  const compare::Precision& precision = compare::precision_of(seen.real.scalar_type());
-  const double largest = compare::range_loss(seen.real, seen.twin, precision.dtype).largest;
+  const compare::Precision& precision = seen.own;
+  const double largest = seen.distance.largest;
   const bool overflows = largest > precision.largest;
   const bool lost_range = spoilt != nullptr && spoilt->cause->kind == Kind::kUnderflow;
   if (lost_range || (spoilt != nullptr && !overflows)) return std::nullopt;

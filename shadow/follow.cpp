@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "compare/tolerance.h"
-#include "intercept/tensors.h"
 #include "shadow/diagnose.h"
 
 namespace freebench::shadow {
@@ -67,11 +66,12 @@ struct Sources {
 };
 
 Loop advance(const Observation& seen, double error) {
-  Loop loop;
+  const Loop* oldest = nullptr;
   for (const Trace* input : seen.inputs) {
     const auto age = [](const Loop& each) { return std::tuple(each.turns, each.patience, each.since_mark); };
-    if (input->loop.mark && (!loop.mark || age(input->loop) > age(loop))) loop = input->loop;
+    if (input->loop.mark && (oldest == nullptr || age(input->loop) > age(*oldest))) oldest = &input->loop;
   }
+  Loop loop = oldest != nullptr ? *oldest : Loop();
   const Kernel& here = *seen.kernel;
   if (loop.mark && loop.mark->op == here.op && loop.mark->label.place == here.label.place &&
       loop.mark->label.stage == here.label.stage) {
@@ -88,7 +88,7 @@ Loop advance(const Observation& seen, double error) {
 /// kernel.
 bool is_noise(const Observation& seen, const Sources& sources, double error, double expected) {
   const compare::Distance& distance = seen.distance;
-  const compare::Precision& wide = compare::precision_of(seen.twin.scalar_type());
+  const compare::Precision& wide = seen.wide;
   if (sources.noise != nullptr &&
       (sources.noise->error > 0.5 ? error > 0.5 : error <= kJump * sources.noise->error)) {
     return true;
@@ -108,28 +108,14 @@ bool is_noise(const Observation& seen, const Sources& sources, double error, dou
     return true;
   }
   if (op.is(Family::kSums) && seen.inputs.empty() &&
-      seen.wide.size() == 1) {  // the rounding of the terms is all that is left of them
-    const double terms = static_cast<double>(seen.wide[0].numel()) / static_cast<double>(distance.count);
-    const double scale =
-        compare::distance(seen.wide[0], seen.wide[0]).reference / (op.name->ends_with("mean") ? terms : 1);
+      seen.operands.count() == 1) {  // the rounding of the terms is all that is left of them
+    const auto [norm, count] = seen.operands.only_operand();
+    const double terms = static_cast<double>(count) / static_cast<double>(distance.count);
+    const double scale = norm / (op.name->ends_with("mean") ? terms : 1);
     return distance.reference <= kJump * seen.kernel->precision->roundoff * scale;
   }
   return op.is(Family::kSums) && error <= kJump * expected * compare::chance_shrinking(distance.count) &&
          !is_own_error(seen);
-}
-
-/// The error of a small view may be far from that of its whole storage.
-double error_of_views(const Observation& seen) {
-  double error = 0;
-  for (std::size_t i = 0; i < seen.wide.size(); ++i) {
-    const intercept::Operand& operand = seen.replay.operands()[i];
-    const at::Tensor& real = operand.tensor;
-    if (operand.is_written() || !intercept::is_floating(real) ||
-        kJump * real.nbytes() > real.storage().nbytes())
-      continue;
-    if (real.numel() < kJump) error = std::max(error, compare::distance(real, seen.wide[i]).relative());
-  }
-  return error;
 }
 
 void follow_non_finite(const Observation& seen, const Sources& sources, Tape& tape, Trace& trace) {
@@ -174,7 +160,7 @@ void follow_finite(const Observation& seen, const Sources& sources, Tape& tape, 
       carrier != nullptr && (!carrier->is_finite() || error <= kJump * carrier->error);
   if (is_jump && !was_carried_in &&
       (is_noise(seen, sources, error, expected) ||
-       (carrier == nullptr && error <= kJump * error_of_views(seen)))) {
+       (carrier == nullptr && error <= kJump * seen.operands.error_of_small_views()))) {
     trace.is_noise = true;
     return;
   }
@@ -206,11 +192,7 @@ void follow_finite(const Observation& seen, const Sources& sources, Tape& tape, 
 
 /// A mask that is cast, as for an accuracy, stays a decision: among few ones, a few flips would look large.
 bool is_rare_flip_made_floating(const Observation& seen, const Sources& sources) {
-  const auto is_floating = [](const intercept::Operand& operand) {
-    return intercept::is_floating(operand.tensor);
-  };
-  return sources.decision != nullptr && !sources.decision->cause &&
-         std::ranges::none_of(seen.replay.operands(), is_floating) &&
+  return sources.decision != nullptr && !sources.decision->cause && !seen.operands.has_floating() &&
          4 * sources.decision->error < compare::default_tolerance(*sources.precision);
 }
 

@@ -3,7 +3,6 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 
-#include <bit>
 #include <cmath>
 
 #include "compare/tolerance.h"
@@ -37,8 +36,12 @@ struct Terms {
 }  // namespace
 
 bool Sampler::chooses(const intercept::Operator& op, const Label& label) {
-  const std::uint64_t call = ++calls_[{&op, label.stage, label.place->line, label.place->file}];
-  return std::has_single_bit(call) && std::countr_zero(call) % 2 == 0;
+  Count*& count = by_site_[{&op, label.stage == Stage::kForward, label.place}];
+  if (count == nullptr) count = &by_line_[{&op, label.stage, label.place->line, label.place->file}];
+  if (++count->calls < count->due || allowance_ == 0) return false;
+  count->due = 4 * count->calls;
+  --allowance_;
+  return true;
 }
 
 std::vector<at::Tensor> with_noise(const intercept::Replay& replay, std::span<const at::Tensor> tensors) {

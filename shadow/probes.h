@@ -2,11 +2,13 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <c10/util/hash.h>
 
 #include <map>
 #include <optional>
 #include <span>
 #include <tuple>
+#include <unordered_map>
 
 #include "grad/saver.h"
 #include "shadow/trace.h"
@@ -18,8 +20,19 @@ class Sampler {
  public:
   bool chooses(const intercept::Operator& op, const Label& label);
 
+  /// From now on it chooses no more than this many. A call that is due stays due.
+  void allow(std::int64_t calls) { allowance_ = calls; }
+
  private:
-  std::map<std::tuple<const intercept::Operator*, Stage, int, std::string_view>, std::uint64_t> calls_;
+  struct Count {
+    std::int64_t calls = 0;
+    std::int64_t due = 1;
+  };
+  using Site = std::tuple<const intercept::Operator*, bool, const Place*>;
+
+  std::map<std::tuple<const intercept::Operator*, Stage, int, std::string_view>, Count> by_line_;
+  std::unordered_map<Site, Count*, c10::hash<Site>> by_site_;  // so that a known call compares no text
+  std::int64_t allowance_ = std::numeric_limits<std::int64_t>::max();
 };
 
 /// `tensors` with each floating input moved by a few roundings of its dtype, and each written one copied.

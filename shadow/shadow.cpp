@@ -6,13 +6,22 @@
 
 namespace freebench::shadow {
 
-Shadow::Shadow(const Options& options, Ledger& counts, Reproducers& files, Updates::Relocate relocate)
+namespace {
+
+const std::string kWork = "the shadow";
+
+}  // namespace
+
+Shadow::Shadow(const Options& options, Ledger& counts, Agenda& work, Reproducers& files,
+               Updates::Relocate relocate)
     : fixes(options.handler == "fix"),
       ledger(counts),
+      agenda(work),
       reproducers(files),
-      twins(options.twin_memory.bytes),
+      twins(options.twin_memory.bytes, work),
       tape(options, counts),
-      updates(std::move(relocate)) {
+      updates(std::move(relocate)),
+      checks_every_step_(options.steps.empty() && options.budget.value == 0) {
   if (options.twin_dtype != "auto") dtype_ = options.twin_dtype == "float32" ? at::kFloat : at::kDouble;
 }
 
@@ -28,49 +37,66 @@ at::ScalarType Shadow::dtype(at::Device device, at::ScalarType first_seen) {
 void Shadow::bypass(const intercept::Argument& argument, const at::Tensor& tensor, bool loses_trail) {
   const Twin* twin = twins.peek(tensor);
   if (twin == nullptr) return;
-  if (loses_trail && argument.use != intercept::Argument::Use::kOut && !twin->trace.decision) {
-    const std::shared_ptr<Cause>& cause = twin->trace.cause;
-    // An infinity may be a mask, and gradient noise has no scale here to be judged against.
-    const bool is_doubtful =
-        cause && (cause->is_gradient_noise || (cause->may_be_deliberate && !twin->trace.is_finite()));
-    if (!is_doubtful) tape.reach(twin->trace, "unchecked call");
+  if (loses_trail && argument.use != intercept::Argument::Use::kOut) {
+    agenda.then(kWork, [this, trace = twin->trace] {
+      const std::shared_ptr<Cause>& cause = trace->cause;
+      // An infinity may be a mask, and gradient noise has no scale here to be judged against.
+      const bool is_doubtful =
+          cause && (cause->is_gradient_noise || (cause->may_be_deliberate && !trace->is_finite()));
+      if (!is_doubtful && !trace->decision) tape.reach(*trace, "unchecked call");
+    });
   }
   if (argument.use != intercept::Argument::Use::kRead) twins.drop(tensor);
 }
 
 void Shadow::read(const at::Tensor& tensor) {
-  if (const Twin* twin = twins.peek(tensor)) tape.reach(twin->trace, twin->is_loss ? "loss" : "value read");
+  if (const Twin* twin = twins.peek(tensor))
+    agenda.then(kWork, [this, trace = twin->trace, is_loss = twin->is_loss] {
+      tape.reach(*trace, is_loss ? "loss" : "value read");
+    });
+}
+
+void Shadow::judge_gradients(std::span<const std::shared_ptr<Trace>> gradients) {
+  double squares = 0;
+  double count = 0;
+  for (const std::shared_ptr<Trace>& trace : gradients) {
+    squares += trace->norm * trace->norm;
+    count += static_cast<double>(trace->count);
+  }
+  for (const std::shared_ptr<Trace>& trace : gradients)
+    tape.reach(*trace, "gradient", std::sqrt(squares / count * static_cast<double>(trace->count)));
 }
 
 void Shadow::end_backward() {
-  double squares = 0;
-  double count = 0;
-  twins.for_each([&](const Twin& twin) {
-    if (!twin.is_gradient) return;
-    squares += twin.trace.norm * twin.trace.norm;
-    count += static_cast<double>(twin.trace.count);
-  });
+  std::vector<std::shared_ptr<Trace>> gradients;
   twins.for_each([&](Twin& twin) {
     if (!twin.is_gradient) return;
-    tape.reach(twin.trace, "gradient", std::sqrt(squares / count * static_cast<double>(twin.trace.count)));
+    gradients.push_back(twin.trace);
     twin.is_gradient = !fixes;
   });
   twins.drop_if([](const Twin& twin) { return twin.is_gradient; });
+  agenda.then(kWork, [this, gradients = std::move(gradients)] { judge_gradients(gradients); });
 }
 
 void Shadow::end_step() {
+  const std::vector<Sampled> state = fixes ? std::vector<Sampled>() : sample_state(twins, agenda.readout());
+  agenda.settle();
   twins.for_each([&](const Twin& twin) {
-    const Trace& trace = twin.trace;
+    const Trace& trace = *twin.trace;
     if (!trace.cause || twin.is_internal || twin.is_gradient) return;
     if (!twin.is_loss && trace.cause->may_be_deliberate && !trace.is_finite()) return;
     const char* unless_loss = twin.is_state ? "weight" : "kept tensor";
     tape.reach(trace, twin.is_loss ? "loss" : unless_loss);
   });
   if (fixes) {
-    twins.for_each([](Twin& twin) { twin.trace = {}; });
+    twins.for_each([](Twin& twin) { *twin.trace = {}; });
   }
-  updates.end_step(twins, tape);
-  twins.drop_if([&](const Twin& /*twin*/) { return !fixes; });
+  updates.end_step(state, tape);
+  if (fixes) {
+    twins.drop_if([](const Twin& twin) { return twin.is_copy; });
+  } else {
+    twins.start_afresh(checks_every_step_);
+  }
   history.end_step();
   tape.settle();
 }

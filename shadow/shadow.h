@@ -18,7 +18,8 @@ namespace freebench::shadow {
 /// What the kernels of a session share. Not safe to use from several threads at once. Use it within an Aside.
 class Shadow {
  public:
-  Shadow(const Options& options, Ledger& counts, Reproducers& files, Updates::Relocate relocate);
+  Shadow(const Options& options, Ledger& counts, Agenda& work, Reproducers& files,
+         Updates::Relocate relocate);
 
   /// The twins' dtype. Unless the options name one, the first floating tensor that the program uses settles
   /// it.
@@ -40,6 +41,7 @@ class Shadow {
 
   const bool fixes;  ///< results are substituted, and twins are never started afresh
   Ledger& ledger;
+  Agenda& agenda;  ///< whatever touches a trace or the tape goes through it, to stay in order
   Reproducers& reproducers;
   Twins twins;
   Tape tape;
@@ -48,6 +50,9 @@ class Shadow {
   History history;
 
  private:
+  void judge_gradients(std::span<const std::shared_ptr<Trace>> gradients);
+
+  bool checks_every_step_;
   std::optional<at::ScalarType> dtype_;
 };
 

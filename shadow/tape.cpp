@@ -98,7 +98,23 @@ void Tape::enter(const Cause& cause) {
                                                : "it reached nothing that the program keeps or reads";
   }
   reported_non_finite_ = reported_non_finite_ || (verdict.excuse.empty() && std::isinf(verdict.error));
-  ledger_.flag(cause.origin->label, {&verdict, 1});
+  enter_once(cause, verdict);
+}
+
+/// Without experiments, the same fault may be blamed on another call. It must not become a second finding.
+void Tape::enter_once(const Cause& cause, const Verdict& verdict) {
+  const Label& grew = cause.grew->label;
+  const bool is_note = !verdict.excuse.empty();
+  const Entered now{
+      .label = cause.origin->label, .error = verdict.error, .is_explained = !cause.is_unexplained};
+  const auto [entry, is_new] = entered_.try_emplace({grew.op, grew.stage, grew.place, is_note}, now);
+  Entered& before = entry->second;
+  if (!is_new && cause.is_unexplained && verdict.error <= compare::kJump * before.error &&
+      ledger_.recur(before.label))
+    return;
+  const bool explains = !is_new && !before.is_explained && now.is_explained;
+  ledger_.flag(now.label, {&verdict, 1}, explains ? &before.label : nullptr);
+  before = now;
 }
 
 void Tape::settle() {

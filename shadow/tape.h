@@ -39,11 +39,21 @@ class Tape {
   void settle();
 
  private:
+  /// The site under which a cause that grew somewhere was entered.
+  struct Entered {
+    Label label;
+    double error;
+    bool is_explained;
+  };
+
   void enter(const Cause& cause);
+  void enter_once(const Cause& cause, const Verdict& verdict);
 
   const Options& options_;
   Ledger& ledger_;
   std::vector<std::shared_ptr<Cause>> causes_;
+  // By where it grew, and whether it is a note.
+  std::map<std::tuple<const std::string*, Stage, const Place*, bool>, Entered> entered_;
   std::size_t next_clearing_ = 0;
   bool scaler_skips_ = false;
   bool reported_non_finite_ = false;

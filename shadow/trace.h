@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "compare/precision.h"
+#include "compare/readout.h"
 #include "intercept/operator.h"
 #include "report/label.h"
 #include "report/verdict.h"
@@ -43,8 +44,9 @@ struct Cause {
   bool is_gradient_noise = false;
   /// Keeping it is not enough to count: it is an infinity that was used harmlessly, or a NaN from outside.
   bool may_be_deliberate = false;
-  bool was_handed = false;  ///< it is, or may be, a NaN that was there before this step
-  std::string excuse;       ///< why it is a note, whatever it reaches
+  bool was_handed = false;      ///< it is, or may be, a NaN that was there before this step
+  bool is_unexplained = false;  ///< its tensors were gone, so no experiment could tell its kind and origin
+  std::string excuse;           ///< why it is a note, whatever it reaches
 
   std::shared_ptr<const Recording> recording;  ///< of `origin`, if the fault lies in that call alone
 
@@ -57,7 +59,7 @@ struct Cause {
 struct Update {
   c10::weak_intrusive_ptr<c10::StorageImpl> source;
   std::size_t elements;
-  std::vector<double> before;  ///< a sample of its values
+  compare::Later<std::vector<double>> before;  ///< a sample of its values
   std::vector<std::int64_t> shape;
   const Place* owner;  ///< where forward used it, if it did
 };
@@ -74,6 +76,13 @@ struct Loop {
 };
 
 struct Trace {
+  /// A step that defers cannot drop a twin by what it measures, and marks it instead.
+  enum class Standing : std::uint8_t {
+    kTraced,
+    kSame,  ///< the twin holds the program's own integers
+    kLost,  ///< the twin went over an edge that the program did not
+  };
+  Standing standing = Standing::kTraced;
   double error = 0;  ///< relative to the twin, over the finite values; for integers, the share that differs
   double absolute = 0;  ///< the norm of the difference
   double norm = 0;      ///< of the twin

@@ -30,7 +30,10 @@ bool is_weight(const at::Tensor& tensor) {
 
 TwinRun::TwinRun(Shadow& shadow, const intercept::Call& call, const Label& label,
                  const intercept::Operator& outer)
-    : shadow_(shadow), replay_(call), named_{.label = label, .op = &call.op(), .outer = &outer} {}
+    : shadow_(shadow),
+      replay_(call),
+      judgement_(shadow, {.label = label, .op = &call.op(), .outer = &outer}, {replay_, wide_},
+                 replay_.hidden_autocast()) {}
 
 std::optional<at::ScalarType> TwinRun::floating_dtype() const {
   const compare::Precision* precision = nullptr;
@@ -56,57 +59,70 @@ void TwinRun::gather(std::size_t index) {
   const Operand& operand = replay_.operands()[index];
   const at::Tensor& real = operand.tensor;
   const intercept::Operator& op = replay_.op();
-  Input& input = inputs_[index];
+  const bool begins_argument = index == 0 || replay_.operands()[index - 1].argument != operand.argument;
+  Judgement::Input input{.is_overwritten = operand.is_written() && op.is(Family::kOverwrites),
+                         .storage = intercept::storage_of(real)};
+  TwinRef& twin = twins_.emplace_back();
   const at::ScalarType dtype =
       is_floating(real) ? c10::promoteTypes(real.scalar_type(), dtype_) : real.scalar_type();
   if (operand.argument->use == Use::kOut) {
     wide_.push_back(real.new_empty(real.sizes(), dtype));
+    judgement_.add(std::move(input), begins_argument);
     return;
   }
   const bool packs =
       op.is(Family::kPacks) || (op.is(Family::kPacksByMask) && real.scalar_type() == at::kBool);
   const bool takes_programs =
       is_backward() ? operand.argument->chooses_branch || is_choice(real) : packs && is_choice(real);
-  if (!takes_programs || operand.is_written()) input.twin = shadow_.twins.find(real);
-  const bool is_overwritten = operand.is_written() && op.is(Family::kOverwrites);
-  if (replay_.records_graph() && operand.required_grad && !is_backward() && is_weight(real)) {
-    shadow_.updates.used(real, named_.label.place);
-  }
-  if (input.twin) {
-    if (!is_overwritten) input.trace = input.twin->trace;
-    input.update = input.twin->trace.update;
+  if (!takes_programs || operand.is_written()) twin = shadow_.twins.find(real);
+  const bool uses_weight = operand.required_grad && !is_backward() && is_weight(real);
+  if (uses_weight && replay_.records_graph()) shadow_.updates.used(real, label().place);
+  if (twin) {
+    input.trace = twin->trace;
+    input.is_gradient = twin->is_gradient;
   } else if (is_floating(real) && !is_backward() && !shadow_.fixes && !replay_.records_graph() &&
              op.is(Family::kUpdates) && (operand.argument == op.arguments.data() || operand.is_written())) {
-    input.update = shadow_.updates.begin(real);
+    input.update = shadow_.updates.begin(real, shadow_.agenda.readout());
   }
-  if (!input.twin && operand.is_written() && is_floating(real)) {
-    input.twin = shadow_.twins.create(real, dtype);
-    input.twin->is_state = !is_overwritten || real.requires_grad();
+  if (!twin && operand.is_written() && is_floating(real)) {
+    twin = shadow_.twins.create(real, dtype);
+    twin->is_state = !input.is_overwritten || real.requires_grad();
   }
-  if (input.twin) {
-    wide_.push_back(input.twin->view_for(real));
+  judgement_.add(std::move(input), begins_argument);
+  if (twin) {
+    wide_.push_back(twin->view_for(real));
+  } else if (index > 0 && !operand.is_written() && !twins_[index - 1] &&
+             !replay_.operands()[index - 1].is_written() &&
+             replay_.operands()[index - 1].tensor.is_same(real)) {
+    wide_.push_back(wide_.back());  // as in x * x
   } else {
-    wide_.push_back(operand.is_written() ? intercept::copy_of(real) : intercept::converted(real, dtype));
+    wide_.push_back(operand.is_written() ? intercept::copy_of(real)
+                                         : shadow_.twins.wide_copy(real, dtype, uses_weight));
   }
+}
+
+void TwinRun::watch_increment() {
+  const intercept::Operator& op = replay_.op();
+  const auto operands = replay_.operands();
+  const auto inputs = judgement_.inputs();
+  const auto in_loop = [](const Judgement::Input& input) {
+    return input.is_traced() && input.trace->loop.turns >= kFirstWatchedTurn;
+  };
+  if (!op.is(Family::kUpdates) || judgement_.is_listwise() || std::ranges::none_of(inputs, in_loop) ||
+      !is_floating(operands[0].tensor))
+    return;
+  // In `step + total` the total comes second.
+  const auto norm = [&](std::size_t i) { return inputs[i].is_traced() ? inputs[i].trace->norm : 0; };
+  const std::size_t total =
+      !op.writes && op.is(Family::kAdds) && operands.size() == 2 && norm(1) > norm(0) ? 1 : 0;
+  real_before_ = *sample_of(operands[total].tensor);
+  twin_before_ = *sample_of(wide_[total]);
 }
 
 void TwinRun::prepare_probes() {
   const intercept::Operator& op = replay_.op();
   const auto operands = replay_.operands();
-  const auto in_loop = [](const Input& input) {
-    return input.trace && input.trace->loop.turns >= kFirstWatchedTurn;
-  };
-  if (op.is(Family::kUpdates) && list_size_ == 0 && std::ranges::any_of(inputs_, in_loop) &&
-      is_floating(operands[0].tensor)) {
-    // In `step + total` the total comes second.
-    const auto norm = [&](std::size_t i) { return inputs_[i].trace ? inputs_[i].trace->norm : 0; };
-    const std::size_t total =
-        !op.writes && op.is(Family::kAdds) && operands.size() == 2 && norm(1) > norm(0) ? 1 : 0;
-    real_before_ = sample_of(operands[total].tensor);
-    twin_before_ = sample_of(wide_[total]);
-  }
-  if (shadow_.fixes || op.composite || op.is(Family::kOverwrites) ||
-      !shadow_.sampler.chooses(op, named_.label))
+  if (shadow_.fixes || op.composite || op.is(Family::kOverwrites) || !shadow_.sampler.chooses(op, label()))
     return;
   for (const Operand& operand : operands) {
     const bool will_change = op.writes && std::ranges::any_of(operands, [&](const Operand& other) {
@@ -127,8 +143,9 @@ std::optional<Skip> TwinRun::prepare() {
   const std::optional<at::ScalarType> floating = floating_dtype();
   const auto has_twin = [&](const Operand& operand) { return shadow_.twins.peek(operand.tensor) != nullptr; };
   if (!floating && (is_backward() || std::ranges::none_of(operands, has_twin))) return Skip::kNotFloating;
-  named_.precision = &compare::precision_of(floating.value_or(at::kFloat));
-  dtype_ = shadow_.dtype(replay_.device(), named_.precision->dtype);
+  judgement_.set_precision(compare::precision_of(floating.value_or(at::kFloat)));
+  dtype_ = shadow_.dtype(replay_.device(), floating.value_or(at::kFloat));
+  shadow_.agenda.note(replay_.device());
 
   std::int64_t bytes = 0;
   for (const Operand& operand : operands) {
@@ -140,16 +157,13 @@ std::optional<Skip> TwinRun::prepare() {
   }
   shadow_.ledger.dropped_twins(shadow_.twins.make_room(bytes, replay_.device()));
 
-  inputs_.resize(operands.size());
   wide_.reserve(operands.size());
-  for (std::size_t i = 0; i < operands.size(); ++i) {
-    if (i > 0 && operands[i].argument == operands[i - 1].argument)
-      inputs_[i].position = inputs_[i - 1].position + 1;
-    if (replay_.op().is(Family::kListwise)) list_size_ = std::max(list_size_, inputs_[i].position + 1);
-    gather(i);
-  }
+  for (std::size_t i = 0; i < operands.size(); ++i) gather(i);
   replay_.prepare(/*keep_operands=*/false);
-  prepare_probes();
+  if (!shadow_.agenda.defers()) {
+    watch_increment();
+    prepare_probes();
+  }
   return std::nullopt;
 }
 

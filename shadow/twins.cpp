@@ -5,13 +5,11 @@
 
 #include <algorithm>
 
-#include "compare/checksums.h"
 #include "intercept/tensors.h"
 
 namespace freebench::shadow {
 namespace {
 
-using compare::kChecksumBytes;
 using intercept::storage_of;
 
 std::int64_t elements_of_storage(const at::Tensor& tensor) {
@@ -22,12 +20,8 @@ bool fills_storage(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && tensor.numel() == elements_of_storage(tensor);
 }
 
-/// The checksum blocks that the tensor touches.
-std::pair<std::int64_t, std::int64_t> blocks_of(const at::Tensor& tensor) {
-  if (tensor.numel() == 0) return {0, 0};
-  const std::int64_t begin = tensor.storage_offset() * tensor.element_size();
-  const std::int64_t end = begin + (intercept::extent_of(tensor) * tensor.element_size());
-  return {begin / kChecksumBytes, (end + kChecksumBytes - 1) / kChecksumBytes};
+at::Tensor whole_storage(const at::Tensor& tensor) {
+  return intercept::plain_view(tensor, {elements_of_storage(tensor)}, {1}, 0);
 }
 
 /// With the bookkeeping, so that many tiny twins count too.
@@ -51,80 +45,78 @@ std::int64_t free_bytes(at::Device device) {
 Twin* Twins::peek(const at::Tensor& tensor) {
   // A twin's weak pointer keeps the storage's address from being reused, so an address finds no stranger.
   const auto found = twins_.find(storage_of(tensor));
-  return found == twins_.end() ? nullptr : found->second.get();
+  return found == twins_.end() || found->second->is_copy ? nullptr : found->second.get();
 }
 
-TwinRef Twins::find(const at::Tensor& tensor) {
+TwinRef Twins::current(const at::Tensor& tensor, bool is_copy) {
   const auto found = twins_.find(storage_of(tensor));
-  if (found == twins_.end() || found->second->real_dtype != tensor.scalar_type() || tensor.is_neg())
-    return nullptr;
+  if (found == twins_.end()) return nullptr;
   TwinRef twin = found->second;
-  if (twin->values.numel() != elements_of_storage(tensor)) {
+  if (twin->is_copy != is_copy || twin->real_dtype != tensor.scalar_type() || tensor.is_neg()) return nullptr;
+  const bool fits = twin->values.numel() == elements_of_storage(tensor);
+  if (fits && std::exchange(twin->is_spare, false)) {
+    twin->values.copy_(whole_storage(tensor));
+    twin->seal = {};
+  }
+  const Seal::Change change =
+      fits ? twin->seal.refresh(tensor, twin->values, !agenda_.defers()) : Seal::Change::kAll;
+  if (change == Seal::Change::kAll) {
     drop(tensor);
     return nullptr;
   }
+  if (change == Seal::Change::kSome) twin->trace->update = nullptr;
   twin->last_use = ++clock_;
-
-  const auto [first, last] = blocks_of(tensor);
-  c10::SmallVector<std::uint64_t, 64> now(last - first);
-  compare::checksums(tensor, first, last, now.data());
-  const auto is_stale = [&, first = first](std::int64_t block) {
-    return now[block - first] != twin->checksums[block];
-  };
-  const std::int64_t per_block = kChecksumBytes / tensor.element_size();
-  for (std::int64_t block = first; block < last; ++block) {
-    const std::int64_t begin = block;
-    for (; block < last && is_stale(block); ++block) twin->checksums[block] = now[block - first];
-    if (block == begin) continue;
-    if (block - begin == std::ssize(twin->checksums)) {
-      drop(tensor);
-      return nullptr;
-    }
-    const auto part = [&](const at::Tensor& flat) {
-      return flat.slice(0, begin * per_block, block * per_block);
-    };
-    part(twin->values).copy_(part(compare::flat_view(tensor.storage(), twin->real_dtype)));
-    twin->trace.update = nullptr;
-  }
   return twin;
 }
 
+TwinRef Twins::find(const at::Tensor& tensor) { return current(tensor, /*is_copy=*/false); }
+
 TwinRef Twins::insert(const at::Tensor& tensor, at::Tensor values) {
-  drop(tensor);
-  const auto blocks =
-      static_cast<std::int64_t>((tensor.storage().nbytes() + kChecksumBytes - 1) / kChecksumBytes);
-  auto twin = std::make_shared<Twin>(Twin{.real = tensor.storage().getWeakStorageImpl(),
-                                          .real_dtype = tensor.scalar_type(),
-                                          .values = std::move(values),
-                                          .checksums = std::vector<std::uint64_t>(blocks),
-                                          .last_use = ++clock_});
+  TwinRef& twin = twins_[storage_of(tensor)];
+  if (twin) bytes_ -= bytes_of(*twin);
+  twin = std::make_shared<Twin>(Twin{.real = tensor.storage().getWeakStorageImpl(),
+                                     .real_dtype = tensor.scalar_type(),
+                                     .values = std::move(values),
+                                     .last_use = ++clock_});
   bytes_ += bytes_of(*twin);
-  return twins_[storage_of(tensor)] = twin;
+  return twin;
 }
 
 TwinRef Twins::create(const at::Tensor& tensor, at::ScalarType dtype) {
-  const at::Tensor flat = tensor.as_strided({elements_of_storage(tensor)}, {1}, 0);
-  TwinRef twin = insert(tensor, flat.to(dtype, /*non_blocking=*/false, /*copy=*/true));
-  seal(*twin, flat);
+  const at::Tensor flat = whole_storage(tensor);
+  TwinRef twin = current(flat, /*is_copy=*/true);
+  if (!twin || twin->values.scalar_type() != dtype)
+    twin = insert(tensor, flat.to(dtype, /*non_blocking=*/false, /*copy=*/true));
+  twin->is_copy = false;
+  if (!fills_storage(tensor)) twin->seal.renew(flat);
   return twin;
+}
+
+at::Tensor Twins::wide_copy(const at::Tensor& tensor, at::ScalarType dtype, bool keep) {
+  // On a device, converting again costs less than finding out that nothing has changed.
+  if (tensor.scalar_type() == dtype || compare::kernels_for(tensor) == nullptr)
+    return intercept::converted(tensor, dtype);
+  TwinRef copy = current(tensor, /*is_copy=*/true);
+  if (!copy && keep && fills_storage(tensor) && peek(tensor) == nullptr) {
+    copy = create(tensor, dtype);
+    copy->is_copy = true;
+  }
+  if (copy && copy->seal.is_open()) copy->seal.renew(whole_storage(tensor));
+  return copy && copy->values.scalar_type() == dtype ? copy->view_for(tensor)
+                                                     : intercept::converted(tensor, dtype);
 }
 
 TwinRef Twins::put(const at::Tensor& tensor, const at::Tensor& values, at::ScalarType dtype, bool may_adopt) {
   if (may_adopt && fills_storage(tensor) && fills_storage(values) && values.scalar_type() == dtype &&
       values.strides() == tensor.strides() && values.device() == tensor.device()) {
-    return insert(tensor, values.as_strided({values.numel()}, {1}, 0));
+    return insert(tensor, whole_storage(values));
   }
-  const auto found = twins_.find(storage_of(tensor));
-  const bool fits = found != twins_.end() && found->second->real_dtype == tensor.scalar_type() &&
-                    found->second->values.numel() == elements_of_storage(tensor);
-  TwinRef twin = fits ? found->second : create(tensor, dtype);
+  const Twin* known = peek(tensor);
+  const bool fits = known != nullptr && known->real_dtype == tensor.scalar_type() &&
+                    known->values.numel() == elements_of_storage(tensor);
+  TwinRef twin = fits ? twins_.at(storage_of(tensor)) : create(tensor, dtype);
   intercept::overwrite(twin->view_for(tensor), values);
   return twin;
-}
-
-void Twins::seal(Twin& twin, const at::Tensor& tensor) {
-  const auto [first, last] = blocks_of(tensor);
-  compare::checksums(tensor, first, last, twin.checksums.data() + first);
 }
 
 void Twins::drop(const at::Tensor& tensor) {
@@ -145,9 +137,22 @@ void Twins::drop_if(c10::function_ref<bool(const Twin&)> unwanted) {
   next_sweep_ = bytes_ + (bytes_ / 32) + (64 << 10);
 }
 
+void Twins::start_afresh(bool keep_memory) {
+  drop_if([&](const Twin& twin) {
+    return !keep_memory || !twin.is_state || compare::kernels_for(twin.values) == nullptr;
+  });
+  for (auto& [storage, twin] : twins_) {
+    twin = std::make_shared<Twin>(Twin{.real = twin->real,
+                                       .real_dtype = twin->real_dtype,
+                                       .values = twin->values,
+                                       .is_copy = true,
+                                       .is_spare = true});
+  }
+}
+
 void Twins::for_each(c10::function_ref<void(Twin&)> visit) {
   for (const auto& [storage, twin] : twins_) {
-    if (!twin->real.expired()) visit(*twin);
+    if (!twin->real.expired() && !twin->is_copy) visit(*twin);
   }
 }
 
@@ -157,6 +162,7 @@ std::int64_t Twins::make_room(std::int64_t bytes, at::Device device) {
   }
   if (bytes > limit_) throw Skipped{Skip::kMemoryLimit};
   if (bytes_ + bytes > std::min(next_sweep_, limit_)) drop_if([](const Twin& /*twin*/) { return false; });
+  if (bytes_ + bytes > limit_) drop_if([](const Twin& twin) { return twin.is_copy; });
   if (bytes_ + bytes <= limit_) return 0;
 
   std::vector<std::pair<std::uint64_t, std::int64_t>> by_age;

@@ -8,6 +8,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "intercept/tensors.h"
+#include "report/agenda.h"
+#include "shadow/seal.h"
 #include "shadow/trace.h"
 
 namespace freebench::shadow {
@@ -15,10 +18,13 @@ namespace freebench::shadow {
 struct Twin {
   c10::weak_intrusive_ptr<c10::StorageImpl> real;
   at::ScalarType real_dtype;
-  at::Tensor values;                     ///< flat; wide if floating
-  std::vector<std::uint64_t> checksums;  ///< of the real storage, when the two last went together
+  at::Tensor values;  ///< flat; wide if floating
+  Seal seal;
   std::uint64_t last_use = 0;
-  Trace trace;
+  /// Shared with the agenda: in a step that defers, it is filled in only when that is settled.
+  std::shared_ptr<Trace> trace = std::make_shared<Trace>();
+  bool is_copy = false;      ///< it is no twin, but a weight in the wide dtype, kept for its next use
+  bool is_spare = false;     ///< a copy whose memory is all that is left of use
   bool is_gradient = false;  ///< last written in backward
   bool is_internal = false;  ///< made within a composite, so only autograd can hold it
   bool is_state = false;     ///< older than its twin, and written in place
@@ -26,7 +32,7 @@ struct Twin {
 
   /// The part that corresponds to a view of the real storage.
   [[nodiscard]] at::Tensor view_for(const at::Tensor& tensor) const {
-    return values.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+    return intercept::plain_view(values, tensor.sizes(), tensor.strides(), tensor.storage_offset());
   }
 };
 
@@ -37,7 +43,8 @@ using TwinRef = std::shared_ptr<Twin>;
 class Twins {
  public:
   /// `limit` is in bytes; 0 means a quarter of what the device has free at first use.
-  explicit Twins(std::int64_t limit) : limit_(limit), is_automatic_(limit == 0) {}
+  Twins(std::int64_t limit, const Agenda& agenda)
+      : agenda_(agenda), limit_(limit), is_automatic_(limit == 0) {}
 
   /// Null if there is none. Any part of `tensor` that was written behind the dispatcher's back is refreshed.
   TwinRef find(const at::Tensor& tensor);
@@ -45,19 +52,23 @@ class Twins {
   /// Without looking at any values.
   Twin* peek(const at::Tensor& tensor);
 
-  /// Makes one from the storage's present values.
+  /// Makes one from the storage's present values. The caller renews its seal once it has written `tensor`.
   TwinRef create(const at::Tensor& tensor, at::ScalarType dtype);
 
   /// Makes `values` the twin of `tensor`. It takes their memory if `may_adopt` and the layout allows.
   TwinRef put(const at::Tensor& tensor, const at::Tensor& values, at::ScalarType dtype, bool may_adopt);
 
-  /// Says that `tensor` and its twin go together as they are now.
-  static void seal(Twin& twin, const at::Tensor& tensor);
+  /// For a tensor without a twin: itself in `dtype`. With `keep`, that is reused until the tensor changes.
+  at::Tensor wide_copy(const at::Tensor& tensor, at::ScalarType dtype, bool keep);
 
   void drop(const at::Tensor& tensor);
 
   /// Drops the twins of dead tensors, and those for which `unwanted` is true.
   void drop_if(c10::function_ref<bool(const Twin&)> unwanted);
+
+  /// Drops them all. With `keep_memory`, that of state on the host waits for the next step, which would
+  /// otherwise have to fault it in again.
+  void start_afresh(bool keep_memory);
 
   /// Visits the twins of live tensors.
   void for_each(c10::function_ref<void(Twin&)> visit);
@@ -68,8 +79,11 @@ class Twins {
 
  private:
   TwinRef insert(const at::Tensor& tensor, at::Tensor values);
+  /// A twin or a copy, refreshed.
+  TwinRef current(const at::Tensor& tensor, bool is_copy);
 
   std::unordered_map<const c10::StorageImpl*, TwinRef> twins_;
+  const Agenda& agenda_;
   std::int64_t limit_;
   bool is_automatic_;
   bool knows_device_ = false;

@@ -19,17 +19,24 @@ double dot(const Sample& a, const Sample& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
-Sample real_sample(const Twin& twin) {
+compare::Later<Sample> real_sample(const Twin& twin, compare::Readout* readout) {
   const c10::Storage storage(twin.real.lock());
   const bool fits = storage && storage.nbytes() == twin.values.numel() * c10::elementSize(twin.real_dtype);
-  return fits ? sample_of(compare::flat_view(storage, twin.real_dtype)) : Sample();
+  return fits ? sample_of(compare::flat_view(storage, twin.real_dtype), readout) : Sample();
 }
 
-Sample error_sample(const Twin& twin) {
-  Sample error = real_sample(twin);
-  const Sample exact = sample_of(twin.values);
-  for (std::size_t i = 0; i < error.size(); ++i) error[i] -= exact[i];
+Sample error_sample(const Sampled& sampled) {
+  Sample error = *sampled.real;
+  for (std::size_t i = 0; i < error.size(); ++i) error[i] -= (*sampled.exact)[i];
   return error;
+}
+
+template <class T>
+Sample every(std::int64_t stride, const at::Tensor& tensor) {
+  const T* data = tensor.const_data_ptr<T>();
+  Sample sample((tensor.numel() + stride - 1) / stride);
+  for (std::int64_t i = 0; i < std::ssize(sample); ++i) sample[i] = data[i * stride];
+  return sample;
 }
 
 /// The innermost module that holds both.
@@ -43,38 +50,60 @@ std::string common_module(std::string a, const std::string& b) {
 /// weight's.
 class Compensations {
  public:
-  explicit Compensations(Twins& twins) : twins_(twins) {}
+  explicit Compensations(std::span<const Sampled> state) : state_(state) {}
 
-  bool exist_for(const Twin& weight) {
-    if (errors_.empty())
-      twins_.for_each([&](const Twin& twin) { errors_.emplace(twin.values.numel(), Entry{&twin, {}}); });
-    const Sample own = error_sample(weight);
-    const auto [first, last] = errors_.equal_range(weight.values.numel());
+  bool exist_for(const Sampled& sampled) {
+    if (errors_.empty()) {
+      for (const Sampled& each : state_) errors_.emplace(each.twin->values.numel(), Entry{&each, {}});
+    }
+    const Sample own = error_sample(sampled);
+    const Trace& weight = *sampled.twin->trace;
+    const auto [first, last] = errors_.equal_range(sampled.twin->values.numel());
     for (auto entry = first; entry != last; ++entry) {
-      auto& [twin, error] = entry->second;
-      const bool is_as_large =
-          std::abs(twin->trace.absolute - weight.trace.absolute) < weight.trace.absolute / 4;
-      if (twin == &weight || !is_as_large || twin->trace.norm > weight.trace.norm / compare::kJump) continue;
-      if (error.empty()) error = error_sample(*twin);
+      auto& [other, error] = entry->second;
+      const Trace& trace = *other->twin->trace;
+      const bool is_as_large = std::abs(trace.absolute - weight.absolute) < weight.absolute / 4;
+      if (other == &sampled || !is_as_large || trace.norm > weight.norm / compare::kJump) continue;
+      if (error.empty()) error = error_sample(*other);
       if (error.size() == own.size() && std::abs(dot(own, error)) > 0.75 * dot(own, own)) return true;
     }
     return false;
   }
 
  private:
-  using Entry = std::pair<const Twin*, Sample>;
-  Twins& twins_;
+  using Entry = std::pair<const Sampled*, Sample>;
+  std::span<const Sampled> state_;
   std::multimap<std::int64_t, Entry> errors_;
 };
 
 }  // namespace
 
-Sample sample_of(const at::Tensor& tensor) {
-  const at::Tensor flat = tensor.reshape({-1});
+compare::Later<Sample> sample_of(const at::Tensor& tensor, compare::Readout* readout) {
   const std::int64_t stride =
-      flat.numel() <= kSampleSize ? 1 : ((flat.numel() / kSampleSize) + 1) | 1;  // odd: every column
-  const at::Tensor values = flat.slice(0, 0, std::nullopt, stride).cpu().to(at::kDouble).contiguous();
-  return {values.const_data_ptr<double>(), values.const_data_ptr<double>() + values.numel()};
+      tensor.numel() <= kSampleSize ? 1 : ((tensor.numel() / kSampleSize) + 1) | 1;  // odd: every column
+  if (compare::kernels_for(tensor) != nullptr && tensor.is_contiguous()) {
+    if (tensor.scalar_type() == at::kFloat) return every<float>(stride, tensor);
+    if (tensor.scalar_type() == at::kDouble) return every<double>(stride, tensor);
+  }
+  return compare::Readout::fetch<Sample>(
+      readout, tensor.reshape({-1}).slice(0, 0, std::nullopt, stride),
+      [](std::span<const double> values) { return Sample(values.begin(), values.end()); });
+}
+
+std::vector<Sampled> sample_state(Twins& twins, compare::Readout* readout) {
+  std::vector<Sampled> state;
+  twins.for_each([&](const Twin& twin) {
+    if (!c10::isFloatingType(twin.real_dtype) || twin.is_internal) return;
+    if (readout != nullptr) {
+      state.push_back(
+          {.twin = &twin, .real = real_sample(twin, readout), .exact = sample_of(twin.values, readout)});
+    } else {
+      state.push_back({.twin = &twin,
+                       .real = compare::Later<Sample>([&twin] { return *real_sample(twin, nullptr); }),
+                       .exact = compare::Later<Sample>([&twin] { return *sample_of(twin.values); })});
+    }
+  });
+  return state;
 }
 
 Shortfall::Shortfall(const Sample& real_before, const Sample& real_after, const Sample& twin_before,
@@ -89,18 +118,20 @@ Shortfall::Shortfall(const Sample& real_before, const Sample& real_after, const 
   }
 }
 
-std::shared_ptr<const Update> Updates::begin(const at::Tensor& tensor) const {
+std::shared_ptr<const Update> Updates::begin(const at::Tensor& tensor, compare::Readout* readout) const {
   const auto owner = owners_.find(tensor.storage().unsafeGetStorageImpl());
-  const at::Tensor flat = compare::flat_view(tensor.storage(), tensor.scalar_type());
+  const at::Tensor flat = intercept::plain_view(
+      tensor, {static_cast<std::int64_t>(tensor.storage().nbytes() / tensor.itemsize())}, {1}, 0);
   return std::make_shared<Update>(Update{.source = tensor.storage().getWeakStorageImpl(),
                                          .elements = static_cast<std::size_t>(flat.numel()),
-                                         .before = sample_of(flat),
+                                         .before = sample_of(flat, readout),
                                          .shape = tensor.sizes().vec(),
                                          .owner = owner == owners_.end() ? nullptr : owner->second});
 }
 
-std::optional<Updates::Total> Updates::add_to_total(const Twin& twin) {
-  const Trace& trace = twin.trace;
+std::optional<Updates::Total> Updates::add_to_total(const Sampled& sampled) {
+  const Twin& twin = *sampled.twin;
+  const Trace& trace = *twin.trace;
   if (!trace.update || !trace.moved_at || trace.cause || trace.is_noise) return std::nullopt;
   const Update& update = *trace.update;
   // It is the tensor itself, or one that has taken its place.
@@ -108,13 +139,14 @@ std::optional<Updates::Total> Updates::add_to_total(const Twin& twin) {
   if (!in_place && !update.source.expired()) return std::nullopt;
   if (std::cmp_not_equal(update.elements, twin.values.numel())) return std::nullopt;
 
-  const Shortfall now(update.before, real_sample(twin), update.before, sample_of(twin.values));
+  const Sample& before = *update.before;
+  const Shortfall now(before, *sampled.real, before, *sampled.exact);
   if (now.wanted == 0) return std::nullopt;
   Total& total = totals_[{update.owner, in_place ? nullptr : trace.moved_at->label.place, update.elements,
                           in_place ? twin.real._unsafe_get_target() : nullptr}];
   total.shortfall.lost += now.lost;
   total.shortfall.wanted += now.wanted;
-  total.drift += now.lost / std::sqrt(now.wanted * std::max(dot(update.before, update.before), now.wanted));
+  total.drift += now.lost / std::sqrt(now.wanted * std::max(dot(before, before), now.wanted));
   total.steps += std::exchange(total.last_step, step_) == step_ ? 0 : 1;
   return total;
 }
@@ -122,10 +154,10 @@ std::optional<Updates::Total> Updates::add_to_total(const Twin& twin) {
 void Updates::report(const std::vector<Loss>& losses, Tape& tape) {
   const Loss& worst =
       *std::ranges::max_element(losses, {}, [](const Loss& each) { return each.total.shortfall.share(); });
-  const Trace& trace = worst.twin->trace;
+  const Trace& trace = *worst.twin->trace;
   std::optional<std::string> module;
   for (const Loss& loss : losses) {
-    if (const Place* owner = loss.twin->trace.update->owner)
+    if (const Place* owner = loss.twin->trace->update->owner)
       module = common_module(module.value_or(owner->module), owner->module);
   }
   Kernel blamed = *trace.moved_at;
@@ -151,22 +183,24 @@ void Updates::report(const std::vector<Loss>& losses, Tape& tape) {
             .limit = worst.limit});
 }
 
-void Updates::end_step(Twins& twins, Tape& tape) {
-  Compensations compensations(twins);
+void Updates::end_step(std::span<const Sampled> state, Tape& tape) {
+  Compensations compensations(state);
   std::map<const Place*, std::vector<Loss>>
       by_line;  // one optimizer is one cause, however many weights it moves
-  twins.for_each([&](const Twin& twin) {
-    const std::optional<Total> total = add_to_total(twin);
-    if (!total || total->steps < kLeastSteps) return;
-    const double limit = tape.chosen_tolerance(*twin.trace.moved_at).value_or(kAbsorbedShare);
+  for (const Sampled& sampled : state) {
+    const Twin& twin = *sampled.twin;
+    const std::optional<Total> total = add_to_total(sampled);
+    if (!total || total->steps < kLeastSteps) continue;
+    const double limit = tape.chosen_tolerance(*twin.trace->moved_at).value_or(kAbsorbedShare);
     // Rounding at random leaves a share of about 1 / sqrt(values); a drift below the least tolerance shows
     // nowhere.
-    const double chance = 2 / std::sqrt(static_cast<double>(twin.trace.update->before.size() * total->steps));
+    const double chance =
+        2 / std::sqrt(static_cast<double>(twin.trace->update->before->size() * total->steps));
     if (total->shortfall.share() > std::max(limit, chance) && total->drift > compare::kLeastTolerance &&
-        !compensations.exist_for(twin)) {
-      by_line[twin.trace.moved_at->label.place].push_back({.twin = &twin, .total = *total, .limit = limit});
+        !compensations.exist_for(sampled)) {
+      by_line[twin.trace->moved_at->label.place].push_back({.twin = &twin, .total = *total, .limit = limit});
     }
-  });
+  }
   for (auto& [line, losses] : by_line) {
     std::ranges::sort(losses, {},
                       [](const Loss& each) { return each.twin->last_use; });  // the same in every run

@@ -17,7 +17,7 @@ namespace freebench::shadow {
 using Sample = std::vector<double>;
 
 /// Up to 1,024 evenly spread values; the same positions for any tensor of this shape.
-Sample sample_of(const at::Tensor& tensor);
+compare::Later<Sample> sample_of(const at::Tensor& tensor, compare::Readout* readout = nullptr);
 
 /// With d = after - before: what the program's step lacks of the twin's, along the twin's. Rounding to
 /// nearest leaves no such bias unless it drops whole increments.
@@ -35,6 +35,17 @@ struct Shortfall {
 /// The share of an increment from which its loss is absorption.
 inline constexpr double kAbsorbedShare = 0.25;
 
+/// A twin when its step ends, with samples of it and of its tensor. The latter is empty if that has changed
+/// size.
+struct Sampled {
+  const Twin* twin;
+  compare::Later<Sample> real;
+  compare::Later<Sample> exact;
+};
+
+/// Of every twin that may be state. Without a `readout`, a sample is taken only if it is used.
+std::vector<Sampled> sample_state(Twins& twins, compare::Readout* readout);
+
 /// Follows weights and other state from step to step.
 class Updates {
  public:
@@ -51,10 +62,10 @@ class Updates {
   }
 
   /// For a tensor without a twin that is about to be moved.
-  std::shared_ptr<const Update> begin(const at::Tensor& tensor) const;
+  std::shared_ptr<const Update> begin(const at::Tensor& tensor, compare::Readout* readout) const;
 
   /// Adds this step's shortfalls to their sites' totals, and puts the sites that keep losing on the tape.
-  void end_step(Twins& twins, Tape& tape);
+  void end_step(std::span<const Sampled> state, Tape& tape);
 
  private:
   struct Total {
@@ -71,7 +82,7 @@ class Updates {
   };
 
   /// Nothing if the twin is not that of an updated tensor.
-  std::optional<Total> add_to_total(const Twin& twin);
+  std::optional<Total> add_to_total(const Sampled& sampled);
   void report(const std::vector<Loss>& losses, Tape& tape);
 
   Relocate relocate_;

@@ -45,6 +45,8 @@ class FREEBENCH_API Host {
   /// Another name for the forward call in progress, with its count, such as "Torch.matmul.0". If it is not
   /// empty, the option `ops` is matched against it alone, and the call's failed results go to flagged().
   virtual std::string alias(const std::string& /*op*/, std::int64_t /*step*/) { return {}; }
+  /// Whether alias() is to be asked.
+  [[nodiscard]] virtual bool has_aliases() const { return false; }
   virtual void flagged(const FlaggedResult& /*result*/) {}
 
   /// Both write to standard error by default. Neither may throw.

@@ -31,6 +31,11 @@ struct Size {
   std::int64_t bytes = 0;
 };
 
+/// Such as 0.05 for 5%.
+struct Share {
+  double value = 0;
+};
+
 struct Options {
   std::string perturb = "shadow";  ///< or several layers, separated by commas
   std::string handler = "check";
@@ -54,6 +59,7 @@ struct Options {
   std::int64_t preheat_samples = 20;
   std::string limits;  ///< the path of a report.json
   std::string plan;    ///< the path of a rescue plan; it stands for handler "fix" with its modules and lines
+  Share budget;        ///< the time that checking may add; 0 means no limit
 };
 
 // Each function below throws std::invalid_argument with the setting, its value and the way out.

@@ -53,6 +53,15 @@ struct Coverage {
   std::map<std::string, std::int64_t> skipped;  ///< by reason
   std::map<std::string, std::int64_t> failed;   ///< by operator and error
   std::int64_t twins_dropped = 0;               ///< to stay within the memory limit
+  std::map<std::string, std::int64_t> unseen;   ///< steps, graphs and processes whose calls are not in `seen`
+};
+
+/// What the option `budget` bought. All are 0 without one.
+struct Sampling {
+  double budget = 0;
+  double spent = 0;  ///< the time that checking added, as a share of the plain time
+  std::int64_t full_steps = 0;
+  std::int64_t partial_steps = 0;  ///< in which only suspicious sites were checked
 };
 
 /// Totals for one operator, stage, dtype and layer.
@@ -114,6 +123,7 @@ struct Report {
   std::vector<Finding> findings;  ///< worst first
   std::vector<Finding> notes;     ///< errors that are no alarm; `advice` says why
   Coverage coverage;
+  Sampling sampling;
   std::vector<ApiTotals> apis;
   std::vector<ModuleTotals> modules;  ///< in the order of their first calls
   std::vector<StepTotals> timeline;

@@ -59,9 +59,9 @@ class PythonHost final : public Host {
   }
 
   std::string alias(const std::string& op, std::int64_t step) override {
-    return has_aliases_ ? with_python([&] { return front_.attr("alias")(op, step).cast<std::string>(); })
-                        : std::string();
+    return with_python([&] { return front_.attr("alias")(op, step).cast<std::string>(); });
   }
+  [[nodiscard]] bool has_aliases() const override { return has_aliases_; }
 
   void flagged(const FlaggedResult& result) override {
     with_python([&] {

@@ -1,6 +1,6 @@
 """The records of report.json as Python objects. docs/report.md describes each field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -52,6 +52,8 @@ class Coverage:
     skipped: dict[str, int]
     failed: dict[str, int]
     twins_dropped: int = 0
+    unseen: dict[str, int] = field(default_factory=dict)
+    """Steps, compiled graphs and processes whose calls are not in `seen`."""
 
 
 def read_finding(record: dict[str, Any]) -> Finding:

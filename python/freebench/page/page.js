@@ -4,7 +4,7 @@ const counted = (count, noun) => `${brief(count)} ${noun}${count === 1 ? "" : "s
 const place = (site) => `${site.file.split("/").pop()}:${site.line}`;
 
 function verdict() {
-  const { findings, coverage } = report;
+  const { findings, coverage, sampling } = report;
   let [colour, text] = coverage.checked ? ["good", "No findings"] : ["medium", "Nothing was checked"];
   if (findings.length) [colour, text] = [findings[0].severity, `${counted(findings.length, "finding")}; the worst is at ${place(findings[0])}`];
   const reasons = (title, counts) => Object.keys(counts).length > 0 && html("p", { class: "faint" },
@@ -16,6 +16,9 @@ function verdict() {
       ranks.length > 1 && ` on ${ranks.length} ranks`,
       coverage.twins_dropped > 0 && `; dropped ${counted(coverage.twins_dropped, "twin")} at the memory limit`, "."),
     reasons("Skipped: ", coverage.skipped),
+    reasons("Not seen: ", coverage.unseen),
+    sampling.budget > 0 && html("p", { class: "faint" }, `Within its budget it checked ${counted(sampling.full_steps, "step")} in full and `,
+      `${brief(sampling.partial_steps)} at suspicious sites, for ${brief(100 * sampling.spent)}% more time.`),
     reasons("Failed: ", coverage.failed),
     report.warnings.map((warning) => html("p", { class: "medium" }, warning)),
   ];

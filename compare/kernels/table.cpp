@@ -1,0 +1,11 @@
+#include "compare/kernels/lanes.h"
+
+namespace freebench::compare {
+
+const Kernels FREEBENCH_KERNEL_TABLE{.pair = FREEBENCH_VARIANT::pair,
+                                     .moments = FREEBENCH_VARIANT::moments,
+                                     .distribution = FREEBENCH_VARIANT::distribution,
+                                     .add_noise = FREEBENCH_VARIANT::add_noise,
+                                     .checksum = FREEBENCH_VARIANT::checksum};
+
+}  // namespace freebench::compare

@@ -1,0 +1,33 @@
+#include "intercept/capture.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
+
+namespace freebench::intercept {
+namespace {
+
+template <class Stream>
+bool stream_is_capturing(const Stream& stream) {
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  } else {  // an older torch cannot say, but the CUDA driver that it has loaded can
+    static const auto ask = [] {
+      void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+      return reinterpret_cast<int (*)(void*, int*)>(driver != nullptr ? dlsym(driver, "cuStreamIsCapturing")
+                                                                      : nullptr);
+    }();
+    int status = 0;
+    const bool may_be =
+        stream.device().is_cuda() && stream.id() != 0 && ask != nullptr;  // never the default stream
+    return may_be && ask(stream.native_handle(), &status) == 0 && status != 0;
+  }
+}
+
+}  // namespace
+
+bool is_capturing(c10::Device device) {
+  return !device.is_cpu() &&
+         stream_is_capturing(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+}
+
+}  // namespace freebench::intercept

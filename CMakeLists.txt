@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(freebench VERSION 0.1.0 LANGUAGES CXX)
 
 option(FREEBENCH_DEVELOP "Offer the targets freebench_tests and freebench_bench, and make warnings errors" OFF)
+option(FREEBENCH_SANITIZE "With clang: build under ASan and UBSan, and offer the target freebench_fuzz" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -29,7 +30,14 @@ if(SKBUILD)
 else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 endif()
-find_package(OpenMP REQUIRED)  # at::parallel_for is a template over it
+if(FREEBENCH_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -gline-tables-only -DNDEBUG -D_GLIBCXX_ASSERTIONS")
+  add_compile_options(-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -Wno-error)
+  add_link_options(-fsanitize=address,undefined)
+  add_library(OpenMP::OpenMP_CXX INTERFACE IMPORTED)  # none: clang's runtime would clash with the one that torch brings
+else()
+  find_package(OpenMP REQUIRED)  # at::parallel_for is a template over it
+endif()
 find_package(Eigen3 QUIET NO_MODULE)
 find_package(Boost QUIET NO_MODULE)
 find_package(yaml-cpp QUIET)
@@ -52,7 +60,8 @@ configure_file(cmake/rules_text.h.in generated/rules_text.h @ONLY)
 
 # The engine's objects go into the shared library, and into the tests, which also reach its private parts.
 file(GLOB engine_sources CONFIGURE_DEPENDS
-     compare/*.cpp intercept/*.cpp perturb/*.cpp report/*.cpp handlers/*.cpp grad/*.cpp shadow/*.cpp session/*.cpp)
+     compare/*.cpp intercept/*.cpp perturb/*.cpp report/*.cpp handlers/*.cpp grad/*.cpp shadow/*.cpp record/*.cpp
+     session/*.cpp)
 add_library(freebench_engine OBJECT ${engine_sources})
 target_include_directories(freebench_engine PUBLIC . include PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(freebench_engine PUBLIC freebench::torch Boost::headers yaml-cpp::yaml-cpp

@@ -7,10 +7,13 @@ JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+CLANG ?= clang++-22
+FUZZ_SECONDS ?= 300
+SANITIZED := $(BUILD)/sanitized
 MSPROBE := $(VENV)/msprobe
 SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo build test bench lint format
+.PHONY: demo build test sweep sanitize fuzz bench lint format
 
 demo: build
 	$(BIN)/freebench run examples/demo.py
@@ -23,6 +26,22 @@ test: build $(VENV)/.test
 	cmake --build $(BUILD) --target freebench_tests
 	$(BUILD)/tests/freebench_tests --gtest_brief=1
 	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q
+
+sweep: build $(VENV)/.test
+	$(BIN)/python tests/python/catalogues.py
+
+sanitize: $(SANITIZED)/build.ninja
+	cmake --build $(SANITIZED) --target freebench_tests
+	$(SANITIZED)/tests/freebench_tests --gtest_brief=1
+
+fuzz: $(SANITIZED)/build.ninja
+	cmake --build $(SANITIZED) --target freebench_fuzz
+	mkdir -p $(SANITIZED)/corpus
+	cd $(SANITIZED) && tests/freebench_fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=5 corpus $(CURDIR)/tests/fuzz/seeds
+
+$(SANITIZED)/build.ninja: | $(VENV)/.build
+	cmake -B $(SANITIZED) -G Ninja -DCMAKE_CXX_COMPILER=$(CLANG) -DPython_EXECUTABLE=$(BIN)/python \
+	  -DFREEBENCH_DEVELOP=ON -DFREEBENCH_SANITIZE=ON
 
 bench: build $(VENV)/.test $(MSPROBE)
 	cmake --build $(BUILD) --target freebench_bench

@@ -43,8 +43,7 @@ def main(name: str) -> None:
     found = [(finding.kind, finding.step) for finding in run.findings]
     print(f"{name}: {ours / theirs:.3f} times the plain steps; found {found}")
 
-
-print(run.summary().partition("  checked")[2].splitlines()[1])
+    print(run.summary().partition("  checked")[2].splitlines()[1])
 
 
 if __name__ == "__main__":

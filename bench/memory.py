@@ -56,7 +56,8 @@ def main() -> None:
         plain = {work: fresh(name, "float32", work) for work in ("forward", "step")}
         for mode in (MODES[each] for each in ("add_noise", "vjp", "shadow")):
             ours = fresh(name, "float32", mode.work, mode.name)
-            text = f"{name:11} {mode.name:10} plain {plain[mode.work] / 2**20:5.0f} MiB  freebench {ours / plain[mode.work]:.2f}"
+            text = f"{name:11} {mode.name:10} plain {plain[mode.work] / 2**20:5.0f} MiB"
+            text += f"  freebench {ours / plain[mode.work]:.2f}"
             if not mode.options:
                 text += f"  ({ours / (plain['step'] + fresh(name, 'float64', 'step')):.2f} of plain + float64)"
             if chosen.msprobe and mode.msprobe:

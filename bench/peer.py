@@ -2,17 +2,16 @@
 
 import contextlib
 import json
-import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy
 import torch
-from modes import Mode
+from modes import MODES, Mode
 from workloads import Workload, seconds
 
 
@@ -44,41 +43,41 @@ def start(folder: Path, workload: Workload, mode: Mode, out: str) -> Callable[[]
     return one_pass
 
 
-def _serve(pipe: Connection, folder: Path, name: str, precision: str, mode: Mode, threads: int) -> None:
-    torch.set_num_threads(threads)
-    workload = Workload(name, precision)
-    workload.step()
-    with tempfile.TemporaryDirectory() as out, contextlib.suppress(EOFError):
-        one_pass = start(folder, workload, mode, out)
-        try:
-            one_pass()
-            while True:
-                pipe.send(seconds(one_pass))
-                pipe.recv()
-        except RuntimeError:  # as under autocast, in backward
-            pipe.send(float("nan"))
-
-
 class Peer:
+    """It is started as a script: msprobe reads the source of every frame at every call, and a frame of
+    multiprocessing's, which has none, would make it several times slower than it is.
+    """
+
     def __init__(self, folder: Path, workload: Workload, mode: Mode) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        arguments = (theirs, folder, workload.name, workload.precision, mode, torch.get_num_threads())
-        self._process = context.Process(target=_serve, args=arguments)
-        self._process.start()
-        theirs.close()
-        self._last = self._pipe.recv()
+        arguments = (folder, workload.name, workload.precision, mode.name, torch.get_num_threads())
+        command = [sys.executable, __file__, *map(str, arguments)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        self.seconds()
 
     def seconds(self) -> float:
         """NaN once msprobe has failed."""
-        with contextlib.suppress(EOFError, OSError):
-            self._pipe.send(None)
-            self._last = self._pipe.recv()
-        return self._last
+        with contextlib.suppress(OSError, ValueError):
+            self._process.stdin.write(b"\n")
+            return float(self._process.stdout.readline())
+        return float("nan")
 
     def __enter__(self) -> "Peer":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pipe.close()
-        self._process.join()
+        self._process.communicate()
+
+
+def _serve(folder: str, name: str, precision: str, mode: str, threads: str) -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    torch.set_num_threads(int(threads))
+    workload = Workload(name, precision)
+    workload.step()
+    with tempfile.TemporaryDirectory() as out:
+        one_pass = start(Path(folder), workload, MODES[mode], out)
+        for _ in sys.stdin:
+            print(seconds(one_pass), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -43,12 +43,12 @@ def compare(workload: Workload, mode: Mode, duration: float, msprobe: Path | Non
             wide = Workload(workload.name, "float64")
             wide.step()
             timers["wide"] = lambda: unwatched(wide.step)
-        if msprobe and mode.msprobe:
-            peer = stack.enter_context(Peer(msprobe, workload, mode))
-            timers["msprobe"] = peer.seconds
         for _ in range(4):  # the shadow's probes thin out after their first calls
             watched()
         rounds = in_turn(timers, duration / repeats * (1 + len(timers)) / 3)
+        if msprobe and mode.msprobe:  # in rounds of its own, which are too slow to have many of
+            peer = stack.enter_context(Peer(msprobe, workload, mode))
+            beside = in_turn({"plain": timers["plain"], "msprobe": peer.seconds}, 0)
 
     def median(of: Callable[[dict[str, float]], float]) -> float:
         return statistics.median(map(of, rounds))
@@ -57,8 +57,8 @@ def compare(workload: Workload, mode: Mode, duration: float, msprobe: Path | Non
     text = f"{mode.name:22} plain {1e3 * plain:7.1f} ms  freebench {ours:5.3f}"
     if "wide" in timers:
         text += f"  ({median(lambda each: each['watched'] / (each['plain'] + each['wide'])):.2f} of plain + float64)"
-    if "msprobe" in timers:
-        theirs = median(lambda each: each["msprobe"] / each["plain"])
+    if msprobe and mode.msprobe:
+        theirs = statistics.median(each["msprobe"] / each["plain"] for each in beside)
         text += f"  msprobe {theirs:6.2f}  (adds {(theirs - 1) / (ours - 1):.1f} times as much)"
     return text + "".join(f"  FAILED: {reason}" for reason in run.coverage.failed)
 

@@ -46,6 +46,16 @@ Later<Summary> summary(const at::Tensor& tensor, Readout* readout, Route route) 
   return summary_of(all, count);
 }
 
+std::uint32_t crc_of(const at::Tensor& tensor) {
+  boost::crc_32_type crc;
+  for_each_slice(tensor, tensor, [&](const at::Tensor& slice, const at::Tensor& /*same*/) {
+    const at::Tensor host = slice.cpu().resolve_conj().resolve_neg().contiguous();
+    const at::Tensor chunk = host.scalar_type() == at::kBFloat16 ? host.to(at::kFloat) : host;
+    crc.process_bytes(chunk.const_data_ptr(), chunk.nbytes());
+  });
+  return crc.checksum();
+}
+
 Statistics statistics(const at::Tensor& tensor, const StatisticsWanted& wanted, Route route) {
   const Kernels* kernels = kernels_of(route == Route::kAten ? Route::kBaseline : route);
   const Element element = precision_of(tensor.scalar_type()).element;

@@ -16,6 +16,9 @@ inline constexpr double kJump = 8;
 /// No default tolerance is tighter: errors below it do not show in a loss curve.
 inline constexpr double kLeastTolerance = 5e-4;
 
+/// The share of an increment from which its loss is absorption.
+inline constexpr double kAbsorbedShare = 0.25;
+
 /// The relative L2 error that one rounding leaves, a little generously: it is 0.42 u on average.
 inline double one_rounding(const Precision& precision) { return precision.roundoff / 2; }
 

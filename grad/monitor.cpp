@@ -1,14 +1,13 @@
 #include <freebench/gradient_monitor.h>
 
 #include <algorithm>
-#include <iomanip>
-#include <sstream>
 
 #include "compare/statistics.h"
 #include "grad/monitor_files.h"
 #include "intercept/aside.h"
 #include "intercept/tensors.h"
 #include "report/csv.h"
+#include "report/earlier.h"
 #include "report/files.h"
 #include "report/patterns.h"
 
@@ -36,11 +35,7 @@ Cells header(const MonitorOptions& options) {
 Cells row(const std::string& level, const std::string& name, const at::Tensor& gradient,
           const compare::Statistics& statistics) {
   Cells cells{as_text(name)};
-  if (level == "L0") {
-    std::ostringstream digits;
-    digits << std::hex << std::setw(8) << std::setfill('0') << statistics.checksum;
-    cells.push_back(digits.str());
-  }
+  if (level == "L0") cells.push_back(hex_of(statistics.checksum));
   if (level == "L2") {
     const auto add_share = [&](std::int64_t count) {
       cells.push_back(python_float(static_cast<double>(count) / static_cast<double>(gradient.numel())));
@@ -67,7 +62,7 @@ Cells record_one(const MonitorOptions& options, const std::string& name, const a
   if (options.level == "L2") wanted.bounds = options.bounds;
   const compare::Statistics statistics = compare::statistics(gradient, wanted);
   if (wanted.directions) {
-    write_file(folder / grad::direction_file(name),
+    write_file(folder / (as_file_name(name) + ".npy"),
                grad::encode_directions(gradient.sizes(), statistics.directions));
   }
   return row(options.level, name, gradient, statistics);
@@ -86,6 +81,15 @@ std::vector<std::string> GradientMonitor::record(const Gradients& gradients, std
   if (!selects(options_.steps, step) || !selects(options_.ranks, rank)) return problems;
   const intercept::Aside aside;
   const std::filesystem::path folder = std::filesystem::path(options_.out) / ("rank" + std::to_string(rank));
+  if (!has_begun_->exchange(true)) {
+    try {
+      const FileLock turn(options_.out, kTurnPatience);
+      set_aside(options_.out, entries_of(folder, "@(grad_summary_+([0-9]).csv|step+([0-9]))"),
+                /*may_join=*/true);
+    } catch (const std::exception& error) {
+      problems.push_back(std::string("could not move an earlier run's files (") + error.what() + ')');
+    }
+  }
   const auto fits = [](const std::string& glob, const std::string& name) {
     return glob == name || matches(glob, name);
   };

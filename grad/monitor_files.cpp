@@ -20,10 +20,6 @@ std::string joined(std::span<const std::int64_t> sizes) {
   return text;
 }
 
-std::string direction_file(const std::string& parameter) {
-  return boost::replace_all_copy(boost::replace_all_copy(parameter, "%", "%25"), "/", "%2F") + ".npy";
-}
-
 std::string encode_directions(std::span<const std::int64_t> shape, std::string_view bytes) {
   constexpr std::size_t kAlignment = 64;
   std::string header = std::string(kNpyHeader) + joined(shape) + (shape.size() == 1 ? ",), }" : "), }");

@@ -11,9 +11,6 @@ namespace freebench::grad {
 /// The sizes, separated by ", ".
 std::string joined(std::span<const std::int64_t> sizes);
 
-/// The file for a parameter's directions: its name, with the characters that a file name cannot hold escaped.
-std::string direction_file(const std::string& parameter);
-
 /// A NumPy array of booleans, in the .npy format.
 std::string encode_directions(std::span<const std::int64_t> shape, std::string_view bytes);
 

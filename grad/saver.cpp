@@ -5,46 +5,13 @@
 
 #include <map>
 
+#include "grad/taps.h"
 #include "intercept/aside.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
 #include "report/attempt.h"
 
 namespace freebench::grad {
-namespace {
-
-/// Where a view lies within its base.
-struct Window {
-  Window(const at::TensorBase& view, const at::TensorBase& base)
-      : sizes(view.sizes()),
-        strides(view.strides()),
-        base_strides(base.strides()),
-        offset(view.storage_offset() - base.storage_offset()) {}
-
-  [[nodiscard]] at::Tensor of(at::Tensor gradient) const {
-    if (gradient.strides() != at::IntArrayRef(base_strides)) {
-      gradient = gradient.new_empty_strided(gradient.sizes(), base_strides).copy_(gradient);
-    }
-    return gradient.as_strided(sizes, strides, gradient.storage_offset() + offset);
-  }
-
-  at::DimVector sizes, strides, base_strides;
-  std::int64_t offset;
-};
-
-/// Which of a node's incoming gradients is the cotangent of which result.
-struct Tap {
-  std::size_t result;
-  std::size_t gradient;
-  std::optional<Window> window;
-};
-
-torch::autograd::Node* node_made_since(const at::TensorBase& tensor, std::uint64_t first_node) {
-  torch::autograd::Node* node = tensor.requires_grad() ? tensor.grad_fn().get() : nullptr;
-  return node != nullptr && node->sequence_nr() >= first_node ? node : nullptr;
-}
-
-}  // namespace
 
 struct Saver::Held {
   Held(SavedCall saved, std::size_t results) : call(std::move(saved)), result_count(results) {}
@@ -82,20 +49,7 @@ Saver::Saver(Ledger& ledger, bool on_host, OnBackward on_backward)
     : ledger_(ledger), on_host_(on_host), on_backward_(std::move(on_backward)) {}
 
 bool Saver::save(SavedCall call, std::span<const at::Tensor> results, std::uint64_t first_node) {
-  std::map<torch::autograd::Node*, std::vector<Tap>> taps;
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    const at::Tensor& result = results[i];
-    if (!result.defined() || !result.requires_grad()) continue;
-    // A view's own node is bypassed once the view or its base is written in place, so prefer the base's.
-    const bool has_base = result.is_view() && result._base().scalar_type() == result.scalar_type();
-    if (torch::autograd::Node* base = has_base ? node_made_since(result._base(), first_node) : nullptr) {
-      taps[base].push_back({.result = i,
-                            .gradient = static_cast<std::size_t>(result._base().output_nr()),
-                            .window = Window(result, result._base())});
-    } else if (torch::autograd::Node* own = node_made_since(result, first_node)) {
-      taps[own].push_back({.result = i, .gradient = static_cast<std::size_t>(result.output_nr())});
-    }
-  }
+  auto taps = taps_of(results, first_node);
   if (taps.empty()) return false;
 
   const auto held = std::make_shared<Held>(std::move(call), results.size());
@@ -134,12 +88,7 @@ void Saver::arrive(Trigger& trigger, std::span<const at::Tensor> gradients) {
   attempt(ledger_, *held->call.label.op, [&] {
     const intercept::Aside aside;
     std::vector<at::Tensor> cotangents(held->result_count);
-    for (const Tap& tap : trigger.taps) {
-      const at::Tensor& gradient = gradients[tap.gradient];
-      if (!gradient.defined()) continue;
-      if (const std::optional<Skip> reason = intercept::obstacle(gradient)) throw Skipped{*reason};
-      cotangents[tap.result] = tap.window ? tap.window->of(gradient.tensor_data()) : gradient.tensor_data();
-    }
+    for (const Tap& tap : trigger.taps) cotangents[tap.result] = tap.cotangent(gradients);
     if (std::ranges::none_of(cotangents, &at::Tensor::defined)) throw Skipped{Skip::kNoBackward};
 
     std::unique_lock lock(held->mutex);

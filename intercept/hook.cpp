@@ -7,12 +7,12 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "intercept/audience.h"
 #include "intercept/graph.h"
 #include "intercept/passage.h"
-#include "intercept/traverse.h"
 
 namespace freebench::intercept {
 namespace {
@@ -104,10 +104,12 @@ Call::Call(const c10::OperatorHandle& handle, const Operator& op, c10::DispatchK
 bool Call::has_subclass() const {
   if (!keys_.has(c10::DispatchKey::Python)) return false;
   bool found = false;  // a dispatch mode sets the key too
+  const auto look_at = [&](const c10::IValue& value) {
+    found = found || (value.isTensor() && value.toTensor().key_set().has(c10::DispatchKey::Python));
+  };
   for (const c10::IValue& value : values()) {
-    for_each_tensor(value, [&](const at::Tensor& each) {
-      found = found || each.key_set().has(c10::DispatchKey::Python);
-    });
+    look_at(value);
+    if (value.isList()) std::ranges::for_each(value.toListRef(), look_at);
   }
   return found;
 }

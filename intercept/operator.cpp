@@ -16,10 +16,13 @@ namespace freebench::intercept {
 namespace {
 
 /// In the order of Family.
-constexpr std::array kFamilyRules{"whole",         "whole_off_cpu", "few_dtypes",        "computed_factory",
-                                  "reads",         "listwise",      "first_result_only", "packs",
-                                  "packs_by_mask", "scales",        "overwrites",        "updates",
-                                  "adds",          "sums",          "products",          "accumulates",
+constexpr std::array kFamilyRules{"transfers",     "only_sends",    "only_receives",
+                                  "reductions",    "uninitialised", "whole",
+                                  "whole_off_cpu", "few_dtypes",    "computed_factory",
+                                  "reads",         "listwise",      "first_result_only",
+                                  "packs",         "packs_by_mask", "scales",
+                                  "overwrites",    "updates",       "adds",
+                                  "sums",          "products",      "accumulates",
                                   "solvers",       "discontinuous", "surrogate_gradient"};
 static_assert(kFamilyRules.size() == static_cast<std::size_t>(Family::kSurrogateGradient) + 1);
 
@@ -49,10 +52,7 @@ std::optional<Skip> static_skip(const c10::OperatorHandle& handle, const Operato
     return Skip::kSideEffects;
   }
   // A composite that returns an alias (to, reshape, contiguous) does so only sometimes.
-  const bool returns_view = std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
-    return result.alias_info() && !is_written(result);
-  });
-  if ((returns_view && !op.composite) || handle.hasTag(at::Tag::inplace_view) || rule_covers("view", name)) {
+  if ((op.may_alias && !op.composite) || handle.hasTag(at::Tag::inplace_view) || rule_covers("view", name)) {
     return Skip::kView;
   }
   if (!op.writes && !any_contains(schema.returns(), c10::TypeKind::TensorType)) return Skip::kBookkeeping;
@@ -140,11 +140,15 @@ class Catalogue final : public c10::OpRegistrationListener {
                               .use = use,
                               .holds_tensors = contains(argument.type(), c10::TypeKind::TensorType) ||
                                                contains(argument.type(), c10::TypeKind::AnyType),
+                              .is_keyword = argument.kwarg_only(),
                               .is_dtype = contains(argument.real_type(), c10::TypeKind::ScalarTypeType),
                               .chooses_branch = named_by("branch_arguments", argument),
                               .is_off_when_wide = named_by("off_when_wide", argument)});
     }
     for (const c10::Argument& result : schema.returns()) op.returns_argument.push_back(is_written(result));
+    op.may_alias = std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
+      return result.alias_info() && !is_written(result);
+    });
     op.custom = !schema.name().starts_with("aten::");
     op.draws = op.custom || handle.hasTag(at::Tag::nondeterministic_seeded);
     op.composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);

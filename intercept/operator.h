@@ -26,6 +26,7 @@ struct Argument {
   std::string name;
   Use use = Use::kRead;
   bool holds_tensors = false;  ///< or may
+  bool is_keyword = false;
   bool is_dtype = false;
   bool chooses_branch = false;  ///< see rules.yaml, as for the next
   bool is_off_when_wide = false;
@@ -33,6 +34,11 @@ struct Argument {
 
 /// The lists of rules.yaml that only say what kind of operator it is.
 enum class Family : std::uint8_t {
+  kTransfers,
+  kOnlySends,
+  kOnlyReceives,
+  kReductions,
+  kUninitialised,
   kWhole,
   kWholeOffCpu,
   kFewDtypes,
@@ -63,6 +69,7 @@ struct Operator {
   std::vector<bool> returns_argument;  ///< per result: it is an argument that was written
   std::optional<Skip> skip;            ///< why no call of it is ever run again
   bool writes = false;
+  bool may_alias = false;                   ///< it returns a view, always or sometimes
   bool draws = false;                       ///< it may use a generator
   bool composite = false;                   ///< written in other operators, which autograd differentiates
   bool custom = false;                      ///< from outside ATen, so its schema is all that is known of it

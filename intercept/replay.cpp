@@ -13,12 +13,6 @@
 namespace freebench::intercept {
 namespace {
 
-const at::Tensor& placeholder() {
-  static const auto* const tensor = new at::Tensor(at::detail::make_tensor<c10::TensorImpl>(
-      c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta(), at::kCPU));
-  return *tensor;
-}
-
 bool is_declared_write(const Operand& operand) {
   return operand.is_written() && operand.argument->use != Argument::Use::kHiddenWrite;
 }
@@ -110,6 +104,7 @@ void Replay::append_made(std::span<const c10::IValue> returned, std::vector<at::
 
 std::vector<at::Tensor> Replay::finish(const Call& call) {
   after_ = before_.now();
+  drew_ = before_ != after_;
   std::vector<at::Tensor> results = std::move(written_);
   append_made(call.values(), results);
   for (const at::Tensor& result : results) {
@@ -144,12 +139,13 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
 
 std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const Variation& variation) const {
   // An accelerator's kernels spread their draws over the elements in a way that depends on the dtype.
-  if (!device_.is_cpu() && (variation.widen_to || variation.on_cpu) && before_ != after_) {
+  if (!device_.is_cpu() && (variation.widen_to || variation.on_cpu) && drew_) {
     throw Skipped{Skip::kOtherDraws};
   }
   std::vector<c10::IValue> stack = stack_for(tensors, variation);
   {
-    const Rewind rewind(before_);
+    std::optional<Rewind> rewind;
+    if (drew_) rewind.emplace(before_);
     std::optional<Autocast> autocast;
     if (autocast_ && !variation.widen_to) autocast.emplace(device_.type(), *autocast_);
     const c10::AutoGradMode grad_mode(variation.with_graph ||
@@ -162,7 +158,7 @@ std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const V
       if (dynamic_cast<const c10::LinAlgError*>(&error) != nullptr) throw Skipped{Skip::kOutsideDomain};
       throw;
     }
-    if (before_.now() != after_) throw Skipped{Skip::kOtherDraws};
+    if (drew_ && before_.now() != after_) throw Skipped{Skip::kOtherDraws};
   }
   std::vector<at::Tensor> results;
   for (std::size_t i = 0; i < operands_.size(); ++i) {

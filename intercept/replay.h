@@ -91,6 +91,7 @@ class Replay {
   std::optional<Skip> obstacle_;
   std::optional<at::ScalarType> autocast_;
   bool recorded_graph_ = false;
+  bool drew_ = false;
   GeneratorStates before_;
   GeneratorStates after_;
 };

@@ -3,6 +3,13 @@
 # These communicate, whatever their schemas claim. A second run on one rank would hang the job.
 collective: ["c10d::*", "*c10d_functional*::*", "_dtensor::*", "symm_mem::*"]
 
+# Those to which the others come down. Their arguments named input* are sent, output* received, and `tensors` both.
+transfers: ["c10d::!(*barrier*|check_for_nan)"]
+only_sends: ["c10d::send"]
+only_receives: ["c10d::recv*"]
+# Those that combine the ranks' values, with a result on every rank.
+reductions: ["c10d::@(allreduce*|*reduce_scatter*)"]
+
 # These change or report a tensor's description, not its values.
 bookkeeping:
   - "profiler::*"
@@ -18,6 +25,9 @@ view: ["aten::@(_unsafe_view|unsafe_split*|unsafe_chunk|data|broadcast_tensors|m
 
 # These take a tensor, but only for its shape and dtype.
 factory: ["aten::*_like", "aten::new_*", "aten::_new_zeros_with_same_feature_meta"]
+
+# Their values are whatever the memory held.
+uninitialised: ["aten::*empty*"]
 
 # Arguments that are written although the schema says they are only read.
 hidden_writes:

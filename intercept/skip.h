@@ -35,6 +35,8 @@ enum class Skip : std::uint8_t {
   kNoData,
   kCaptured,
   kBudget,
+  kWithinRecorded,
+  kRecordFull,
   kTransformed,
 };
 
@@ -72,6 +74,8 @@ inline constexpr auto kSkipNames = std::to_array<std::string_view>({
     "no data",
     "graph capture",
     "budget",
+    "within a recorded call",
+    "record is full",
     "traced or transformed",
 });
 static_assert(kSkipNames.size() == static_cast<std::size_t>(Skip::kTransformed) + 1);

@@ -43,6 +43,12 @@ std::optional<Skip> obstacle(const at::Tensor& tensor) {
   return std::nullopt;
 }
 
+bool tells_of_no_memory(const std::exception& error) {
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+         dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         std::string_view(error.what()).find("can't allocate memory") != std::string_view::npos;
+}
+
 std::int64_t extent_of(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return 0;
   std::int64_t extent = 1;

@@ -17,6 +17,9 @@ inline bool is_floating(const at::Tensor& tensor) {
   return tensor.is_floating_point() && !tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
+/// Whether it is an allocator's, on the host or on a device.
+bool tells_of_no_memory(const std::exception& error);
+
 /// Null if it has none.
 inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();

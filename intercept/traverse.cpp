@@ -58,6 +58,12 @@ std::optional<c10::IValue> changed(const c10::IValue& value, Replace replace, in
 
 }  // namespace
 
+const at::Tensor& placeholder() {
+  static const auto* const tensor = new at::Tensor(at::detail::make_tensor<c10::TensorImpl>(
+      c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta(), at::kCPU));
+  return *tensor;
+}
+
 c10::IValue map_tensors(const c10::IValue& value, Replace replace) {
   if (value.isTensor() && value.toTensor().defined()) return replace(value.toTensor());
   return changed(value, replace, 0).value_or(value);

@@ -5,6 +5,8 @@
 #include <ATen/core/ivalue.h>
 #include <c10/util/FunctionRef.h>
 
+#include <span>
+
 namespace freebench::intercept {
 
 inline constexpr int kDeepestNesting = 400;
@@ -13,6 +15,9 @@ inline constexpr int kDeepestNesting = 400;
 /// it. Containers are rebuilt where something changed and never written into. Throws std::length_error for
 /// containers nested deeper than kDeepestNesting.
 c10::IValue map_tensors(const c10::IValue& value, c10::function_ref<at::Tensor(const at::Tensor&)> replace);
+
+/// A defined tensor that holds nothing, to keep another's place.
+const at::Tensor& placeholder();
 
 inline void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
   if (value.isTensor()) {
@@ -23,6 +28,13 @@ inline void for_each_tensor(const c10::IValue& value, c10::function_ref<void(con
       return tensor;
     });
   }
+}
+
+inline std::vector<at::Tensor> tensors_in(std::span<const c10::IValue> values) {
+  std::vector<at::Tensor> tensors;
+  for (const c10::IValue& value : values)
+    for_each_tensor(value, [&](const at::Tensor& each) { tensors.push_back(each); });
+  return tensors;
 }
 
 }  // namespace freebench::intercept

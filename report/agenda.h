@@ -18,6 +18,8 @@ class Agenda {
   explicit Agenda(Ledger& ledger) : ledger_(ledger) {}
 
   [[nodiscard]] bool defers() const { return defers_; }
+  /// Whether it does, or may have begun to by the end of a call that another thread is making.
+  [[nodiscard]] bool may_defer() const { return has_device_; }
   /// Null unless it defers.
   compare::Readout* readout() { return defers_ ? &readout_ : nullptr; }
 

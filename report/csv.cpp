@@ -21,6 +21,13 @@ std::string csv_line(const std::vector<std::string>& cells) {
   return line + "\r\n";
 }
 
+std::string hex_of(std::uint32_t value) {
+  std::string digits;
+  for (int shift = 28; shift >= 0; shift -= 4)
+    digits += std::string_view("0123456789abcdef")[value >> shift & 15U];
+  return digits;
+}
+
 std::string python_float(double value) {
   if (std::isnan(value)) return "nan";
   const bool fixed = value == 0 || (std::abs(value) >= 1e-4 && std::abs(value) < 1e16);

@@ -1,6 +1,7 @@
 // CSV as spreadsheets read it.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,9 @@ std::string csv_line(const std::vector<std::string>& cells);
 
 /// The user's text, kept from being read as a formula.
 std::string as_text(const std::string& text);
+
+/// Eight hexadecimal digits.
+std::string hex_of(std::uint32_t value);
 
 /// The shortest text that reads back as the same number, spelt as Python spells a float.
 std::string python_float(double value);

@@ -16,6 +16,12 @@ std::filesystem::path prepare_folder(const std::filesystem::path& out);
 /// std::system_error.
 void write_file(const std::filesystem::path& file, std::string_view content);
 
+/// The user's text as a file's name: `/` and `%` are percent-encoded.
+std::string as_file_name(const std::string& text);
+
+/// A report on one line.
+std::string to_json_line(const Report& report);
+
 /// One file, as read_report does it.
 Report read_report_file(const std::filesystem::path& file);
 

@@ -4,6 +4,7 @@
 
 #include "report/csv.h"
 #include "report/files.h"
+#include "report/findings.h"
 #include "report/records.h"
 
 namespace freebench {
@@ -71,13 +72,7 @@ Report read_report(const fs::path& path) {
     if (entry.path().filename().string().starts_with("rank") && fs::is_regular_file(file))
       files.push_back(file);
   }
-  // A folder may have served a single process and a job in turn: the later one counts.
-  const fs::path single = path / "report.json";
-  const auto is_older = [&](const fs::path& file) {
-    return fs::last_write_time(file) < fs::last_write_time(single);
-  };
-  if (files.empty() || (fs::exists(single) && std::ranges::all_of(files, is_older)))
-    return read_report_file(single);
+  if (files.empty() || fs::exists(path / "report.json")) return read_report_file(path / "report.json");
 
   std::vector<Report> ranks;
   ranks.reserve(files.size());
@@ -85,12 +80,11 @@ Report read_report(const fs::path& path) {
   std::ranges::sort(ranks, {}, &Report::rank);
   Report merged = ranks.front();
   for (std::size_t i = 1; i < ranks.size(); ++i) merge(merged, ranks[i]);
-  for (auto* list : {&merged.findings, &merged.notes}) {
-    std::multimap<double, Finding, std::greater<>> by_error;  // equal errors keep their order
-    for (Finding& finding : *list) by_error.emplace(finding.error, std::move(finding));
-    list->clear();
-    for (auto& [error, finding] : by_error) list->push_back(std::move(finding));
-  }
+  if (const std::int64_t missing = std::int64_t{ranks.back().rank} + 1 - std::ssize(ranks); missing > 0)
+    merged.warnings.push_back(std::to_string(missing) + " of the ranks up to " +
+                              std::to_string(ranks.back().rank) + " left no report");
+  sort_by_error(merged.findings);
+  sort_by_error(merged.notes);
   return merged;
 }
 

@@ -2,8 +2,11 @@
 #include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
+#include "report/destination.h"
 #include "report/files.h"
+#include "report/findings.h"
 #include "report/records.h"
 
 namespace freebench {
@@ -48,7 +51,68 @@ void decode(const Json& json, T& value) {
   }
 }
 
+/// Copying a value recurses into it, so the depth is checked before the text is parsed.
+bool is_nested_too_deep(std::string_view text) {
+  constexpr int kDeepest = 32;
+  int depth = 0;
+  bool is_quoted = false;
+  for (std::size_t i = 0; i < text.size() && depth <= kDeepest; ++i) {
+    if (is_quoted && text[i] == '\\') {
+      ++i;
+    } else if (text[i] == '"') {
+      is_quoted = !is_quoted;
+    } else if (!is_quoted) {
+      depth += (text[i] == '[' || text[i] == '{' ? 1 : 0) - (text[i] == ']' || text[i] == '}' ? 1 : 0);
+    }
+  }
+  return depth > kDeepest;
+}
+
+/// Nothing unless it is a regular file of at most 1 GiB.
+std::optional<std::string> content_of(const std::filesystem::path& file) {
+  std::error_code error;
+  const std::uintmax_t size = std::filesystem::file_size(file, error);
+  if (error || size > 1 << 30) return std::nullopt;
+  std::string text(size, '\0');
+  std::ifstream stream(file, std::ios::binary);
+  stream.read(text.data(), std::ssize(text));
+  text.resize(stream.gcount());
+  return stream.is_open() ? std::optional(std::move(text)) : std::nullopt;
+}
+
+void update(std::vector<Finding>& known, const std::vector<Finding>& changed) {
+  for (const Finding& now : changed) {
+    const auto found = std::ranges::find_if(known, [&](const Finding& each) {
+      return each.line == now.line && each.module == now.module && each.file == now.file &&
+             each.stage == now.stage && each.layer == now.layer && operator_of(each) == operator_of(now);
+    });
+    (found != known.end() ? *found : known.emplace_back()) = now;
+  }
+}
+
+/// Its last line may have been cut off.
+void add_journal(const std::filesystem::path& file, Report& report) {
+  std::istringstream lines(content_of(file).value_or(""));
+  for (std::string line; std::getline(lines, line);) {
+    if (is_nested_too_deep(line) || !Json::accept(line)) continue;
+    Report progress;
+    decode(Json::parse(line), progress);
+    if (progress.format != report.format || progress.steps <= report.steps) continue;
+    report.steps = progress.steps;
+    report.coverage = progress.coverage;
+    report.sampling = progress.sampling;
+    update(report.findings, progress.findings);
+    update(report.notes, progress.notes);
+  }
+  sort_by_error(report.findings);
+  sort_by_error(report.notes);
+}
+
 }  // namespace
+
+std::string to_json_line(const Report& report) {
+  return encode(report).dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + '\n';
+}
 
 std::string to_json(const Report& report) {
   return encode(report).dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + '\n';
@@ -58,12 +122,14 @@ Report read_report_file(const std::filesystem::path& file) {
   const auto refuse = [&](const std::string& problem) {
     return std::invalid_argument("'" + file.string() + "' " + problem);
   };
-  std::ifstream stream(file);
-  if (!stream || std::filesystem::is_directory(file))
-    throw refuse("cannot be read; name a run's `out` folder or its report.json");
+  const std::optional<std::string> text = content_of(file);
+  if (!text && std::filesystem::is_regular_file(file))
+    throw refuse("cannot be read, or is larger than 1 GiB; is it the right file?");
+  if (!text) throw refuse("cannot be read; name a run's `out` folder or its report.json");
+  if (is_nested_too_deep(*text)) throw refuse("is nested more than 32 deep, so it is not a freebench report");
   Report report;
   try {
-    const Json json = Json::parse(stream);
+    const Json json = Json::parse(*text);
     if (!json.is_object() || !json.contains("format") || !json["format"].is_number_integer()) {
       throw refuse("is not a freebench report; name a run's `out` folder or its report.json");
     }
@@ -72,8 +138,10 @@ Report read_report_file(const std::filesystem::path& file) {
     if (!json.contains("coverage"))
       throw refuse("is not a freebench report; name a run's `out` folder or its report.json");
     decode(json, report);
+    if (!report.complete && file.filename() == "report.json")
+      add_journal(file.parent_path() / kJournal, report);
   } catch (const Json::parse_error& error) {
-    const bool ends_early = error.byte > std::filesystem::file_size(file);
+    const bool ends_early = error.byte > text->size();
     throw refuse(ends_early ? "is truncated; copy it again, or repeat the run"
                             : "is not a freebench report, nor JSON");
   } catch (const Json::exception& error) {

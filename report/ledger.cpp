@@ -14,12 +14,18 @@ void Ledger::called(const Label& label) {
 void Ledger::checked(Label label, const Measurement& measured) {
   if (label.place == nullptr) label.place = callbacks_.locate();
   const std::scoped_lock lock(mutex_);
+  ++checked_;
   statistics_.checked(label, measured);
   constexpr double kNearOverflow = 1.0 / 8;
   constexpr double kSteep = 4;  // half of a jump
   const bool is_near_limit = measured.amplification > kSteep && measured.error > kSteep * measured.roundoff &&
                              measured.error > compare::kLeastTolerance / 2;
   if (measured.overflow > kNearOverflow || is_near_limit) suspects_[label.op].insert(label.place);
+}
+
+void Ledger::recorded() {
+  const std::scoped_lock lock(mutex_);
+  ++checked_;
 }
 
 void Ledger::fixed(const Label& label, std::string_view dtype, double moved) {
@@ -68,6 +74,7 @@ bool Ledger::recur(const Label& label) {
   Entry* entry = find(label);
   if (entry == nullptr) return false;
   ++entry->finding.count;
+  entry->has_changed = true;
   if (entry->finding.severity != "note") statistics_.flagged(label, entry->dtype);
   return true;
 }
@@ -107,6 +114,7 @@ void Ledger::flag(Label label, std::span<const Verdict> verdicts, const Label* r
   }
   if (!reproducer.empty()) finding.reproducer = reproducer;
   ++finding.count;
+  entry->second.has_changed = true;
   if (replaced) {
     finding.count += replaced.mapped().finding.count;
     finding.step = std::min(finding.step, replaced.mapped().finding.step);
@@ -165,9 +173,24 @@ Report Ledger::report(int rank) const {
         rank;
   }
 
-  Coverage& coverage = report.coverage;
   statistics_.write(report);
-  coverage.seen = coverage.checked;
+  report.coverage = coverage();
+  return report;
+}
+
+Report Ledger::progress(int rank) {
+  const std::scoped_lock lock(mutex_);
+  Report report{.rank = rank, .coverage = coverage()};
+  for (auto& [site, entry] : sites_) {
+    if (std::exchange(entry.has_changed, false))
+      (entry.finding.severity == "note" ? report.notes : report.findings).emplace_back(entry.finding).rank =
+          rank;
+  }
+  return report;
+}
+
+Coverage Ledger::coverage() const {
+  Coverage coverage{.seen = checked_, .checked = checked_};
   coverage.failed = failed_;
   coverage.unseen = unseen_;
   coverage.twins_dropped = twins_dropped_;
@@ -177,7 +200,7 @@ Report Ledger::report(int rank) const {
     if (count > 0) coverage.skipped.emplace(kSkipNames.at(reason), count);
     coverage.seen += count;
   }
-  return report;
+  return coverage;
 }
 
 }  // namespace freebench

@@ -39,6 +39,7 @@ class Ledger {
   /// For the statistics alone: a call with this name was made, whatever becomes of it.
   void called(const Label& label);
   void checked(Label label, const Measurement& measured);
+  void recorded();
   void skipped(Skip reason) {
     skipped_.at(static_cast<std::size_t>(reason)).fetch_add(1, std::memory_order_relaxed);
   }
@@ -71,15 +72,19 @@ class Ledger {
   /// The calls that were flagged, or came near to it.
   [[nodiscard]] Suspects suspects() const;
   [[nodiscard]] Report report(int rank) const;
+  /// Only the coverage, and the sites that were flagged since the last call.
+  Report progress(int rank);
 
  private:
   struct Entry {
     Finding finding;
     std::int64_t order;  // of discovery
     std::string_view dtype;
+    bool has_changed = false;
   };
 
   Entry* find(const Label& label);
+  [[nodiscard]] Coverage coverage() const;
 
   Callbacks callbacks_;
   std::vector<Silence> silences_;
@@ -95,6 +100,7 @@ class Ledger {
   std::map<std::tuple<std::string, std::string, std::string>, LearntLimit> limits_;
   std::map<std::string, std::int64_t> failed_;
   std::map<std::string, std::int64_t> unseen_;
+  std::int64_t checked_ = 0;
   Suspects suspects_;
   std::vector<std::string> warnings_;
 };

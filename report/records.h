@@ -22,8 +22,8 @@ BOOST_HANA_ADAPT_STRUCT(freebench::ModuleTotals, module, stage, rank, checked, m
 BOOST_HANA_ADAPT_STRUCT(freebench::StepTotals, first_step, last_step, rank, checked, median_error,
                         worst_error);
 BOOST_HANA_ADAPT_STRUCT(freebench::LearntLimit, api, stage, dtype, limit, frozen);
-BOOST_HANA_ADAPT_STRUCT(freebench::Report, format, complete, rank, steps, dtype, findings, notes, coverage,
-                        sampling, apis, modules, timeline, limits, warnings);
+BOOST_HANA_ADAPT_STRUCT(freebench::Report, format, complete, handler, rank, steps, dtype, findings, notes,
+                        coverage, sampling, apis, modules, timeline, limits, warnings);
 
 namespace freebench {
 

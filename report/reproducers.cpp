@@ -46,7 +46,7 @@ std::string Reproducers::write(const Label& label, const Verdict& verdict, int r
     settings["tolerance"] = python_float(*tolerance);
   const std::string path = "reproducers/rank" + std::to_string(rank) + '-' + std::to_string(written_.size()) +
                            '-' + *label.op + ".safetensors";
-  write_file(out_ / path, recording->file(label, verdict, settings));
+  write_file(destination_.root() / path, recording->file(label, verdict, settings));
   return path;
 }
 

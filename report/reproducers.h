@@ -8,6 +8,7 @@
 #include <set>
 #include <tuple>
 
+#include "report/destination.h"
 #include "report/recording.h"
 
 namespace freebench {
@@ -15,10 +16,8 @@ namespace freebench {
 /// Safe to use from several threads.
 class Reproducers {
  public:
-  explicit Reproducers(const Options& options)
-      : options_(options),
-        out_(std::filesystem::absolute(options.out)),
-        bytes_left_(options.reproducer_size.bytes) {}
+  Reproducers(const Options& options, const Destination& destination)
+      : options_(options), destination_(destination), bytes_left_(options.reproducer_size.bytes) {}
 
   /// Null if the call's line has a reproducer, or the bounds leave no room for one. It never throws.
   std::shared_ptr<const Recording> record(const Label& label, const intercept::Replay& replay,
@@ -34,7 +33,7 @@ class Reproducers {
   }
 
   const Options& options_;
-  std::filesystem::path out_;
+  const Destination& destination_;
   std::mutex mutex_;
   std::int64_t bytes_left_;
   std::set<Site> written_;

@@ -116,7 +116,6 @@ void Statistics::write(Report& report) const {
     totals.calls = std::max(totals.checked, calls == calls_.end() ? 0 : calls->second);
     totals.median_error = std::min(each.errors.quantile(0.5), totals.worst_error);
     totals.p99_error = std::min(each.errors.quantile(0.99), totals.worst_error);
-    report.coverage.checked += totals.checked;
   }
   std::ranges::sort(report.apis, {}, [](const ApiTotals& each) {
     return std::tie(each.api, each.stage, each.dtype, each.layer);

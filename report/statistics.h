@@ -46,7 +46,7 @@ class Statistics {
   void flagged(const Label& label, std::string_view dtype) { ++row(label, dtype).totals.flagged; }
   void fixed(const Label& label, std::string_view dtype, double moved);
 
-  /// Fills in `dtype`, `apis`, `modules`, `timeline` and the count of checked calls.
+  /// Fills in `dtype`, `apis`, `modules` and `timeline`.
   void write(Report& report) const;
 
  private:

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 #include <sstream>
 #include <utility>
 
+#include "report/findings.h"
 #include "report/verdict.h"
 
 namespace freebench {
@@ -24,10 +26,6 @@ std::string shown_path(const std::string& file) {
   const std::string relative =
       std::filesystem::path(file).lexically_relative(std::filesystem::current_path(error));
   return relative.empty() || relative.starts_with("..") ? file : relative;
-}
-
-std::string operator_of(const Finding& finding) {
-  return finding.api.substr(0, finding.api.find('.', finding.api.find('.') + 1));
 }
 
 /// The same fault at the same line, in however many modules, is shown once.
@@ -74,6 +72,23 @@ void write_findings(std::ostream& out, const std::vector<Finding>& findings) {
   if (hidden > 0) out << "  ... and " << hidden << " more in the report\n";
 }
 
+/// A rank stands out by a finding at a line where at least half of the ranks have none.
+void write_ranks(std::ostream& out, const Report& report) {
+  std::set<int> ranks;
+  for (const ApiTotals& api : report.apis) ranks.insert(api.rank);
+  if (ranks.size() < 2) return;
+  out << "  merged " << ranks.size() << " ranks\n";
+  std::size_t shown = 0;
+  for (const auto& group : by_line(report.findings)) {
+    std::set<int> flagged;
+    for (const Finding* finding : group) flagged.insert(finding->rank);
+    if (2 * flagged.size() > ranks.size() || ++shown > kFindingsShown) continue;
+    const Finding& worst = *group.front();
+    out << "  rank " << worst.rank << " stands out: " << worst.kind << " at " << shown_path(worst.file) << ':'
+        << worst.line << ", which " << ranks.size() - flagged.size() << " of the ranks do not have\n";
+  }
+}
+
 void write_substitutions(std::ostream& out, const std::vector<ApiTotals>& apis) {
   std::int64_t fixed = 0;
   for (const ApiTotals& api : apis) fixed += api.fixed;
@@ -109,6 +124,8 @@ std::string summary(const Report& report) {
   out << "freebench: ";
   if (!report.findings.empty()) {
     out << counted(std::ssize(report.findings), "finding");
+  } else if (report.handler == "record") {
+    out << (coverage.checked > 0 ? "a record was made" : "nothing was recorded");
   } else {
     out << (coverage.checked > 0 ? "no findings" : "nothing was checked");
   }
@@ -117,8 +134,10 @@ std::string summary(const Report& report) {
   if (!report.complete) out << " so far: the run has not ended";
   out << '\n';
   write_findings(out, report.findings);
+  write_ranks(out, report);
 
-  out << "  checked " << coverage.checked << " of " << counted(coverage.seen, "call");
+  out << (report.handler == "record" ? "  recorded " : "  checked ") << coverage.checked << " of "
+      << counted(coverage.seen, "call");
   if (report.steps > 0) out << " in " << counted(report.steps, "step");
 
   if (coverage.twins_dropped > 0)

@@ -14,8 +14,13 @@ struct Advice {
   std::string_view text;
 };
 
+constexpr const char* kReductions = "@(allreduce*|*reduce_scatter*)";
+
 // The first row that fits is used. "{wide}" stands for the next wider dtype.
 constexpr auto kAdvice = std::to_array<Advice>({
+    {Kind::kOverflow, kReductions, "Divide by the number of ranks before the sum, or reduce in {wide}."},
+    {Kind::kAbsorption, kReductions, "Reduce in {wide} (in FSDP, set reduce_dtype), and round afterwards."},
+    {Kind::kCancellation, kReductions, "Keep the values in {wide} until they have been reduced."},
     {Kind::kOverflow, "@(exp|expm1|sinh|cosh)?(_)",
      "Subtract the maximum or clamp the argument before the exponential, also in a branch that where() "
      "discards."},

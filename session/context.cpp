@@ -25,21 +25,19 @@ Context::Context(Options chosen, std::shared_ptr<Host> front, Place fallback)
               .reproduce = [this](const Label& label,
                                   const Verdict& verdict) { return reproduce(label, verdict); }},
              options.ignore),
+      destination(options.out, ledger),
       agenda(ledger),
       pace(options.budget.value, ledger, agenda),
       filter(options),
-      reproducers(options),
+      reproducers(options, destination),
       forward_(options.stage != "backward"),
       backward_(options.stage != "forward"),
       has_aliases_(host->has_aliases()) {}
 
 std::string Context::reproduce(const Label& label, const Verdict& verdict) {
-  try {
-    return reproducers.write(label, verdict, rank_);
-  } catch (const std::system_error& error) {
-    ledger.warn("out: cannot write a reproducer (" + error.code().message() + ')');
-    return {};
-  }
+  std::string file;
+  destination.try_writing([&] { file = reproducers.write(label, verdict, rank_); });
+  return file;
 }
 
 Stage Context::current_stage() {
@@ -50,8 +48,7 @@ Stage Context::current_stage() {
   return recomputes ? Stage::kForward : Stage::kBackward;
 }
 
-Label Context::label(const intercept::Operator& op) {
-  const Stage stage = current_stage();
+Label Context::label(const intercept::Operator& op, Stage stage) {
   std::string alias = has_aliases_ && stage == Stage::kForward ? host->alias(*op.name, step_) : std::string();
   const std::scoped_lock lock(mutex_);
   if (counts_.size() <= op.id) counts_.resize(op.id + 1);

@@ -19,12 +19,23 @@
 
 namespace freebench {
 
+/// The thread that holds `mutex` may need the host's own lock, which this one may hold.
+template <class Mutex>
+std::unique_lock<Mutex> lock_politely(Mutex& mutex, Host& host) {
+  std::unique_lock lock(mutex, std::try_to_lock);
+  if (!lock) host.let_others_run([&] { lock.lock(); });
+  return lock;
+}
+
 class Context {
  public:
   Context(Options chosen, std::shared_ptr<Host> front, Place fallback);
 
   /// Names the call in progress, and counts it.
-  Label label(const intercept::Operator& op);
+  Label label(const intercept::Operator& op) { return label(op, current_stage()); }
+  Label label(const intercept::Operator& op, Stage stage);
+  /// Recomputation within a backward pass counts as forward.
+  Stage current_stage();
 
   /// Why the filters by operator and module, or the budget, leave the call out. May fill in its place.
   std::optional<Skip> excludes(Label& label);
@@ -50,6 +61,7 @@ class Context {
   std::set<std::string> layer_names;  ///< what the labels' `layer` points to
   Locator locator;
   Ledger ledger;
+  Destination destination;
   Agenda agenda;
   Pace pace;
   Filter filter;
@@ -58,7 +70,6 @@ class Context {
  private:
   enum class Choice : std::uint8_t { kUnknown, kNever, kMaybe };
 
-  Stage current_stage();
   std::string reproduce(const Label& label, const Verdict& verdict);
 
   bool forward_;

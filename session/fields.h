@@ -7,6 +7,7 @@
 #include <boost/hana/for_each.hpp>
 #include <boost/hana/tuple.hpp>
 #include <cmath>
+#include <limits>
 #include <stdexcept>
 #include <utility>
 
@@ -58,6 +59,8 @@ inline std::string problem_with(const Share& share) {
 }
 inline std::string problem_with(const std::vector<Range>& ranges) {
   for (const Range& range : ranges) {
+    if (range.last > std::numeric_limits<std::int32_t>::max())
+      return std::to_string(range.last) + " is beyond the limit of 2147483647; to go on to the end, use that";
     if (range.first >= 0 && range.last >= range.first) continue;
     return "{" + std::to_string(range.first) + ", " + std::to_string(range.last) +
            "} is not a rising range from 0 up, such as {4, 6}";

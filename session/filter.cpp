@@ -66,6 +66,11 @@ bool Filter::selects_operator(const Label& label) {
   return names_this_call || is_named;
 }
 
+bool Filter::names_module(const std::string& call) {
+  const std::scoped_lock lock(mutex_);
+  return mark_matches(ops_, [&](const std::string& glob) { return matches(glob, call); });
+}
+
 bool Filter::selects_place(const Place& place) {
   const std::scoped_lock lock(mutex_);
   const auto [decision, is_new] = place_decisions_.try_emplace(&place);

@@ -23,6 +23,8 @@ class Filter {
   /// False if no call of the operator can be selected under its own name.
   bool may_select(const std::string& op);
   bool selects_operator(const Label& label);
+  /// Whether a pattern of `ops` names this call of a module.
+  bool names_module(const std::string& call);
   bool selects_place(const Place& place);
 
   /// A warning for each pattern that has matched nothing, with the nearest name that did occur.

@@ -25,7 +25,10 @@ class Locator {
 
   /// Whether the user's own code is running within a backward pass: a hook, a recomputation, a custom
   /// backward.
-  bool runs_user_code() { return !host_.locate().awaits_backward; }
+  bool runs_user_code() {
+    const Location location = host_.locate();
+    return !location.awaits_backward || location.is_checkpointed;
+  }
 
   /// Fills in the place of the call in progress. A call that autograd makes by itself also takes the name of
   /// the forward call that it serves. Returns the operator that the label then names.

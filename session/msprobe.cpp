@@ -70,6 +70,46 @@ Options read_free_benchmark(const Setting& section) {
   return options;
 }
 
+/// Of two choices, the one that `modes` names if it names only one.
+std::string one_of(const Names& modes, const char* first, const char* second) {
+  const bool has_first = std::ranges::count(modes, first) > 0;
+  if (has_first == (std::ranges::count(modes, second) > 0) || std::ranges::count(modes, "all") > 0)
+    return "both";
+  return has_first ? first : second;
+}
+
+Options read_dump(const Setting& section, const Setting& level) {
+  Options options{.handler = "record", .record = section.name() == "tensor" ? "tensors" : "statistics"};
+  if (!level.is_blank()) options.level = level.choice({"L0", "L1", "mix", "debug"});
+  const Names keys{"scope",       "list",        "data_mode",     "summary_mode",
+                   "file_format", "tensor_list", "online_run_ut", "nfs_path",
+                   "host",        "port",        "tls_path",      "online_run_ut_recompute"};
+  for (const Setting& each : section.entries(keys)) {
+    const std::string& key = each.name();
+    if (each.is_blank()) continue;
+    if (key == "list") read_calls(each, options);
+    if (key == "scope") each.read(options.between);
+    if (key == "scope" && options.between.size() > 2)
+      each.refuse("expected the names of the first and the last call, and no others");
+    if (key == "summary_mode" && each.choice({"statistics", "md5"}) == "md5" &&
+        options.record == "statistics")
+      options.record = "checksums";
+    if (key == "tensor_list" && !each.items().empty())
+      each.refuse("freebench keeps one kind of record in a run; use the task tensor with `list`");
+    bool sends = false;
+    if (key == "online_run_ut") each.read(sends);
+    if (sends) each.refuse("freebench sends nothing to another host; set it to false");
+    if (key != "data_mode") continue;
+    Names modes;
+    for (const Setting& item : each.items())
+      modes.push_back(item.choice({"all", "forward", "backward", "input", "output"}));
+    options.stage = one_of(modes, "forward", "backward");
+    options.sides = one_of(modes, "input", "output");
+  }
+  if (options.between.size() == 1) options.between.push_back(options.between.front());
+  return options;
+}
+
 MonitorOptions read_grad_probe(const Setting& section) {
   MonitorOptions options;
   for (const Setting& each : section.entries({"grad_level", "param_list", "bounds"})) {
@@ -104,10 +144,12 @@ std::variant<Options, MonitorOptions> load_msprobe_config(const std::optional<st
   };
 
   const Setting named = task ? Setting("", "task", YAML::Node(*task), 0) : entry("task");
-  if (named.is_blank()) named.refuse("none is named; use free_benchmark or grad_probe");
+  if (named.is_blank()) named.refuse("none is named; use free_benchmark, grad_probe, statistics or tensor");
   const std::string chosen = named.choice(tasks);
-  if (chosen != "free_benchmark" && chosen != "grad_probe") {
-    named.refuse("freebench does not run '" + chosen + "'; use free_benchmark or grad_probe");
+  const bool dumps = chosen == "statistics" || chosen == "tensor";
+  if (!dumps && chosen != "free_benchmark" && chosen != "grad_probe") {
+    named.refuse("freebench does not run '" + chosen +
+                 "'; use free_benchmark, grad_probe, statistics or tensor");
   }
   const auto with_common = [&](auto options) {
     options.out = "dump_path";
@@ -116,6 +158,7 @@ std::variant<Options, MonitorOptions> load_msprobe_config(const std::optional<st
     entry("rank").read(options.ranks);
     return options;
   };
+  if (dumps) return with_common(read_dump(entry(chosen), entry("level")));
   if (chosen == "grad_probe") return with_common(read_grad_probe(entry(chosen)));
   return with_common(read_free_benchmark(entry(chosen)));
 }

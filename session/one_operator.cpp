@@ -9,6 +9,8 @@
 #include "perturb/plan.h"
 #include "report/attempt.h"
 #include "session/checker.h"
+#include "session/reductions.h"
+#include "session/subclasses.h"
 #include "session/trials.h"
 
 namespace freebench {
@@ -40,7 +42,8 @@ class OneOperator final : public Checker {
     if (context_->step_is_selected()) {
       // Inputs that wait for a vjp must be kept from whatever writes.
       const bool has_saved = context_->checks(Stage::kBackward) && context_->is_engaged();
-      if (op.writes && has_saved) return intercept::Interest::kCall;
+      if ((op.writes && has_saved) || op.skip == Skip::kCollective || collectives_.need(op))
+        return intercept::Interest::kCall;
       skip = op.skip || has_saved ? op.skip : context_->excludes(op);
     }
     if (!skip) return intercept::Interest::kCall;
@@ -49,6 +52,13 @@ class OneOperator final : public Checker {
   }
 
   void on_call(Call& call) override {
+    collectives_.before_use(call);
+    if (call.op().skip == Skip::kCollective) {
+      ledger_.skipped(Skip::kCollective);
+      return collectives_.proceed(call);
+    }
+    if (Subclasses::pass_on(call, *this, *context_->host, ledger_)) return;
+
     const std::string& name = *call.op().name;
     Pending pending;
     const bool began = attempt(ledger_, name, [&] { pending.skip = begin(call, pending); });
@@ -66,6 +76,7 @@ class OneOperator final : public Checker {
 
   void end_step() override {
     saver_.end_step();
+    collectives_.end_step();
     context_->agenda.settle();
     handler_->end_step();
   }
@@ -114,7 +125,7 @@ class OneOperator final : public Checker {
     if (!context_->checks(label.stage)) {
       pending.skip_now = Skip::kOtherStage;
     } else if (const auto node = intercept::running_node();
-               label.stage == Stage::kBackward && node && !node->is_custom) {
+               label.stage == Stage::kBackward && node && !node->is_custom && !Subclasses::are_entered()) {
       pending.skip_now = Skip::kWithinVjp;
     } else {
       pending.skip_now = context_->excludes(label);
@@ -183,6 +194,15 @@ class OneOperator final : public Checker {
   std::vector<std::pair<const std::string*, std::shared_ptr<const Layer>>> layers_;
   std::unique_ptr<handlers::Handler> handler_;
   grad::Saver saver_;
+  ReductionJudge judge_{
+      .exclusively = [](const auto& work) { work(); },
+      .flag =
+          [this](Label label, const auto& /*op*/, const auto& /*precision*/, const Verdict& verdict) {
+            label.layer = *layers_.front().first;
+            ledger_.flag(label, {&verdict, 1});
+          }};
+  Collectives collectives_{
+      ledger_, [this](const auto& transfer) { return watch_reduction(*context_, transfer, judge_); }};
 };
 
 }  // namespace

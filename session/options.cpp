@@ -21,10 +21,16 @@ Names perturbations() {
   return names;
 }
 
+Names handlers_and_record() {
+  Names names = handlers::handler_names();
+  names.emplace_back("record");
+  return names;
+}
+
 constexpr auto kOptions = boost::hana::make_tuple(
     field("perturb", &Options::perturb, "how the second run differs from the first; several layers are swept",
           perturbations, true),
-    field("handler", &Options::handler, "what is done with the second result", handlers::handler_names),
+    field("handler", &Options::handler, "what is done with the second result", handlers_and_record),
     field("stage", &Options::stage, "which pass is checked",
           [] { return Names{"forward", "backward", "both"}; }),
     field("criterion", &Options::criterion, "when a difference is a finding",
@@ -38,6 +44,8 @@ constexpr auto kOptions = boost::hana::make_tuple(
     field("ranks", &Options::ranks, "check only on these ranks, such as 0,4-6"),
     field("budget", &Options::budget,
           "the time that checking may add, such as 5%; steps are sampled to hold it"),
+    field("eager", &Options::eager,
+          "turn torch.compile off, so that the operators which it would fuse are checked"),
     field("out", &Options::out, "the folder for the report"),
     field("quiet", &Options::quiet, "print no summary"),
     field("tolerance", &Options::tolerance,
@@ -55,7 +63,16 @@ constexpr auto kOptions = boost::hana::make_tuple(
     field("preheat_samples", &Options::preheat_samples,
           "the most calls of one operator that it samples in a step"),
     field("limits", &Options::limits, "the report.json of a preheat run, whose ratio limits to use"),
-    field("plan", &Options::plan, "a rescue plan, whose modules and lines are kept wide"));
+    field("plan", &Options::plan, "a rescue plan, whose modules and lines are kept wide"),
+    field("record", &Options::record, "what handler record keeps of each tensor",
+          [] { return Names{"statistics", "checksums", "tensors"}; }),
+    field("level", &Options::level, "it records modules, operators, both, or only what is saved",
+          [] { return Names{"L0", "L1", "mix", "debug"}; }),
+    field("sides", &Options::sides, "which side of each call it records",
+          [] { return Names{"input", "output", "both"}; }),
+    field("between", &Options::between,
+          "record only from one call or module to another, such as aten.linear.2,aten.gelu.5"),
+    field("record_size", &Options::record_size, "the most that recorded tensors may take (default: 10GiB)"));
 
 constexpr auto kMonitorOptions = boost::hana::make_tuple(
     field("level", &MonitorOptions::level, "", [] { return Names{"L0", "L1", "L2"}; }),
@@ -70,6 +87,26 @@ void check_each(const char* name, const Names& texts) {
   } catch (const std::invalid_argument& error) {
     refuse(name, error.what());
   }
+}
+
+void check_recording(const Options& options) {
+  const Options plain;
+  if (options.handler != "record") {
+    for (const auto& [name, is_set] : {std::pair{"record", options.record != plain.record},
+                                       {"level", options.level != plain.level},
+                                       {"sides", options.sides != plain.sides},
+                                       {"between", !options.between.empty()}}) {
+      if (is_set)
+        refuse(name, "it is for handler 'record', and the handler is '" + options.handler +
+                         "'; set handler to record");
+    }
+    return;
+  }
+  if (options.perturb != plain.perturb || !options.plan.empty())
+    refuse("handler", "'record' runs nothing a second time; leave perturb and plan at their defaults");
+  if (!options.between.empty() && options.between.size() != 2)
+    refuse("between", "expected two names, such as aten.linear.2,aten.gelu.5, got " +
+                          std::to_string(options.between.size()));
 }
 
 void check_combinations(const Options& options) {
@@ -136,6 +173,7 @@ void validate(const Options& options) {
   fields::check(kOptions, options);
   check_each<Silence>("ignore", options.ignore);
   check_each<SourceLines>("lines", options.lines);
+  check_recording(options);
   check_combinations(options);
   compare::default_route();
 }

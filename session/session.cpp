@@ -9,7 +9,6 @@
 
 #include "intercept/aside.h"
 #include "report/attempt.h"
-#include "report/files.h"
 #include "report/patterns.h"
 #include "session/checker.h"
 
@@ -17,7 +16,7 @@ namespace freebench {
 
 namespace {
 
-/// A run that is killed loses no finding of a finished step, and this much of its statistics.
+/// A run that is killed loses this much of its statistics. The journal has the rest.
 constexpr std::chrono::seconds kSaveInterval{10};
 
 Options with_plan(Options options) {
@@ -30,15 +29,19 @@ Options with_plan(Options options) {
   return options;
 }
 
+std::shared_ptr<Checker> make_checker(const std::shared_ptr<Context>& context) {
+  if (context->options.handler == "record") return make_recorder(context);
+  return context->options.perturb == "shadow" ? make_shadow_checker(context)
+                                              : make_one_operator_checker(context);
+}
+
 }  // namespace
 
 class Session::State {
  public:
   State(const Options& options, std::shared_ptr<Host> host, Place where)
       : context_(std::make_shared<Context>(options, std::move(host), std::move(where))),
-        out_(prepare_folder(options.out)),
-        checker_(options.perturb == "shadow" ? make_shadow_checker(context_)
-                                             : make_one_operator_checker(context_)) {
+        checker_(make_checker(context_)) {
     checker_->on_backward = [this](const at::Tensor& loss) {
       attempt(context_->ledger, "the loss", [&] {
         if (!context_->pace.backward_begins(loss)) return;
@@ -46,31 +49,41 @@ class Session::State {
         update_hook();
       });
     };
+    rank_ = context_->host->rank();
+    context_->destination.claim(rank_);
     begin_step();
     resume();
+    save();
   }
 
   void step() {
+    const auto lock = lock_politely(mutex_, *context_->host);
     if (!std::exchange(steps_by_hand_, true) && steps_ended_ > 0) {
       // The optimizer's steps so far were all part of the program's first step.
       context_->ledger.renumber(first_step_);
       steps_ended_ = 0;
+      next_save_ = {};
     }
     end_step();
   }
 
   void optimizer_stepped() {
+    const auto lock = lock_politely(mutex_, *context_->host);
     if (!steps_by_hand_) end_step();
   }
 
   void set_step(std::int64_t step) {
     first_step_ = step - steps_ended_;
-    begin_step();
+    if (checker_) begin_step();
   }
 
   void pause() {
     listening_.reset();
     context_->pace.pause();
+    with_checker([](Checker& checker) {
+      const intercept::Aside aside;
+      checker.flush();
+    });
   }
 
   void resume() {
@@ -80,12 +93,20 @@ class Session::State {
   }
 
   [[nodiscard]] Report report() const {
-    Report report = context_->ledger.report(rank_.value_or(0));
-    report.steps = steps_ended_;
-    report.complete = !checker_;
-    report.sampling = context_->pace.totals();
-    return report;
+    const auto lock = lock_politely(mutex_, *context_->host);
+    return completed(context_->ledger.report(rank_.value_or(0)));
   }
+
+  [[nodiscard]] bool is_checking() const { return context_->step_is_selected(); }
+
+  void with_checker(const auto& work) {
+    auto lock = lock_politely(mutex_, *context_->host);
+    const std::shared_ptr<Checker> checker = checker_;
+    lock.unlock();
+    if (checker) attempt(context_->ledger, "the record", [&] { work(*checker); });
+  }
+
+  [[nodiscard]] std::filesystem::path out() const { return context_->destination.root(); }
 
   [[nodiscard]] at::Tensor wide_value(const at::Tensor& tensor) const {
     if (!checker_) throw std::logic_error("wide_value: the session has finished, and its twins are gone");
@@ -93,18 +114,20 @@ class Session::State {
   }
 
   Report finish() {
+    const auto lock = lock_politely(mutex_, *context_->host);
     if (!checker_) return report();
     pause();
     settle();
+    ask_for_unseen();
+    for (const std::string& warning : checker_->idle_filters()) context_->ledger.warn(warning);
     checker_->on_backward = nullptr;
     checker_.reset();
-    rank_ = rank_ ? rank_ : context_->host->rank();
+    learn_rank();
     warn_of_idle_filters();
     const bool saved = save();
     Report result = report();
     if (!context_->options.quiet) {
-      context_->host->print(summary(result) +
-                            (saved ? "  report: " + report_file(context_->options.out).string() + '\n' : ""));
+      context_->host->print(summary(result) + (saved ? "  report: " + shown_report().string() + '\n' : ""));
     }
     return result;
   }
@@ -112,9 +135,31 @@ class Session::State {
  private:
   [[nodiscard]] std::int64_t current_step() const { return first_step_ + steps_ended_; }
 
+  /// With what the ledger does not know.
+  [[nodiscard]] Report completed(Report report) const {
+    report.steps = steps_ended_;
+    report.complete = !checker_;
+    report.handler = context_->options.handler;
+    report.sampling = context_->pace.totals();
+    report.coverage.unseen.insert(unseen_.begin(), unseen_.end());
+    return report;
+  }
+
+  void ask_for_unseen() {
+    attempt(context_->ledger, "the end of a step", [&] { unseen_ = context_->host->unseen(); });
+  }
+
+  /// A process group may be made after the session.
+  void learn_rank() {
+    if (rank_) return;
+    attempt(context_->ledger, "the end of a step", [&] { rank_ = context_->host->rank(); });
+    if (!rank_) return;
+    context_->destination.claim(rank_);
+    next_save_ = {};
+  }
+
   void begin_step() {
-    rank_ = rank_ ? rank_ : context_->host->rank();  // a process group may be made after the session
-    context_->begin_step(current_step(), rank_.value_or(0));
+    checker_->exclusively([&] { context_->begin_step(current_step(), rank_.value_or(0)); });
     update_hook();
   }
 
@@ -135,33 +180,32 @@ class Session::State {
 
   void end_step() {
     if (!checker_) return;
+    learn_rank();
     settle();
     if (is_muted_)
       context_->ledger.unseen(context_->step_skip() == Skip::kBudget ? "steps beyond the budget"
                                                                      : "steps that are filtered");
     ++steps_ended_;
-    const std::int64_t sites = context_->ledger.site_changes();
-    if (sites != std::exchange(saved_sites_, sites) || std::chrono::steady_clock::now() >= next_save_) save();
+    if (!is_muted_) ask_for_unseen();
+    if (context_->ledger.site_changes() != saved_sites_ || std::chrono::steady_clock::now() >= next_save_) {
+      save();
+    } else if (context_->step_is_selected()) {
+      context_->destination.add_to_journal(completed(context_->ledger.progress(rank_.value_or(0))));
+    }
     attempt(context_->ledger, "the end of a step", [&] { context_->pace.end_step(); });
     begin_step();
   }
 
-  [[nodiscard]] std::filesystem::path report_file(const std::filesystem::path& out) const {
-    return (rank_ ? out / ("rank" + std::to_string(*rank_)) : out) / "report.json";
+  /// Spelt as the options spell `out`.
+  [[nodiscard]] std::filesystem::path shown_report() const {
+    const std::filesystem::path file = context_->destination.folder() / "report.json";
+    return context_->options.out / file.lexically_relative(given_out_);
   }
 
   bool save() {
-    try {
-      next_save_ = std::chrono::steady_clock::now() + kSaveInterval;
-      const Report now = report();
-      write_file(report_file(out_), to_json(now));
-      if (now.complete) write_tables(now, report_file(out_).parent_path());
-      return true;
-    } catch (const std::system_error& error) {
-      context_->ledger.warn("out: cannot write " + report_file(out_).string() + " (" +
-                            error.code().message() + ')');
-      return false;
-    }
+    next_save_ = std::chrono::steady_clock::now() + kSaveInterval;
+    saved_sites_ = context_->ledger.site_changes();
+    return context_->destination.save(report());
   }
 
   void warn_of_idle_filters() {
@@ -184,8 +228,9 @@ class Session::State {
     for (const std::string& warning : context_->filter.unmatched()) ledger.warn(warning);
   }
 
+  mutable std::recursive_mutex mutex_;  // an optimizer may step on any thread
   std::shared_ptr<Context> context_;
-  std::filesystem::path out_;
+  std::filesystem::path given_out_ = context_->destination.root();
   std::shared_ptr<Checker> checker_;  // null once finished
   std::optional<intercept::Listening> listening_;
   std::optional<int> rank_;
@@ -193,6 +238,7 @@ class Session::State {
   std::int64_t steps_ended_ = 0;
   bool steps_by_hand_ = false;
   bool is_muted_ = false;
+  std::map<std::string, std::int64_t> unseen_;  // as the host last said
   std::int64_t saved_sites_ = 0;
   std::chrono::steady_clock::time_point next_save_;
 };
@@ -211,7 +257,20 @@ void Session::set_step(std::int64_t step) { state_->set_step(step); }
 void Session::pause() { state_->pause(); }
 void Session::resume() { state_->resume(); }
 at::Tensor Session::wide_value(const at::Tensor& tensor) const { return state_->wide_value(tensor); }
+std::filesystem::path Session::out() const { return state_->out(); }
+bool Session::is_checking() const { return state_->is_checking(); }
+void Session::begin_module(const ModuleCall& call) {
+  state_->with_checker([&](Checker& checker) { checker.begin_module(call); });
+}
+void Session::end_module(const c10::IValue& outputs) {
+  state_->with_checker([&](Checker& checker) { checker.end_module(outputs); });
+}
+void Session::save(const std::string& name, const c10::IValue& value, bool with_gradients) {
+  state_->with_checker([&](Checker& checker) { checker.save(name, value, with_gradients); });
+}
 Report Session::report() const { return state_->report(); }
 Report Session::finish() { return state_->finish(); }
+
+void watch_this_thread() { intercept::join_listeners(); }
 
 }  // namespace freebench

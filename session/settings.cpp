@@ -10,15 +10,18 @@
 #include <cstring>
 #include <fstream>
 #include <map>
+#include <set>
 #include <sstream>
 #include <stdexcept>
 
+#include "session/bounded_yaml.h"
 #include "session/spelling.h"
 
 namespace freebench {
 namespace {
 
 constexpr std::size_t kLargestFile = 1 << 20;
+constexpr std::size_t kLongestText = 4096;
 
 template <class Number>
 bool parse_number(const std::string& typed, Number& number) {
@@ -50,27 +53,34 @@ Setting Setting::load(const std::filesystem::path& file, const std::string& opti
   std::string text(kLargestFile + 1, '\0');
   stream.read(text.data(), std::ssize(text));
   if (!stream.is_open() || stream.bad()) {
-    throw std::invalid_argument(option + ":  cannot read '" + file.string() + "' (" + std::strerror(errno) +
+    throw std::invalid_argument(option + ": cannot read '" + file.string() + "' (" + std::strerror(errno) +
                                 "); give the path of a YAML or JSON file");
   }
   text.resize(stream.gcount());
   if (text.size() > kLargestFile) {
-    throw std::invalid_argument(option + ":  '" + file.string() +
+    throw std::invalid_argument(option + ": '" + file.string() +
                                 "' is larger than 1 MiB; is it the right file?");
   }
   try {
-    return {file.string(), "", YAML::Load(normalised(std::move(text))), 1};
+    return {file.string(), "", load_bounded(normalised(std::move(text))), 1};
   } catch (const YAML::Exception& error) {
     Setting(file.string(), "", {}, error.mark.line + 1).refuse("this is not YAML or JSON: " + error.msg);
+  } catch (const std::length_error& error) {
+    throw std::invalid_argument(option + ": '" + file.string() + "': " + error.what() +
+                                "; write the values out plainly");
   }
 }
 
 Setting Setting::parse(std::string name, std::string_view text) {
+  if (text.size() > kLargestFile)
+    throw std::invalid_argument(name + ": the value is longer than 1 MiB; use globs and ranges");
   try {
-    return {"", name, YAML::Load(std::string(text)), 0};
+    return {"", name, load_bounded(std::string(text)), 0};
   } catch (const YAML::Exception& error) {
     Setting("", std::move(name), {}, 0)
         .refuse("'" + std::string(text) + "' is not YAML or JSON: " + error.msg);
+  } catch (const std::length_error& error) {
+    throw std::invalid_argument(name + ": " + error.what() + "; use globs and ranges");
   }
 }
 
@@ -83,13 +93,14 @@ std::vector<Setting> Setting::entries(const std::vector<std::string>& keys) cons
   std::vector<Setting> entries;
   if (is_null()) return entries;
   if (!value_.IsMap()) refuse("expected `name: value` pairs");
+  std::set<std::string> given;
   for (const auto& pair : value_) {
     const Setting entry(file_, boost::trim_copy(pair.first.Scalar()), pair.second,
                         pair.first.Mark().line + 1);
     if (!keys.empty() && std::ranges::count(keys, entry.name_) == 0) {
       entry.refuse("unknown option; " + suggest(entry.name_, keys));
     }
-    if (std::ranges::count(entries, entry.name_, &Setting::name_) > 0) entry.refuse("given twice; keep one");
+    if (!given.insert(entry.name_).second) entry.refuse("given twice; keep one");
     entries.push_back(entry);
   }
   return entries;
@@ -100,7 +111,9 @@ std::vector<Setting> Setting::items() const {
   if (value_.IsSequence()) {
     for (const YAML::Node& item : value_) items.emplace_back(file_, name_, item, item.Mark().line + 1);
   } else if (!is_null()) {
-    std::istringstream text(scalar("a list"));
+    if (value_.IsScalar() && std::cmp_greater(std::ranges::count(value_.Scalar(), ','), kMostValues))
+      refuse("it has more than 100,000 items; use globs and ranges");
+    std::istringstream text(value_.IsScalar() ? boost::trim_copy(value_.Scalar()) : scalar("a list"));
     for (std::string item; std::getline(text, item, ',');)
       items.emplace_back(file_, name_, YAML::Node(item), line_);
   }
@@ -112,6 +125,9 @@ std::string Setting::scalar(const char* expected) const {
     const char* container = value_.IsMap() ? "a map" : "a list";
     refuse(std::string("expected ") + expected + ", got " + (is_null() ? "nothing" : container));
   }
+  if (value_.Scalar().size() > kLongestText)
+    refuse("'" + value_.Scalar().substr(0, 20) +
+           "...' is longer than 4,096 bytes; is a quote or a comma missing?");
   return boost::trim_copy(value_.Scalar());
 }
 

@@ -7,6 +7,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include <mutex>
+#include <thread>
 
 #include "intercept/aside.h"
 #include "intercept/side_effects.h"
@@ -14,6 +15,7 @@
 #include "intercept/traverse.h"
 #include "report/attempt.h"
 #include "session/checker.h"
+#include "session/reductions.h"
 #include "session/slope_check.h"
 #include "shadow/twin_run.h"
 
@@ -80,6 +82,8 @@ class Shadowed final : public Checker {
   }
 
   Interest interest_in(const intercept::Operator& op) override {
+    if (context_->step_is_selected() && (op.skip == Skip::kCollective || collectives_.need(op)))
+      return Interest::kCall;
     // Until a call is selected there are no twins to look after, and no backward calls that take its name.
     const bool is_idle = !shadow_.fixes && !context_->is_engaged();
     std::optional<Skip> skip = only_passes(op) ? op.skip : std::nullopt;
@@ -124,6 +128,11 @@ class Shadowed final : public Checker {
     });
   }
 
+  void exclusively(const std::function<void()>& work) override {
+    const auto lock = lock_politely(mutex_, *context_->host);
+    work();
+  }
+
   at::Tensor wide_value(const at::Tensor& tensor) override {
     at::Tensor value;
     aside([&] {
@@ -135,7 +144,8 @@ class Shadowed final : public Checker {
 
   void end_step() override {
     slopes_.end_step(probes_per_step());
-    const std::scoped_lock lock(mutex_);
+    collectives_.end_step();
+    const auto lock = lock_politely(mutex_, *context_->host);
     shadow_.sampler.allow(probes_per_step());
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     if (in_backward_.exchange(false)) shadow_.end_backward();
@@ -148,7 +158,7 @@ class Shadowed final : public Checker {
    public:
     Kernels(Shadowed& checker, const intercept::Operator& op)
         : checker_(checker), context_(*checker.context_), op_(op) {
-      if (context_.agenda.defers()) outcome = (kept = std::make_shared<Outcome>()).get();
+      if (context_.agenda.may_defer()) outcome = (kept = std::make_shared<Outcome>()).get();
     }
 
     Interest interest_in(const intercept::Operator& op) override {
@@ -157,15 +167,16 @@ class Shadowed final : public Checker {
       return Interest::kNone;
     }
 
-    void on_call(Call& call) override { run(call, /*is_internal=*/true); }
+    void on_call(Call& call) override { run(call, /*is_internal=*/!is_on_subclass_); }
 
     void begin(const Call& call) {
-      const bool is_forward = !intercept::running_node();
-      if (checker_.in_backward_.exchange(!is_forward) && is_forward)
+      // Backward is over when the thread that built its graph goes on, whatever other threads do meanwhile.
+      if (intercept::running_node()) {
+        checker_.in_backward_ = true;
+      } else if (checker_.in_backward_ && checker_.graph_thread_ == std::this_thread::get_id() &&
+                 checker_.in_backward_.exchange(false)) {
         checker_.aside([&] { shadow().end_backward(); });
-      if (op_.is(Family::kReads))
-        checker_.aside(
-            [&] { for_each_operand(call, [&](auto&, const at::Tensor& each) { shadow().read(each); }); });
+      }
       if (op_.writes) checker_.slopes_.before_write(call);
       first_node_ = intercept::next_node().sequence;
       if (op_.skip && !op_.is(Family::kComputedFactory)) return;
@@ -191,7 +202,13 @@ class Shadowed final : public Checker {
     void run(Call& call, bool is_internal) {
       const intercept::Operator& op = call.op();
       const std::optional<Skip> skip = op.is(Family::kComputedFactory) ? std::nullopt : op.skip;
-      if (skip || excluded_ || named_ == nullptr) {
+      checker_.collectives_.before_use(call);
+      if (skip == Skip::kCollective) return communicate(call);
+      if (op.is(Family::kReads)) note_reads(call);
+      if (call.has_subclass() && (!skip || op.is(Family::kReads) || op.writes)) {
+        is_on_subclass_ = true;  // the calls on the plain tensors within it are its kernels
+        context_.host->within_subclass([&] { call.proceed(this); });
+      } else if (skip || excluded_ || named_ == nullptr) {
         pass(call, skip ? *skip : excluded_.value_or(Skip::kFiltered));
       } else if (is_made_of_kernels(call)) {
         is_composite_ = true;
@@ -203,12 +220,15 @@ class Shadowed final : public Checker {
 
     void end(const Call& call) {
       const bool made_nodes = intercept::next_node().sequence != first_node_;
+      if (made_nodes && !intercept::running_node()) checker_.graph_thread_ = std::this_thread::get_id();
       if (label.place == nullptr && made_nodes)
         named_ = context_.locator.name(label = context_.label(op_), op_);
       if (label.place != nullptr && label.stage == Stage::kForward) context_.locator.claim_nodes(label, op_);
+      if (!has_run_twice_ && is_on_subclass_ && !op_.skip && !outcome->skip)
+        outcome->skipped(Skip::kSubclass);
       if (!has_run_twice_) return;
       if (is_composite_) {
-        const std::scoped_lock lock(checker_.mutex_);
+        const auto lock = lock_politely(checker_.mutex_, *context_.host);
         for (const c10::IValue& result : call.values()) {
           intercept::for_each_tensor(result, [&](const at::Tensor& each) {
             if (shadow::Twin* twin = shadow().twins.peek(each)) twin->is_internal = false;
@@ -230,6 +250,26 @@ class Shadowed final : public Checker {
         intercept::for_each_tensor(call.values()[i],
                                    [&](const at::Tensor& each) { visit(call.op().arguments[i], each); });
       }
+    }
+
+    void note_reads(const Call& call) {
+      attempt(*outcome, *call.op().name, [&] {
+        checker_.aside(
+            [&] { for_each_operand(call, [&](auto&, const at::Tensor& each) { shadow().read(each); }); });
+      });
+    }
+
+    void communicate(Call& call) {
+      outcome->skipped(Skip::kCollective);
+      if (!call.op().is(Family::kTransfers)) {  // it sends copies, which have no twins
+        attempt(*outcome, *call.op().name, [&] {
+          checker_.aside([&] {
+            for_each_operand(
+                call, [&](auto&, const at::Tensor& each) { shadow().transfer({&each, 1}, {}, false); });
+          });
+        });
+      }
+      checker_.collectives_.proceed(call);
     }
 
     void pass(Call& call, Skip reason) {
@@ -276,7 +316,8 @@ class Shadowed final : public Checker {
         if (call.op().custom) effects.emplace(call);
         checker_.aside([&] { skip = twin->prepare(); });
       });
-      if (skip) outcome->skipped(*skip);
+      // A subclass works out its result's shape on tensors with no data.
+      if (skip && !(is_on_subclass_ && skip == Skip::kNoData)) outcome->skipped(*skip);
       call.proceed(effects ? &*effects : nullptr);
       goes_on =
           goes_on && !skip && attempt(*outcome, name, [&] {
@@ -316,6 +357,7 @@ class Shadowed final : public Checker {
     std::optional<Skip> excluded_;
     bool is_for_weights_ = false;  // it is outside the filters, but for the weights that it updates
     bool is_composite_ = false;
+    bool is_on_subclass_ = false;
     bool has_run_twice_ = false;
     Outcome own_outcome_;
     std::uint64_t first_node_ = 0;
@@ -328,10 +370,15 @@ class Shadowed final : public Checker {
 
   /// Runs freebench's own work on the shadow.
   void aside(const auto& work) {
-    const std::scoped_lock lock(mutex_);
+    const auto lock = lock_politely(mutex_, *context_->host);
     const intercept::Aside aside;
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
-    work();
+    try {
+      work();
+    } catch (const std::exception& error) {
+      if (intercept::tells_of_no_memory(error)) shadow_.ledger.dropped_twins(shadow_.twins.give_way());
+      throw;
+    }
   }
 
   void count(const Label& label, const std::string& op, const Outcome& outcome) {
@@ -353,6 +400,26 @@ class Shadowed final : public Checker {
   SlopeCheck slopes_;
   std::atomic<bool> in_backward_ = false;
   std::atomic<bool> has_passed_unnamed_ = false;
+  std::atomic<std::thread::id> graph_thread_ = std::this_thread::get_id();
+  ReductionJudge judge_{
+      .error_of =
+          [this](const at::Tensor& tensor) {
+            std::shared_ptr<const shadow::Trace> trace;
+            aside([&] {
+              if (const shadow::TwinRef twin = shadow_.twins.find(tensor)) trace = twin->trace;
+            });
+            return [trace] {
+              return trace && !trace->is_noise && trace->norm > 0 ? trace->absolute / trace->norm : 0;
+            };
+          },
+      .exclusively = [this](const auto& work) { aside(work); },
+      .flag = [this](const auto&... finding) { shadow_.tape.add_verdict(finding...); }};
+  Collectives collectives_{
+      ledger_, [this](const intercept::Transfer& transfer) {
+        Collectives::OnArrival on_arrival = watch_reduction(*context_, transfer, judge_);
+        aside([&] { shadow_.transfer(transfer.sent, transfer.received, transfer.sums && in_backward_); });
+        return on_arrival;
+      }};
 };
 
 }  // namespace

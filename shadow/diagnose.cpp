@@ -146,6 +146,7 @@ std::optional<Cause> diagnose_shared(const Observation& seen) {
                                                                  : " are NaN, in a wider run too."));
     cause.may_be_deliberate = handed.nan;
     cause.was_handed = handed.nan || (seen.kernel->op->writes && seen.inputs.size() < seen.operands.count());
+    cause.needs_non_finite_input = handed.nan || handed.infinity || cause.was_handed;
     return cause;
   }
   if (handed.infinity) return std::nullopt;

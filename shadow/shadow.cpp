@@ -49,6 +49,21 @@ void Shadow::bypass(const intercept::Argument& argument, const at::Tensor& tenso
   if (argument.use != intercept::Argument::Use::kRead) twins.drop(tensor);
 }
 
+void Shadow::transfer(std::span<const at::Tensor> sent, std::span<const at::Tensor> received,
+                      bool sums_gradients) {
+  static const intercept::Argument read;
+  for (const at::Tensor& tensor : sent) {
+    const Twin* twin = twins.peek(tensor);
+    if (twin != nullptr && twin->is_gradient) {
+      sent_gradients_.push_back(twin->trace);
+    } else {
+      bypass(read, tensor, /*loses_trail=*/true);
+    }
+  }
+  for (const at::Tensor& tensor : received) twins.drop(tensor);
+  if (sums_gradients) agenda.then(kWork, [this] { tape.received_gradients(); });
+}
+
 void Shadow::read(const at::Tensor& tensor) {
   if (const Twin* twin = twins.peek(tensor))
     agenda.then(kWork, [this, trace = twin->trace, is_loss = twin->is_loss] {
@@ -68,7 +83,7 @@ void Shadow::judge_gradients(std::span<const std::shared_ptr<Trace>> gradients) 
 }
 
 void Shadow::end_backward() {
-  std::vector<std::shared_ptr<Trace>> gradients;
+  std::vector<std::shared_ptr<Trace>> gradients = std::exchange(sent_gradients_, {});
   twins.for_each([&](Twin& twin) {
     if (!twin.is_gradient) return;
     gradients.push_back(twin.trace);
@@ -79,6 +94,7 @@ void Shadow::end_backward() {
 }
 
 void Shadow::end_step() {
+  if (!sent_gradients_.empty()) end_backward();
   const std::vector<Sampled> state = fixes ? std::vector<Sampled>() : sample_state(twins, agenda.readout());
   agenda.settle();
   twins.for_each([&](const Twin& twin) {

@@ -29,6 +29,10 @@ class Shadow {
   /// is handed counts as having reached something, since nothing more can be known of it.
   void bypass(const intercept::Argument& argument, const at::Tensor& tensor, bool loses_trail);
 
+  /// A collective is about to start. Errors in what it sends cannot be followed, and so count as having
+  /// reached something; the twins of what it receives go.
+  void transfer(std::span<const at::Tensor> sent, std::span<const at::Tensor> received, bool sums_gradients);
+
   /// The program reads this tensor's values.
   void read(const at::Tensor& tensor);
 
@@ -52,6 +56,7 @@ class Shadow {
  private:
   void judge_gradients(std::span<const std::shared_ptr<Trace>> gradients);
 
+  std::vector<std::shared_ptr<Trace>> sent_gradients_;  // they are judged with the others
   bool checks_every_step_;
   std::optional<at::ScalarType> dtype_;
 };

@@ -29,6 +29,10 @@ Tape::Tape(const Options& options, Ledger& ledger) : options_(options), ledger_(
 
 std::shared_ptr<Cause> Tape::add(Cause cause) {
   if (scaler_skips_ && std::isinf(cause.error)) cause.excuse = kScalerExcuse;
+  if (has_received_ && cause.needs_non_finite_input && cause.excuse.empty()) {
+    cause.excuse = "it came with the gradients of another rank";
+    reported_non_finite_ = true;
+  }
   if (causes_.size() >=
       next_clearing_) {  // in a program that ends no step: a cause that nothing carries is over
     std::erase_if(causes_, [&](const std::shared_ptr<Cause>& each) {
@@ -40,6 +44,21 @@ std::shared_ptr<Cause> Tape::add(Cause cause) {
   }
   cause.peak = cause.error;
   return causes_.emplace_back(std::make_shared<Cause>(std::move(cause)));
+}
+
+void Tape::add_verdict(const Label& label, const intercept::Operator& op, const compare::Precision& precision,
+                       const Verdict& verdict) {
+  const auto kernel = std::make_shared<const Kernel>(
+      Kernel{.label = label, .op = &op, .outer = &op, .precision = &precision});
+  add({.kind = verdict.kind,
+       .origin = kernel,
+       .grew = kernel,
+       .error = verdict.error,
+       .shape = verdict.shape,
+       .evidence = verdict.evidence,
+       .reached = {"result"},
+       .effect = verdict.error,
+       .limit = verdict.limit});
 }
 
 std::optional<double> Tape::chosen_tolerance(const Kernel& kernel) const {
@@ -118,6 +137,7 @@ void Tape::enter_once(const Cause& cause, const Verdict& verdict) {
 }
 
 void Tape::settle() {
+  has_received_ = false;
   for (const std::shared_ptr<Cause>& cause : std::exchange(causes_, {})) enter(*cause);
 }
 

@@ -18,6 +18,13 @@ class Tape {
 
   std::shared_ptr<Cause> add(Cause cause);
 
+  /// For a fault that was judged without twins, and that needs to reach nothing.
+  void add_verdict(const Label& label, const intercept::Operator& op, const compare::Precision& precision,
+                   const Verdict& verdict);
+
+  /// For the rest of the step, a NaN or an infinity that no call made may have come from another rank.
+  void received_gradients() { has_received_ = true; }
+
   /// The user's tolerance for the operator, if there is one.
   [[nodiscard]] std::optional<double> chosen_tolerance(const Kernel& kernel) const;
 
@@ -56,6 +63,7 @@ class Tape {
   std::map<std::tuple<const std::string*, Stage, const Place*, bool>, Entered> entered_;
   std::size_t next_clearing_ = 0;
   bool scaler_skips_ = false;
+  bool has_received_ = false;
   bool reported_non_finite_ = false;
 };
 

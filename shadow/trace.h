@@ -44,7 +44,8 @@ struct Cause {
   bool is_gradient_noise = false;
   /// Keeping it is not enough to count: it is an infinity that was used harmlessly, or a NaN from outside.
   bool may_be_deliberate = false;
-  bool was_handed = false;      ///< it is, or may be, a NaN that was there before this step
+  bool was_handed = false;              ///< it is, or may be, a NaN that was there before this step
+  bool needs_non_finite_input = false;  ///< the call was handed a NaN or an infinity that has no cause
   bool is_unexplained = false;  ///< its tensors were gone, so no experiment could tell its kind and origin
   std::string excuse;           ///< why it is a note, whatever it reaches
 

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
 
 #include "intercept/tensors.h"
 
@@ -37,7 +38,13 @@ std::int64_t free_bytes(at::Device device) {
     }
   }
   // Free pages leave out the file cache, which the system gives up on demand.
-  return std::max(sysconf(_SC_AVPHYS_PAGES), sysconf(_SC_PHYS_PAGES) * 3 / 4) * sysconf(_SC_PAGESIZE);
+  const std::int64_t bytes =
+      std::max(sysconf(_SC_AVPHYS_PAGES), sysconf(_SC_PHYS_PAGES) * 3 / 4) * sysconf(_SC_PAGESIZE);
+  // A container that passes its own limit is killed outright.
+  for (const char* file : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (std::int64_t limit = 0; std::ifstream(file) >> limit) return std::min(bytes, limit / 4 * 3);
+  }
+  return bytes;
 }
 
 }  // namespace
@@ -154,6 +161,15 @@ void Twins::for_each(c10::function_ref<void(Twin&)> visit) {
   for (const auto& [storage, twin] : twins_) {
     if (!twin->real.expired() && !twin->is_copy) visit(*twin);
   }
+}
+
+std::int64_t Twins::give_way() {
+  constexpr std::int64_t kLeast = 1 << 20;
+  limit_ = std::min(limit_, std::max(bytes_ / 2, kLeast));
+  std::int64_t dropped = 0;
+  for_each([&](const Twin& /*twin*/) { ++dropped; });
+  start_afresh(/*keep_memory=*/false);
+  return dropped;
 }
 
 std::int64_t Twins::make_room(std::int64_t bytes, at::Device device) {

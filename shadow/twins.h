@@ -77,6 +77,10 @@ class Twins {
   /// Throws Skipped if they never would.
   std::int64_t make_room(std::int64_t bytes, at::Device device);
 
+  /// Memory has run out, and the program's need comes first: drops them all, keeps within half as much from
+  /// now on, and returns how many there were.
+  std::int64_t give_way();
+
  private:
   TwinRef insert(const at::Tensor& tensor, at::Tensor values);
   /// A twin or a copy, refreshed.

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "compare/tolerance.h"
 #include "intercept/tensors.h"
 #include "shadow/tape.h"
 #include "shadow/twins.h"
@@ -32,8 +33,7 @@ struct Shortfall {
   [[nodiscard]] double share() const { return wanted > 0 ? lost / wanted : 0; }
 };
 
-/// The share of an increment from which its loss is absorption.
-inline constexpr double kAbsorbedShare = 0.25;
+using compare::kAbsorbedShare;
 
 /// A twin when its step ends, with samples of it and of its tensor. The latter is empty if that has changed
 /// size.

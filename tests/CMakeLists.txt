@@ -4,3 +4,11 @@ add_executable(freebench_tests ${test_sources})
 target_link_libraries(freebench_tests PRIVATE freebench_engine GTest::gmock GTest::gtest_main)
 target_compile_options(freebench_tests PRIVATE -O0)  # the engine is optimised; its tests need only compile quickly
 target_precompile_headers(freebench_tests PRIVATE support/testing.h)
+
+if(FREEBENCH_SANITIZE)
+  add_executable(freebench_fuzz fuzz/parsers.cpp)
+  target_link_options(freebench_fuzz PRIVATE -fsanitize=fuzzer)
+else()
+  add_library(freebench_fuzz OBJECT fuzz/parsers.cpp)  # for clang-tidy
+endif()
+target_link_libraries(freebench_fuzz PRIVATE freebench_engine)

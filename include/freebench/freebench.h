@@ -1,6 +1,7 @@
 // The whole public interface.
 #pragma once
 
+#include <freebench/comparison.h>
 #include <freebench/deviation.h>
 #include <freebench/gradient_monitor.h>
 #include <freebench/host.h>

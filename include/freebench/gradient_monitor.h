@@ -6,8 +6,10 @@
 #include <freebench/export.h>
 #include <freebench/options.h>
 
+#include <atomic>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -41,6 +43,7 @@ class FREEBENCH_API GradientMonitor {
 
  private:
   MonitorOptions options_;
+  std::shared_ptr<std::atomic<bool>> has_begun_ = std::make_shared<std::atomic<bool>>();
 };
 
 /// The share of gradient elements whose signs agree between two runs of one rank.

@@ -4,11 +4,14 @@
 #include <freebench/export.h>
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
 #include <source_location>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace freebench {
 
@@ -19,6 +22,7 @@ struct Location {
   std::string_view module;
   /// If a backward pass is running: this is only where the program waits for it, not code that it calls.
   bool awaits_backward = false;
+  bool is_checkpointed = false;  ///< within a backward pass, that means that forward work is being repeated
 };
 
 /// One result of one call that failed its check. The views last until the host returns.
@@ -30,6 +34,11 @@ struct FlaggedResult {
   bool sign_flipped;
   std::string_view dtype;
   std::span<const std::int64_t> shape;
+};
+
+struct CallStack {
+  std::vector<std::string> frames;  ///< innermost first
+  std::string phase;                ///< "optimizer", "clipping", or empty
 };
 
 class FREEBENCH_API Host {
@@ -48,6 +57,21 @@ class FREEBENCH_API Host {
   /// Whether alias() is to be asked.
   [[nodiscard]] virtual bool has_aliases() const { return false; }
   virtual void flagged(const FlaggedResult& /*result*/) {}
+
+  /// What holds calls that never reach the engine, such as compiled graphs, with how many there have been.
+  virtual std::map<std::string, std::int64_t> unseen() { return {}; }
+
+  /// Runs `wait`, which blocks until another thread has done some work. A host with a lock of its own that
+  /// such work may need lets go of that meanwhile.
+  virtual void let_others_run(const std::function<void()>& wait) { wait(); }
+
+  /// Runs `proceed`, a call on a tensor subclass. torch hides the calls that the subclass makes from the
+  /// engine; a host that can, shows them.
+  virtual void within_subclass(const std::function<void()>& proceed) { proceed(); }
+
+  /// For handler "record": the calls that led here. The result must last as long as the host; null if
+  /// unknown.
+  virtual const CallStack* stack() { return nullptr; }
 
   /// Both write to standard error by default. Neither may throw.
   virtual void warn(const std::string& message);

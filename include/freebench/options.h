@@ -60,6 +60,14 @@ struct Options {
   std::string limits;  ///< the path of a report.json
   std::string plan;    ///< the path of a rescue plan; it stands for handler "fix" with its modules and lines
   Share budget;        ///< the time that checking may add; 0 means no limit
+  bool eager = false;  ///< for the Python front: torch.compile is off while it watches
+
+  // For handler "record".
+  std::string record = "statistics";
+  std::string level = "L1";
+  std::string sides = "both";
+  std::vector<std::string> between;  ///< two names of calls or modules; empty means all
+  Size record_size{std::int64_t{10} << 30};
 };
 
 // Each function below throws std::invalid_argument with the setting, its value and the way out.

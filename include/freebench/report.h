@@ -117,6 +117,7 @@ struct LearntLimit {
 struct Report {
   int format = 1;
   bool complete = false;  ///< the run has ended
+  std::string handler;
   int rank = 0;
   std::int64_t steps = 0;         ///< steps that ended
   std::string dtype;              ///< the coarsest that a checked call computed in

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
 #include <freebench/export.h>
 #include <freebench/host.h>
 #include <freebench/options.h>
@@ -10,6 +11,16 @@
 #include <source_location>
 
 namespace freebench {
+
+/// For handler "record". The values are tensors, numbers and texts, within lists and dicts.
+struct ModuleCall {
+  std::string type;  ///< such as "Linear"; its path is the one that the host locates
+  /// If not empty, it takes the place of the path, and the call is recorded as a whole at any level.
+  std::string name;
+  c10::IValue arguments;   ///< a list
+  c10::IValue keywords;    ///< a dict
+  c10::IValue parameters;  ///< a dict of its own, without those of the modules within it
+};
 
 /// Watches the operators of the thread that creates it, and of its backward passes, for as long as it lives.
 /// Create, pause, resume and finish it on one thread. Within a nested session the outer one sees nothing.
@@ -40,6 +51,18 @@ class FREEBENCH_API Session {
   /// twin, a copy of itself.
   [[nodiscard]] at::Tensor wide_value(const at::Tensor& tensor) const;
 
+  /// Whether this step is among those that the options select.
+  [[nodiscard]] bool is_checking() const;
+
+  /// Each begin needs its end, on the same thread. Under any handler but "record", these three do nothing.
+  void begin_module(const ModuleCall& call);
+  void end_module(const c10::IValue& outputs);
+  /// Records a value in debug.json, and with `with_gradients` those of its tensors when backward brings them.
+  void save(const std::string& name, const c10::IValue& value, bool with_gradients = true);
+
+  /// The options' `out`, made absolute; or a folder within it, if another run was still writing there.
+  [[nodiscard]] std::filesystem::path out() const;
+
   /// What has been found so far.
   [[nodiscard]] Report report() const;
 
@@ -50,5 +73,8 @@ class FREEBENCH_API Session {
   class State;
   std::unique_ptr<State> state_;
 };
+
+/// From now on, this thread's operators are watched by the newest session, whenever there is one.
+FREEBENCH_API void watch_this_thread();
 
 }  // namespace freebench

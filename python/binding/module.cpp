@@ -4,6 +4,8 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "modes.h"
+#include "records.h"
 #include "rescue.h"
 #include "stack.h"
 #include "tensors.h"
@@ -43,6 +45,8 @@ class PythonHost final : public Host {
   /// `front` is a freebench._front.Front.
   explicit PythonHost(py::object front)
       : front_(std::move(front)),
+        revealing_(front_.attr("revealing")),
+        describe_stack_(front_.attr("describe_stack")),
         stack_(front_.attr("landmarks")),
         has_aliases_(py::hasattr(front_, "alias")) {
     for (const auto& [path, module] : front_.attr("models").cast<py::dict>()) {
@@ -70,6 +74,22 @@ class PythonHost final : public Host {
     });
   }
 
+  std::map<std::string, std::int64_t> unseen() override {
+    return with_python([&] { return front_.attr("unseen")().cast<std::map<std::string, std::int64_t>>(); });
+  }
+
+  void let_others_run(const std::function<void()>& wait) override {
+    std::optional<py::gil_scoped_release> unlocked;
+    if (PyGILState_Check() != 0) unlocked.emplace();
+    wait();
+  }
+
+  void within_subclass(const std::function<void()>& proceed) override { under_mode(revealing_, proceed); }
+
+  const CallStack* stack() override {
+    return with_python([&] { return stack_.call_stack(describe_stack_); });
+  }
+
   void warn(const std::string& message) override { say("warn", message); }
   void print(const std::string& text) override { say("print", text); }
 
@@ -83,6 +103,8 @@ class PythonHost final : public Host {
   }
 
   py::object front_;
+  py::object revealing_;
+  py::object describe_stack_;
   StackReader stack_;
   bool has_aliases_;
 };
@@ -119,6 +141,9 @@ PYBIND11_MODULE(_native, module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
   bind_options<Options>(module, "Options")
       .def_readonly("perturb", &Options::perturb)
+      .def_readonly("eager", &Options::eager)
+      .def_readonly("handler", &Options::handler)
+      .def_readonly("level", &Options::level)
       .def_readonly("plan", &Options::plan)
       .def_readonly("quiet", &Options::quiet);
   bind_rescue(module);
@@ -126,6 +151,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("load_options", &load_options);
   module.def("is_msprobe_config", &is_msprobe_config);
   module.def("load_msprobe_config", &load_msprobe_config);
+  module.def("watch_this_thread", &watch_this_thread);
+  module.def("call_in_view", &call_in_view);
+  bind_comparison(module);
   module.def("remove_dropout", &remove_dropout);
 
   py::class_<GradientMonitor>(module, "GradientMonitor", py::module_local())
@@ -151,6 +179,11 @@ PYBIND11_MODULE(_native, module) {
       .def("set_step", &Session::set_step)
       .def("wide_value",
            [](const Session& session, py::handle tensor) { return wrap(session.wide_value(unwrap(tensor))); })
+      .def("begin_module", &begin_module)
+      .def("end_module", &end_module)
+      .def("save", &save)
+      .def("is_checking", &Session::is_checking)
+      .def("out", &Session::out)
       .def("pause", &Session::pause)
       .def("resume", &Session::resume)
       .def(

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <bit>
 
 namespace freebench::python {
 namespace {
@@ -39,7 +40,11 @@ const StackReader::Code& StackReader::describe(py::object code) {
   const auto folder =
       std::ranges::find_if(folders_, [&](const auto& each) { return file.starts_with(each.first); });
   const bool is_users = folder == folders_.end() || folder->second;
-  return codes_[key] = {.code = std::move(code), .file = std::move(file), .is_users = is_users};
+  const bool checkpoints = file.ends_with("/torch/utils/checkpoint.py");
+  return codes_[key] = {.code = std::move(code),
+                        .file = std::move(file),
+                        .is_users = is_users,
+                        .checkpoints = checkpoints};
 }
 
 const std::string* StackReader::known_path(py::handle module) {
@@ -80,6 +85,22 @@ std::string_view StackReader::path_of(PyFrameObject* call) {
   return *path;
 }
 
+const CallStack* StackReader::call_stack(py::handle describe_stack) {
+  constexpr std::size_t kMostStacks = 1 << 16;
+  const py::object innermost = steal(PyThreadState_GetFrame(PyThreadState_Get()));
+  std::size_t key = 0;
+  for (py::object frame = innermost; frame; frame = caller_of(frame)) {
+    const Code& code = describe(code_of(frame));
+    const std::size_t line = code.is_users ? PyFrame_GetLineNumber(as_frame(frame)) : 0;
+    key = (std::rotl(key, 23) ^ (std::hash<const Code*>()(&code) + (line << 48))) * 0x9E3779B97F4A7C15;
+  }
+  if (const auto known = stacks_.find(key); known != stacks_.end()) return &known->second;
+  if (!innermost || stacks_.size() >= kMostStacks) return nullptr;
+  auto [frames, phase] = describe_stack(innermost).cast<std::pair<std::vector<std::string>, std::string>>();
+  return &stacks_.try_emplace(key, CallStack{.frames = std::move(frames), .phase = std::move(phase)})
+              .first->second;
+}
+
 Location StackReader::locate() {
   Location location{.awaits_backward = true};
   bool has_line = false;
@@ -98,6 +119,8 @@ Location StackReader::locate() {
       location.file = known->file;
       location.line = PyFrame_GetLineNumber(as_frame(frame));
       location.awaits_backward = beyond_backward;
+    } else if (known != nullptr && known->checkpoints && !beyond_backward) {
+      location.is_checkpointed = true;
     }
   }
   return location;

@@ -11,7 +11,7 @@
 
 namespace freebench::python {
 
-/// Use it with Python's lock held. It runs no Python code, so it cannot disturb a tracer or a compiler.
+/// Use it with Python's lock held. locate() runs no Python code, so it cannot disturb a tracer or a compiler.
 class StackReader {
  public:
   /// `landmarks` is a freebench._front.Landmarks.
@@ -22,11 +22,15 @@ class StackReader {
 
   Location locate();
 
+  /// `describe_stack` is Python code, but it runs only for a stack that has not been seen before.
+  const CallStack* call_stack(pybind11::handle describe_stack);
+
  private:
   struct Code {
     pybind11::object code;  // held, so that its address is not reused
     std::string file;
     bool is_users;
+    bool checkpoints;
   };
   struct Module {
     pybind11::weakref alive;
@@ -43,6 +47,7 @@ class StackReader {
   std::unordered_map<PyObject*, Code> codes_;
   std::unordered_map<PyObject*, Module> modules_;
   std::unordered_set<std::string> paths_;
+  std::unordered_map<std::size_t, CallStack> stacks_;  // by a hash of their lines
 };
 
 }  // namespace freebench::python

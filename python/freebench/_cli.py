@@ -12,8 +12,9 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _page
+from . import _dumps, _page
 from ._changes import SEVERITIES, changes, failing, findings_in
+from ._comparison import Comparison
 from ._engine import __version__, native
 from ._front import say
 from ._plan import Plan, named_modules, require_modules
@@ -79,10 +80,18 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     replay.add_argument("--script", dest="source", metavar="FILE", help="also write a plain PyTorch script")
     compare = commands["compare"] = subparsers.add_parser(
-        "compare", help="show what appeared, went or got worse between two runs"
+        "compare", help="find where two records part; or what appeared, went or got worse between two reports"
     )
-    compare.add_argument("before", help="a report.json, or a run's `out`")
-    compare.add_argument("after")
+    compare.add_argument(
+        "a", metavar="A", type=pathlib.Path, help="a run's `out`, msprobe's dump_path, or a part of one"
+    )
+    compare.add_argument(
+        "b", metavar="B", type=pathlib.Path, help="of records, the reference; of reports, the later one"
+    )
+    compare.add_argument("--mapping", metavar="FILE", type=pathlib.Path, help="YAML, from A's module paths to B's")
+    compare.add_argument(
+        "--out", type=pathlib.Path, help="the folder for the table and the page (default: freebench-comparison)"
+    )
     return parser, commands
 
 
@@ -143,7 +152,8 @@ def _report(folder: pathlib.Path) -> None:
     report, out = json.loads(text), folder if folder.is_dir() else folder.parent
     page = _page.write(report, out)
     native.write_tables(out)
-    say(summary + next_steps([read_finding(record) for record in report["findings"]], page, out))
+    warnings = "".join(f"  warning: {warning}\n" for warning in report["warnings"][:5])
+    say(summary + warnings + next_steps([read_finding(record) for record in report["findings"]], page, out))
 
 
 def _replay(file: str, device: str | None, modules: Sequence[str], source: str | None) -> None:
@@ -159,8 +169,12 @@ def _replay(file: str, device: str | None, modules: Sequence[str], source: str |
         sys.exit(_FAULT_REMAINS)
 
 
-def _compare(before: str, after: str) -> None:
-    say(changes(findings_in(before), findings_in(after)).summary())
+def _compare(a: pathlib.Path, b: pathlib.Path, mapping: pathlib.Path | None, out: pathlib.Path | None) -> None:
+    if not (mapping or out or _dumps.find(a) or _dumps.find(b)):
+        return say(changes(findings_in(a), findings_in(b)).summary())
+    comparison, out = Comparison((a, b), mapping), out or pathlib.Path("freebench-comparison")
+    comparison.run(out)
+    say(comparison.summary() + f"  table: {out / 'comparison.csv'}\n  page: {out / 'comparison.html'}\n")
 
 
 _ON_FILES: dict[str, Callable[..., None]] = {"report": _report, "replay": _replay, "compare": _compare}

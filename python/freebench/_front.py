@@ -1,19 +1,24 @@
 """What the engine asks of the Python program around it."""
 
+import linecache
 import os
 import sys
 import sysconfig
+import tempfile
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FrameType
 
 import torch
 
+from ._reach import compiled_graphs, processes_made
+from ._subclasses import Revealing
 from ._terminal import coloured
 
 Models = torch.nn.Module | Sequence[torch.nn.Module] | Mapping[str, torch.nn.Module] | None
+_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class FreebenchWarning(UserWarning):
@@ -29,6 +34,9 @@ class Landmarks:
     folders: list[tuple[str, bool]]
     """Path prefixes, and whether their code is the user's. The first that fits decides; by default it is."""
 
+    def is_users(self, file: str) -> bool:
+        return next((is_users for path, is_users in self.folders if file.startswith(path)), True)
+
 
 def _landmarks() -> Landmarks:
     standard = sysconfig.get_path("stdlib")
@@ -38,18 +46,36 @@ def _landmarks() -> Landmarks:
         (os.path.join(standard, "site-packages"), True),
         (standard, False),
     ]
+    compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or os.path.join(tempfile.gettempdir(), "torchinductor_")
+    generated = ["<frozen ", "<eval_with_key>", compiled]
     return Landmarks(
         module_call=torch.nn.Module._call_impl.__code__,
         backward_call=torch.autograd.graph._engine_run_backward.__code__,
-        folders=[(folder + os.sep, is_users) for folder, is_users in folders] + [("<frozen ", False)],
+        folders=[(folder + os.sep, is_users) for folder, is_users in folders] + [(each, False) for each in generated],
     )
 
 
 def users_lines() -> list[tuple[str, int]]:
     """The user's frames on the stack, innermost first."""
-    folders = _landmarks().folders
+    landmarks = _landmarks()
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
-    return [each for each in frames if next((is_users for path, is_users in folders if each[0].startswith(path)), True)]
+    return [each for each in frames if landmarks.is_users(each[0])]
+
+
+def describe_stack(frame: FrameType) -> tuple[list[str], str]:
+    """The user's frames as msprobe spells them, and the phase of training that they are in."""
+    landmarks, frames, phases = _landmarks(), [], []
+    for each, line in traceback.walk_stack(frame):
+        file, function = each.f_code.co_filename, each.f_code.co_name
+        if landmarks.is_users(file):
+            frames.append(f"File {file}, line {line}, in {function}, \n {linecache.getline(file, line).strip()}")
+        if each.f_code in (landmarks.module_call, landmarks.backward_call):
+            phases.append("")  # as in an optimizer's closure
+        elif file == torch.nn.utils.clip_grad.__file__:
+            phases.append("clipping")
+        elif (file, function) == (_OPTIMIZER_STEP.co_filename, _OPTIMIZER_STEP.co_name):
+            phases.append("optimizer")
+    return [text.encode(errors="backslashreplace").decode() for text in frames], next(iter(phases), "")
 
 
 def by_path(model: Models) -> dict[str, torch.nn.Module]:
@@ -93,11 +119,21 @@ def warn(message: str) -> None:
 class Front:
     warn = staticmethod(warn)
     print = staticmethod(say)
+    describe_stack = staticmethod(describe_stack)
+    revealing = Revealing()
 
     def __init__(self, model: Models) -> None:
         self.models = by_path(model)
         self.landmarks = _landmarks()
         self.was_in_job = False
+        self._processes_before = processes_made()
+
+    def unseen(self) -> dict[str, int]:
+        counts = {
+            "child processes": processes_made() - self._processes_before,
+            "graphs of torch.compile (the option `eager` checks what they fuse)": compiled_graphs(),
+        }
+        return {what: count for what, count in counts.items() if count > 0}
 
     def rank(self) -> int | None:
         rank = current_rank()

@@ -16,6 +16,8 @@ _API_FILES = {
     os.path.join(_TORCH, "nn", "functional.py"): "Functional.",
     os.path.join(_TORCH, "functional.py"): "Torch.",
     os.path.join(_TORCH, "_tensor.py"): "Tensor.",
+    os.path.join(_TORCH, "distributed", "distributed_c10d.py"): "Distributed.",
+    os.path.join(_TORCH, "distributed", "c10d_logger.py"): None,
     os.path.join(_TORCH, "_jit_internal.py"): None,
 }
 _NAMESPACES = {"torch": "Torch.", "torch.nn.functional": "Functional.", "torch._VF": "VF."}
@@ -91,14 +93,16 @@ class Names:
 
     def of(self, frame: FrameType, op: str) -> str:
         """Such as "Functional.linear.3", for the operator that `frame` is running."""
-        outermost, fallback = None, f"Torch.{op.partition('.')[2]}"
+        namespace, _, name = op.partition(".")
+        is_collective = namespace == "c10d"
+        outermost, fallback = None, f"Distributed.{name}" if is_collective else f"Torch.{name}"
         while frame.f_code.co_filename in _API_FILES and frame.f_back is not None:
             if prefix := _API_FILES[frame.f_code.co_filename]:
                 fallback = prefix + frame.f_code.co_name
             outermost, frame = frame, frame.f_back
         site = (frame.f_code, frame.f_lasti, fallback)
         if site not in self._spellings:
-            self._spellings[site] = _of_source(frame) or fallback
+            self._spellings[site] = (None if is_collective else _of_source(frame)) or fallback
         spelling = self._spellings[site]
         if outermost is None or outermost is not self._running:
             self._counts[spelling] += 1

@@ -1,5 +1,6 @@
 """Hands keywords and files to the engine's one parser of options."""
 
+import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from ._engine import native
 Path = str | os.PathLike[str]
 AnyOptions = native.Options | native.MonitorOptions
 _Options = TypeVar("_Options", bound=AnyOptions)
+_ENOUGH_TO_REFUSE = 100_001
 
 
 def _plain(value: object) -> object:
@@ -19,7 +21,7 @@ def _plain(value: object) -> object:
     if isinstance(value, range) and value.step == 1 and value:
         return f"{value.start}-{value.stop - 1}"
     if isinstance(value, range | set | frozenset):
-        return list(value)
+        return list(itertools.islice(value, _ENOUGH_TO_REFUSE))
     if hasattr(value, "tolist"):
         return value.tolist()
     return str(value).removeprefix("torch.")
@@ -35,6 +37,10 @@ def load(config: Path | None) -> AnyOptions:
 
 def updated(options: _Options, settings: Mapping[str, object]) -> _Options:
     for name, value in settings.items():
-        options.set(name, json.dumps(value, default=_plain, ensure_ascii=False))
+        try:
+            text = json.dumps(value, default=_plain, ensure_ascii=False)
+        except (RecursionError, TypeError, ValueError) as error:
+            raise ValueError(f"{name}: expected a number, a text or a flat list, but: {error}") from None
+        options.set(name, text)
     options.validate()
     return options

@@ -1,4 +1,4 @@
-"""report.html: one file that needs no network. The page draws itself from the report's data."""
+"""report.html and comparison.html: each is one file that needs no network, and draws itself from its data."""
 
 import json
 import linecache
@@ -21,17 +21,19 @@ def _excerpts(report: dict[str, Any]) -> dict[str, list[tuple[int, str]]]:
     return excerpts
 
 
-def render(report: dict[str, Any]) -> str:
+def render(data: dict[str, Any], kind: str = "report") -> str:
+    """`kind` is "report" or "comparison"."""
     parts = resources.files(__package__) / "page"
+    if kind == "report":
+        data = data | {"excerpts": _excerpts(data)}
+    page = (parts / "page.html").read_text("utf-8").replace("{kind}", kind)
+    for slot, name in (("page.css", "page.css"), ("charts.js", "charts.js"), ("page.js", f"{kind}.js")):
+        page = page.replace(f"/* {slot} */", (parts / name).read_text("utf-8"))
     # Within a script element only "<" can end the data, and the script puts text into the page as text alone.
-    data = json.dumps(report | {"excerpts": _excerpts(report)}, separators=(",", ":")).replace("<", "\\u003c")
-    page = (parts / "page.html").read_text("utf-8")
-    for name in ("page.css", "charts.js", "page.js"):
-        page = page.replace(f"/* {name} */", (parts / name).read_text("utf-8"))
-    return page.replace("/* report.json */", data)
+    return page.replace("/* data */", json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"))
 
 
-def write(report: dict[str, Any], folder: pathlib.Path) -> pathlib.Path:
-    file = folder / "report.html"
-    file.write_text(render(report), "utf-8")
+def write(data: dict[str, Any], folder: pathlib.Path, kind: str = "report") -> pathlib.Path:
+    file = folder / f"{kind}.html"
+    file.write_text(render(data, kind), "utf-8")
     return file

@@ -3,10 +3,12 @@
 import html
 import json
 import pathlib
+import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
@@ -17,6 +19,8 @@ from ._monitor import GradientMonitor
 from ._msprobe_front import MsprobeFront
 from ._options import Path, load, updated
 from ._plan import Plan, named_modules, require_modules
+from ._reach import new_threads_watched
+from ._recording import ModuleHooks, records_modules, save
 from ._results import Coverage, Finding, read_finding
 from ._terminal import next_steps
 
@@ -27,33 +31,45 @@ class Run:
     def __init__(self, options: native.Options, front: Front, is_users: bool = True) -> None:
         """A run that is not the user's, but a trial of a rescue, ends no steps and writes no page."""
         self._is_users = is_users
-        self._out = pathlib.Path(options.out).absolute()
         self._program: Sequence[str] = ()
         self._options = options
         self._front = front
         self._entered: native.Session | None = None
+        self._leaving = ExitStack()
         self._hook: RemovableHandle | None = None
 
     def __enter__(self) -> "Run":
         if self._entered is not None:
             raise RuntimeError("a run can be entered once; call freebench.watch again for another")
+        self._out = pathlib.Path(self._options.out).absolute()
         session = self._entered = native.Session(self._options, self._front)
 
         self._front.models.clear()  # named by now; a run that is kept must not keep the model alive
+        self._leaving.callback(session.finish)
+        self._leaving.enter_context(new_threads_watched())
+        if records_modules(self._options):
+            self._leaving.enter_context(ModuleHooks(session).on_every_module())
+        if self._options.eager:
+            self._leaving.enter_context(torch.compiler.set_stance("force_eager"))
         if self._is_users:
-            self._hook = register_optimizer_step_post_hook(lambda *_: session.optimizer_stepped())
+            end_step = torch._disable_dynamo(lambda *_: session.optimizer_stepped())
+            self._hook = self._leaving.enter_context(register_optimizer_step_post_hook(end_step))
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-        self._session.finish()
+        self._leaving.close()
         if self._is_users:
             self._write_page()
 
     def step(self) -> None:
         """End the current step. In a program that never calls this, each optimizer step ends one."""
         self._session.step()
+
+    def save(self, variable: object, name: str, save_backward: bool = True) -> None:
+        """Under handler "record": put a tensor, or a nest of them, into debug.json, and later its gradient too."""
+        if self._options.handler != "record":
+            raise ValueError(f"save: it is for handler 'record', and the handler is {self._options.handler!r}")
+        save(self._session, variable, name, save_backward)
 
     @property
     def findings(self) -> list[Finding]:
@@ -79,15 +95,19 @@ class Run:
         return f'<iframe sandbox="allow-scripts" style="width:100%;height:640px;border:0" srcdoc="{page}"></iframe>'
 
     def _write_page(self) -> None:
-        report, out = self._report(), pathlib.Path(self._options.out)
+        report, root = self._report(), self._session.out()
+        out = self._options.out / root.relative_to(self._out)
         folder = f"rank{report['rank']}" if self._front.was_in_job else ""
         try:
-            _page.write(report, self._out / folder)
+            _page.write(report, root / folder)
         except OSError as error:
-            self._front.warn(f"out: cannot write report.html ({error.strerror})")
+            if not any(warning.startswith("out: ") for warning in report["warnings"]):
+                self._front.warn(f"out: cannot write report.html ({error.strerror})")
             return
         if not self._options.quiet:
             say(next_steps(self.findings, out / folder / "report.html", out, self._program))
+            if report["handler"] == "record" and report["coverage"]["checked"]:
+                say(f"  find where another run parts from it: freebench compare OTHER {shlex.quote(str(out))}\n")
 
     @contextmanager
     def _paused(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ import os
 import pathlib
 import random
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import ClassVar
 
 import numpy
@@ -18,13 +19,15 @@ from ._front import Models, say
 from ._monitor import GradientMonitor
 from ._msprobe_front import MsprobeFront
 from ._options import Path, updated
+from ._reach import new_threads_watched
+from ._recording import ModuleHooks, records_modules, save
 from ._similarities import compare_gradients, plot
 
-__all__ = ["GradComparator", "PrecisionDebugger", "seed_all"]
+__all__ = ["GradComparator", "PrecisionDebugger", "module_dump", "module_dump_end", "seed_all"]
 
 
 class PrecisionDebugger:
-    """Runs the task free_benchmark or grad_probe. Arguments override the config.
+    """Runs the task free_benchmark, grad_probe, statistics or tensor. Arguments override the config.
 
     As in msprobe, the methods act on the newest debugger and may be called on the class.
     """
@@ -36,18 +39,23 @@ class PrecisionDebugger:
         config_path: Path | None = None,
         task: str | None = None,
         dump_path: Path | None = None,
-        level: str | None = None,  # it chooses what dumps hold; neither task reads it
+        level: str | None = None,
         model: Models = None,
         step: Sequence[int | str] | None = None,
     ) -> None:
         overrides = {name: value for name, value in {"out": dump_path, "steps": step}.items() if value is not None}
-        self._options = updated(native.load_msprobe_config(config_path, task), overrides)
+        options = native.load_msprobe_config(config_path, task)
+        if level is not None and isinstance(options, native.Options) and options.handler == "record":
+            overrides["level"] = level
+        self._options = updated(options, overrides)
         config = config_path and pathlib.Path(config_path).read_bytes()
         self._arguments = (os.getcwd(), config, task, overrides)
         self._model = model
         self._step = 0
         self._session: native.Session | None = None
         self._monitor: GradientMonitor | None = None
+        self._running: ExitStack | None = None  # what `stop` undoes
+        self._one_module = ExitStack()
         previous = PrecisionDebugger._newest
         if previous is not None and previous._arguments == self._arguments:
             return  # programs that make their debugger within the loop count on there being only one
@@ -65,18 +73,26 @@ class PrecisionDebugger:
     def start(cls, model: Models = None) -> None:
         """Check the calls from here to `stop`."""
         self = cls._current()
-        if not isinstance(self._options, native.Options):
+        if self._running or not isinstance(self._options, native.Options):
             return
-        if self._session is None:
-            front = MsprobeFront(self._model if model is None else model, self._options)
-            self._session = native.Session(self._options, front)
-            self._session.set_step(self._step)
-        self._session.resume()
+        session = self._session_for(self._options, model)
+        self._running = ExitStack()
+        self._running.callback(session.pause)
+        self._running.enter_context(new_threads_watched())
+        if records_modules(self._options):
+            self._running.enter_context(ModuleHooks(session).on_every_module())
+        session.resume()
 
     @classmethod
     def stop(cls) -> None:
-        if session := cls._current()._session:
-            session.pause()
+        cls._current()._stop()
+
+    @classmethod
+    def save(cls, variable: object, name: str, save_backward: bool = True) -> None:
+        """For statistics and tensor: put a tensor, or a nest of them, into debug.json, and later its gradient too."""
+        self = cls._current()
+        if isinstance(self._options, native.Options) and self._options.handler == "record":
+            save(self._session or self._session_for(self._options, None), variable, name, save_backward)
 
     @classmethod
     def step(cls) -> None:
@@ -106,7 +122,21 @@ class PrecisionDebugger:
             self._monitor = GradientMonitor._with(model, self._options).__enter__()
             self._monitor.step = self._step
 
+    def _session_for(self, options: native.Options, model: Models) -> native.Session:
+        if self._session is None:
+            self._session = native.Session(options, MsprobeFront(self._model if model is None else model, options))
+            self._session.pause()
+            self._session.set_step(self._step)
+        return self._session
+
+    def _stop(self) -> None:
+        running, self._running = self._running, None
+        if running:
+            running.close()
+
     def _finish(self) -> None:
+        self._one_module.close()
+        self._stop()
         if self._session:
             self._session.finish()
         if self._monitor:
@@ -119,6 +149,21 @@ def _finish() -> None:
     debugger, PrecisionDebugger._newest = PrecisionDebugger._newest, None
     if debugger is not None:
         debugger._finish()
+
+
+def module_dump(module: torch.nn.Module, dump_name: str) -> None:
+    """Until `module_dump_end`, record this module's calls as wholes, under this name and at any level."""
+    if not isinstance(module, torch.nn.Module) or not isinstance(dump_name, str) or not dump_name:
+        raise ValueError(f"module_dump: expected a module and a name, got {type(module).__name__} and {dump_name!r}")
+    debugger = PrecisionDebugger._current()
+    module_dump_end()
+    if isinstance(debugger._options, native.Options):
+        session = debugger._session_for(debugger._options, None)
+        debugger._one_module = ModuleHooks(session).on(module, dump_name)
+
+
+def module_dump_end() -> None:
+    PrecisionDebugger._current()._one_module.close()
 
 
 class GradComparator:

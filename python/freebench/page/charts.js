@@ -17,6 +17,9 @@ function brief(value) {
   return size < 1e-3 || size >= 1e3 ? value.toExponential(1) : value.toPrecision(size < 1 ? 2 : 3);
 }
 
+const reasons = (title, counts) => Object.keys(counts).length > 0 && html("p", { class: "faint" },
+  title + Object.entries(counts).sort((a, b) => b[1] - a[1]).map(([why, count]) => `${brief(count)} ${why}`).join(", "));
+
 // Errors on a log scale. `series` is [{name, colour, values}], with one value or undefined for each of `labels`.
 function chart(labels, series) {
   const [width, height, left, bottom, top] = [1070, 220, 50, 24, 26];

@@ -6,13 +6,12 @@ const place = (site) => `${site.file.split("/").pop()}:${site.line}`;
 function verdict() {
   const { findings, coverage, sampling } = report;
   let [colour, text] = coverage.checked ? ["good", "No findings"] : ["medium", "Nothing was checked"];
+  if (report.handler === "record") text = coverage.checked ? "A record was made; freebench compare sets it beside another" : "Nothing was recorded";
   if (findings.length) [colour, text] = [findings[0].severity, `${counted(findings.length, "finding")}; the worst is at ${place(findings[0])}`];
-  const reasons = (title, counts) => Object.keys(counts).length > 0 && html("p", { class: "faint" },
-    title + Object.entries(counts).sort((a, b) => b[1] - a[1]).map(([why, count]) => `${brief(count)} ${why}`).join(", "));
   return [
     html("h1", { class: colour }, text),
     !report.complete && html("p", { class: "medium" }, "The run was interrupted or is still going. This is what it had saved."),
-    html("p", {}, `Checked ${brief(coverage.checked)} of ${counted(coverage.seen, "call")} in ${counted(report.steps, "step")}`,
+    html("p", {}, `${report.handler === "record" ? "Recorded" : "Checked"} ${brief(coverage.checked)} of ${counted(coverage.seen, "call")} in ${counted(report.steps, "step")}`,
       ranks.length > 1 && ` on ${ranks.length} ranks`,
       coverage.twins_dropped > 0 && `; dropped ${counted(coverage.twins_dropped, "twin")} at the memory limit`, "."),
     reasons("Skipped: ", coverage.skipped),

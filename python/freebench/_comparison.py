@@ -1,0 +1,248 @@
+"""`freebench compare` on two records: where do the runs part?"""
+
+import csv
+import dataclasses
+import heapq
+import itertools
+import math
+import pathlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+from . import _dumps, _page
+from ._alignment import Renames, align, pair_tensors
+from ._differences import Row, difference
+from ._dumps import Dump, Tensor
+from ._engine import native
+
+_MEASURES = [
+    *("Cosine", "EucDist", "MaxAbsErr", "MaxRelativeErr", "One Thousandth Err Ratio", "Five Thousandths Err Ratio"),
+    *("Max diff", "Min diff", "Mean diff", "L2norm diff"),
+]
+_COLUMNS = ["step", "rank", "call A", "call B", "module", "marks", "tensor", "dtype A", "dtype B", "shape A", "shape B"]
+_COLUMNS += ["error", *_MEASURES, "result", "event", "note"]
+_EVENTS = ("", "arises", "enters")  # in the order of freebench::Divergence::Event
+_MOST_EVENTS = 500
+_MOST_POINTS = 800
+
+
+@dataclass(frozen=True, order=True)
+class Event:
+    """A call at which the runs differ anew: the error "arises" in it, "enters" with an input, or is only "slight"."""
+
+    step: int
+    position: float
+    """The share of the step's calls that came before it."""
+    rank: int
+    kind: str
+    call: str
+    other_call: str
+    module: str
+    where: str
+    tensor: str
+    input_error: float
+    output_error: float
+    after: str
+    """The unpaired call just before it, if there is one."""
+
+    def sentence(self) -> str:
+        if self.kind == "enters":
+            return f"Its {self.tensor} differs by {self.input_error:.2g}, and nothing before it did by nearly as much."
+        agree = "agree" if not self.input_error else f"agree to {self.input_error:.2g}"
+        if self.kind == "arises":
+            return f"Its inputs {agree}, and its {self.tensor} differs by {self.output_error:.2g}."
+        return f"Its {self.tensor} is the first that differs at all, by {max(self.input_error, self.output_error):.2g}."
+
+
+class Curve:
+    """The largest errors along the run, in a bounded number of points."""
+
+    def __init__(self) -> None:
+        self.points: list[dict[str, Any]] = []
+        self._span = 1
+        self._left = 0
+
+    def add(self, label: str, inputs: float, outputs: float) -> None:
+        if self._left == 0 and len(self.points) == _MOST_POINTS:
+            self.points = [self._worse(a, b) for a, b in zip(self.points[::2], self.points[1::2], strict=True)]
+            self._span *= 2
+        point = {"label": label, "inputs": inputs, "outputs": outputs}
+        self.points.append(self._worse(self.points.pop(), point) if self._left else point)
+        self._left = (self._left or self._span) - 1
+
+    @staticmethod
+    def _worse(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+        return (b if b["outputs"] > a["outputs"] else a) | {"inputs": max(a["inputs"], b["inputs"])}
+
+
+def _as_text(cell: object) -> object:
+    """So that a spreadsheet takes no name for a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+class Comparison:
+    def __init__(self, paths: tuple[pathlib.Path, pathlib.Path], mapping: pathlib.Path | None) -> None:
+        self._paths = paths
+        self._renamed = Renames(mapping)
+        self._files = [_dumps.find(path) for path in paths]
+        for path, files in zip(paths, self._files, strict=True):
+            if not files:
+                raise ValueError(f"'{path}' holds no dump.json; make a record with `freebench run --handler record`")
+        if all(len(files) == 1 for files in self._files):  # whatever their steps and ranks
+            self._files[1] = dict(zip(self._files[0], self._files[1].values(), strict=True))
+        self._shared = sorted(self._files[0].keys() & self._files[1].keys(), key=lambda each: (each[1], each))
+        if not self._shared:
+            raise ValueError(f"'{paths[0]}' and '{paths[1]}' share no step and rank; name one stepN/rankR of each")
+        self.calls: Counter[str] = Counter()
+        self.results: Counter[str] = Counter()
+        self.events: list[Event] = []
+        self.first_slight: Event | None = None
+        self.warnings: list[str] = []
+        self.curve = Curve()
+
+    def run(self, out: pathlib.Path) -> None:
+        out.mkdir(parents=True, exist_ok=True)
+        with (out / "comparison.csv").open("w", newline="", encoding="utf-8-sig", errors="replace") as stream:
+            table = csv.writer(stream)
+            table.writerow(_COLUMNS)
+            with tqdm(
+                total=len(self._shared), disable=None, leave=False, bar_format="{l_bar}{bar}| {remaining}"
+            ) as bar:
+                for rank, places in itertools.groupby(self._shared, lambda each: each[1]):
+                    divergence = native.Divergence()
+                    for place in places:
+                        bar.set_description(f"rank {rank}, step {place[0]}")
+                        table.writerows(map(_as_text, row) for row in self._rows(place, divergence, bar.update))
+        for side, files in zip("AB", self._files, strict=True):
+            if alone := sorted(files.keys() - set(self._shared)):
+                first = f"step {alone[0][0]} on rank {alone[0][1]}"
+                self.warnings.append(f"{len(alone)} files are only in {side}, first that of {first}")
+        self.warnings += [f"mapping: '{name}' matched nothing in A" for name in sorted(self._renamed.unused)]
+        _page.write(self._data(), out, "comparison")
+
+    @property
+    def first(self) -> Event | None:
+        return min(self.events, default=self.first_slight)
+
+    def summary(self) -> str:
+        lines = [f"freebench: {self._verdict()}"]
+        if first := self.first:
+            place = [
+                f"module {first.module}" if first.module else "",
+                first.where,
+                f"step {first.step}, rank {first.rank}",
+            ]
+            lines += ["  " + ", ".join(filter(None, place)), f"  {first.sentence()}"]
+            lines += [f"  B has {first.other_call} in its place."] * (first.other_call != first.call)
+            lines += [f"  Just before it is {first.after}."] * bool(first.after)
+        for title, counts in (("calls", self.calls), ("tensors", self.results)):
+            lines.append(f"  {title}: " + (", ".join(f"{n} {what}" for what, n in counts.most_common()) or "none"))
+        return "\n".join([*lines, *(f"  warning: {warning}" for warning in self.warnings[:5])]) + "\n"
+
+    def _verdict(self) -> str:
+        if first := self.first:
+            return f"the runs {'differ only slightly, from' if first.kind == 'slight' else 'part at'} {first.call}"
+        if not self.results["same"]:
+            return "nothing could be compared"
+        is_whole = set(self.calls) == {"paired"} and not self.results["bad file"] and not self.warnings
+        return "no difference" + ("" if is_whole else " in what could be compared")
+
+    def _data(self) -> dict[str, Any]:
+        events = sorted(self.events) or [each for each in [self.first_slight] if each]
+        return {
+            "verdict": self._verdict(),
+            "paths": [str(path) for path in self._paths],
+            "calls": self.calls,
+            "results": self.results,
+            "warnings": self.warnings[:50],
+            "events": [_finite(dataclasses.asdict(each)) | {"sentence": each.sentence()} for each in events],
+            "curve": [_finite(point) for point in self.curve.points],
+        }
+
+    def _rows(
+        self, place: _dumps.Place, divergence: native.Divergence, advance: Callable[[float], object]
+    ) -> Iterator[list[object]]:
+        step, rank, _ = place
+        dumps = Dump(self._files[0][place]), Dump(self._files[1][place])
+        self.warnings += [dump.damage for dump in dumps if dump.damage]
+        pairs, after = list(align(*dumps, self._renamed)), ""
+        for position, (i, j) in enumerate(pairs):
+            advance(0.999 / len(pairs))
+            a, b = (None if index is None else dump[index] for dump, index in zip(dumps, (i, j), strict=True))
+            names = [step, rank, a and a.name, b and b.name, *next((c.module, c.marks) for c in (a, b) if c)]
+            if a is None or b is None:
+                alone = "only in A" if a else "only in B"
+                self.calls[alone] += 1
+                after = f"{names[2] or names[3]}, which is {alone}"
+                yield [*names, *[""] * (len(_COLUMNS) - len(names) - 3), alone, "", ""]
+                continue
+            self.calls["paired"] += 1
+            sides = [
+                [(x, y, difference(dumps, x, y, ".backward" in a.name)) for x, y in pair_tensors(ours, theirs)]
+                for ours, theirs in ((a.inputs, b.inputs), (a.outputs, b.outputs))
+            ]
+            event = self._judge(
+                Event(
+                    step,
+                    position / len(pairs),
+                    rank,
+                    "",
+                    a.name,
+                    b.name,
+                    a.module or b.module or "",
+                    a.where or b.where,
+                    "",
+                    0,
+                    0,
+                    after,
+                ),
+                sides,
+                divergence,
+            )
+            after = ""
+            for x, y, row in itertools.chain(*sides):
+                self.results[row.result] += 1
+                tensor = [next(each.slot for each in (x, y) if each), x and x.dtype, y and y.dtype]
+                shapes = [each and list(each.shape) for each in (x, y)]
+                yield [
+                    *names,
+                    *tensor,
+                    *shapes,
+                    row.error,
+                    *map(row.measures.get, _MEASURES),
+                    row.result,
+                    event,
+                    row.note,
+                ]
+
+    def _judge(
+        self, at: Event, sides: list[list[tuple[Tensor | None, Tensor | None, Row]]], divergence: native.Divergence
+    ) -> str:
+        (inputs, given), (outputs, made) = (
+            max(((row.error or 0.0, x.slot) for x, _, row in side if x), key=lambda each: each[0], default=(0.0, ""))
+            for side in sides
+        )
+        dtypes = [each.dtype for side in sides for x, y, _ in side for each in (x, y) if each]
+        kind = _EVENTS[divergence.judge(inputs, outputs, dtypes)]
+        self.curve.add(f"{at.step}: {at.call}", inputs, outputs)
+        if kind or (inputs + outputs > 0):
+            tensor = given if kind == "enters" or (not kind and inputs) else made
+            event = dataclasses.replace(
+                at, kind=kind or "slight", tensor=tensor, input_error=inputs, output_error=outputs
+            )
+            self.first_slight = min(event, self.first_slight or event)
+            self.events += [event] * bool(kind)
+            if len(self.events) > 2 * _MOST_EVENTS:
+                self.events = heapq.nsmallest(_MOST_EVENTS, self.events)
+        return kind
+
+
+def _finite(record: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no infinity."""
+    return {
+        key: "inf" if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
+    }

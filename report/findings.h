@@ -1,0 +1,23 @@
+// What readers and writers of findings share.
+#pragma once
+
+#include <freebench/report.h>
+
+#include <map>
+
+namespace freebench {
+
+/// Such as "aten.linear".
+inline std::string operator_of(const Finding& finding) {
+  return finding.api.substr(0, finding.api.find('.', finding.api.find('.') + 1));
+}
+
+/// Worst first; equal errors keep their order.
+inline void sort_by_error(std::vector<Finding>& findings) {
+  std::multimap<double, Finding, std::greater<>> by_error;
+  for (Finding& finding : findings) by_error.emplace(finding.error, std::move(finding));
+  findings.clear();
+  for (auto& [error, finding] : by_error) findings.push_back(std::move(finding));
+}
+
+}  // namespace freebench

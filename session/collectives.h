@@ -1,0 +1,62 @@
+// Note [Collectives are only looked at]
+// A collective never runs twice, nothing waits for one, and freebench starts none: so ranks may check
+// different calls. What one has received is read when the program first uses it, by when the program itself
+// has waited; or when the step ends, if it has finished by then.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <vector>
+
+#include "intercept/transfer.h"
+#include "report/ledger.h"
+
+namespace freebench {
+
+/// Safe to use from several threads. Its callbacks run within an Aside, and what they throw is a counted
+/// failure.
+class Collectives final : private intercept::Listener {
+ public:
+  /// Called once, with whether the results are there.
+  using OnArrival = std::function<void(const intercept::Transfer&, bool has_arrived)>;
+  /// Called before a transfer starts. It may return null.
+  using OnDeparture = std::function<OnArrival(const intercept::Transfer&)>;
+
+  Collectives(Ledger& ledger, OnDeparture on_departure)
+      : ledger_(ledger), on_departure_(std::move(on_departure)) {}
+
+  /// Runs the real call of an operator that is skipped as a collective.
+  void proceed(intercept::Call& call);
+
+  /// Whether before_use() must precede calls of this operator.
+  [[nodiscard]] bool need(const intercept::Operator& op) const {
+    return are_awaited_ && op.skip != Skip::kView;
+  }
+  void before_use(const intercept::Call& call);
+
+  /// Reads what has arrived by now.
+  void poll();
+  /// The same, and gives the rest up.
+  void end_step();
+
+ private:
+  struct Flight {
+    intercept::Transfer transfer;
+    std::function<bool()> has_finished;
+    OnArrival on_arrival;
+  };
+
+  intercept::Interest interest_in(const intercept::Operator& op) override;
+  void on_call(intercept::Call& call) override { proceed(call); }
+  /// Takes out the flights that `is_due` chooses.
+  void land(const std::function<bool(const Flight&)>& is_due, bool is_used);
+
+  Ledger& ledger_;
+  OnDeparture on_departure_;
+  std::mutex mutex_;
+  std::vector<Flight> flights_;
+  std::atomic<bool> are_awaited_ = false;
+};
+
+}  // namespace freebench

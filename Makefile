@@ -46,6 +46,7 @@ $(SANITIZED)/build.ninja: | $(VENV)/.build
 bench: build $(VENV)/.test $(MSPROBE)
 	cmake --build $(BUILD) --target freebench_bench
 	$(BUILD)/bench/freebench_bench
+	$(BIN)/python bench/agreement.py --msprobe $(MSPROBE)
 	$(BIN)/python bench/budget.py
 	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/memory.py --msprobe $(MSPROBE)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy
 import torch
@@ -15,30 +16,36 @@ from modes import MODES, Mode
 from workloads import Workload, seconds
 
 
-def start(folder: Path, workload: Workload, mode: Mode, out: str) -> Callable[[], None]:
-    """Returns one pass under msprobe. From here on, this process prints nothing."""
+def debugger(folder: Path, config: Path) -> Any:
+    """msprobe's. From here on, this process prints nothing."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, sys.stdout.fileno())
     sys.path.append(str(folder))
     # What it needs to run on a current stack, and in one process.
     numpy.unicode_ = numpy.str_
     if not hasattr(torch.jit, "script"):
-        torch.jit.script = torch.jit._script
+        torch.jit.script = torch.jit._script.script
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group("gloo", init_method=f"file://{out}/group", rank=0, world_size=1)
+    torch.distributed.init_process_group("gloo", init_method=f"file://{config}.group", rank=0, world_size=1)
     from msprobe.pytorch import PrecisionDebugger
 
+    config.chmod(0o640)
+    made = PrecisionDebugger(config_path=str(config))
+    os.dup2(nowhere, sys.stderr.fileno())
+    return made
+
+
+def start(folder: Path, workload: Workload, mode: Mode, out: str) -> Callable[[], None]:
+    """Returns one pass under msprobe."""
     config = Path(out, "config.json")
     config.write_text(json.dumps({"dump_path": f"{out}/dump", "rank": [], "step": [], **(mode.msprobe or {})}))
-    config.chmod(0o640)
-    debugger = PrecisionDebugger(config_path=str(config))
-    os.dup2(nowhere, sys.stderr.fileno())
+    watcher = debugger(folder, config)
 
     def one_pass() -> None:
-        debugger.start(workload.model)
+        watcher.start(workload.model)
         getattr(workload, mode.work)()
-        debugger.stop()
-        debugger.step()
+        watcher.stop()
+        watcher.step()
 
     return one_pass
 

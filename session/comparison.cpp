@@ -83,8 +83,11 @@ Difference difference(const TensorStatistics& a, const TensorStatistics& b, std:
     const double finite_gap = std::isfinite(x - y) ? std::abs(x - y) : HUGE_VAL;
     const double gap = are_same(x, y) ? 0 : finite_gap;
     result.measures[std::string(name) + " diff"] = gap == 0 ? 0 : x - y;
-    result.fails = result.fails || gap > finite_size({x, y}) / 2;
-    if (gap > 0) result.error = std::max(result.error, gap / std::max(scale, finite_size({x, y})));
+    const double error = gap > 0 ? gap / std::max(scale, finite_size({x, y})) : 0;
+    result.error = std::max(result.error, error);
+    // A mean that is zero but for rounding always differs by more than half of itself.
+    const bool is_rounding = error <= compare::kJump * compare::precision_of(at::kFloat).roundoff;
+    result.fails = result.fails || (gap > finite_size({x, y}) / 2 && !is_rounding);
   };
   // A mean or an extreme may be near zero by chance, so each is judged on the scale of the values.
   const double largest = finite_size({a.max, a.min, b.max, b.min});

@@ -11,6 +11,8 @@ namespace freebench::shadow {
 namespace {
 
 constexpr std::int64_t kSampleSize = 1024;
+/// Values that are taken side by side, since the time goes into fetching cache lines.
+constexpr std::int64_t kRun = 8;
 constexpr std::int64_t kLeastSteps = 2;
 /// A total is forgotten after this many steps without its tensor.
 constexpr std::int64_t kMemory = 64;
@@ -32,10 +34,11 @@ Sample error_sample(const Sampled& sampled) {
 }
 
 template <class T>
-Sample every(std::int64_t stride, const at::Tensor& tensor) {
-  const T* data = tensor.const_data_ptr<T>();
-  Sample sample((tensor.numel() + stride - 1) / stride);
-  for (std::int64_t i = 0; i < std::ssize(sample); ++i) sample[i] = data[i * stride];
+Sample runs_of(const T* data, std::int64_t count, std::int64_t stride) {
+  Sample sample;
+  sample.reserve(kSampleSize);
+  for (std::int64_t first = 0; first + kRun <= count; first += stride)
+    sample.insert(sample.end(), data + first, data + first + kRun);
   return sample;
 }
 
@@ -79,15 +82,19 @@ class Compensations {
 }  // namespace
 
 compare::Later<Sample> sample_of(const at::Tensor& tensor, compare::Readout* readout) {
-  const std::int64_t stride =
-      tensor.numel() <= kSampleSize ? 1 : ((tensor.numel() / kSampleSize) + 1) | 1;  // odd: every column
+  const auto as_sample = [](std::span<const double> values) { return Sample(values.begin(), values.end()); };
+  const std::int64_t count = tensor.numel();
+  const std::int64_t stride = ((count / (kSampleSize / kRun)) + 1) | 1;  // odd: every column
   if (compare::kernels_for(tensor) != nullptr && tensor.is_contiguous()) {
-    if (tensor.scalar_type() == at::kFloat) return every<float>(stride, tensor);
-    if (tensor.scalar_type() == at::kDouble) return every<double>(stride, tensor);
+    const auto take = [&]<class T>(const T* data) {
+      return count <= kSampleSize ? Sample(data, data + count) : runs_of(data, count, stride);
+    };
+    if (tensor.scalar_type() == at::kFloat) return take(tensor.const_data_ptr<float>());
+    if (tensor.scalar_type() == at::kDouble) return take(tensor.const_data_ptr<double>());
   }
-  return compare::Readout::fetch<Sample>(
-      readout, tensor.reshape({-1}).slice(0, 0, std::nullopt, stride),
-      [](std::span<const double> values) { return Sample(values.begin(), values.end()); });
+  const at::Tensor flat = tensor.reshape({-1});
+  return compare::Readout::fetch<Sample>(readout, count <= kSampleSize ? flat : flat.unfold(0, kRun, stride),
+                                         as_sample);
 }
 
 std::vector<Sampled> sample_state(Twins& twins, compare::Readout* readout) {

@@ -17,7 +17,7 @@ namespace freebench::shadow {
 
 using Sample = std::vector<double>;
 
-/// Up to 1,024 evenly spread values; the same positions for any tensor of this shape.
+/// Up to 1,024 values, in evenly spread runs; the same positions for any tensor of this shape.
 compare::Later<Sample> sample_of(const at::Tensor& tensor, compare::Readout* readout = nullptr);
 
 /// With d = after - before: what the program's step lacks of the twin's, along the twin's. Rounding to

@@ -82,13 +82,29 @@ def _aligned(
         yield from zip(left[block.a : i], right[block.b : j], strict=True)
 
 
-def align(a: Dump, b: Dump, renamed: Renames) -> Iterator[Pair]:
+def _with_moved(pairs: list[Pair], a: Dump, b: Dump) -> list[Pair]:
+    """A call that each record has alone, with one name and one shape, has only moved. It takes the later place."""
+    waiting: dict[object, int] = {}
+    for position, (i, j) in enumerate(pairs):
+        if i is not None and j is not None:
+            continue
+        call = b[j or 0] if i is None else a[i]
+        key = call.name.replace("parameters_grad.0", "parameters_grad"), call.inputs[0].shape if call.inputs else None
+        if (earlier := waiting.pop((i is not None, key), None)) is None:
+            waiting[i is None, key] = position
+        else:
+            pairs[position] = (pairs[earlier][0], j) if i is None else (i, pairs[earlier][1])
+            pairs[earlier] = (None, None)
+    return [pair for pair in pairs if pair != (None, None)]
+
+
+def align(a: Dump, b: Dump, renamed: Renames) -> list[Pair]:
     """In the order of both records. An index is None where that one lacks the call."""
     with_modules = all(len(each) and each[0].module is not None for each in (a, b))
     left = [_keys(call, renamed, with_modules) for call in a]
     as_they_are = Renames(None)
     right = [_keys(call, as_they_are, with_modules) for call in b]
-    return _aligned(left, right, range(len(a)), range(len(b)), 0)
+    return _with_moved(list(_aligned(left, right, range(len(a)), range(len(b)), 0)), a, b)
 
 
 def pair_tensors(a: list[Tensor], b: list[Tensor]) -> Iterator[tuple[Tensor | None, Tensor | None]]:

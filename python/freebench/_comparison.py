@@ -8,7 +8,6 @@ import math
 import pathlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from tqdm import tqdm
@@ -18,6 +17,7 @@ from ._alignment import Renames, align, pair_tensors
 from ._differences import Row, difference
 from ._dumps import Dump, Tensor
 from ._engine import native
+from ._partings import Curve, Event
 
 _MEASURES = [
     *("Cosine", "EucDist", "MaxAbsErr", "MaxRelativeErr", "One Thousandth Err Ratio", "Five Thousandths Err Ratio"),
@@ -27,56 +27,6 @@ _COLUMNS = ["step", "rank", "call A", "call B", "module", "marks", "tensor", "dt
 _COLUMNS += ["error", *_MEASURES, "result", "event", "note"]
 _EVENTS = ("", "arises", "enters")  # in the order of freebench::Divergence::Event
 _MOST_EVENTS = 500
-_MOST_POINTS = 800
-
-
-@dataclass(frozen=True, order=True)
-class Event:
-    """A call at which the runs differ anew: the error "arises" in it, "enters" with an input, or is only "slight"."""
-
-    step: int
-    position: float
-    """The share of the step's calls that came before it."""
-    rank: int
-    kind: str
-    call: str
-    other_call: str
-    module: str
-    where: str
-    tensor: str
-    input_error: float
-    output_error: float
-    after: str
-    """The unpaired call just before it, if there is one."""
-
-    def sentence(self) -> str:
-        if self.kind == "enters":
-            return f"Its {self.tensor} differs by {self.input_error:.2g}, and nothing before it did by nearly as much."
-        agree = "agree" if not self.input_error else f"agree to {self.input_error:.2g}"
-        if self.kind == "arises":
-            return f"Its inputs {agree}, and its {self.tensor} differs by {self.output_error:.2g}."
-        return f"Its {self.tensor} is the first that differs at all, by {max(self.input_error, self.output_error):.2g}."
-
-
-class Curve:
-    """The largest errors along the run, in a bounded number of points."""
-
-    def __init__(self) -> None:
-        self.points: list[dict[str, Any]] = []
-        self._span = 1
-        self._left = 0
-
-    def add(self, label: str, inputs: float, outputs: float) -> None:
-        if self._left == 0 and len(self.points) == _MOST_POINTS:
-            self.points = [self._worse(a, b) for a, b in zip(self.points[::2], self.points[1::2], strict=True)]
-            self._span *= 2
-        point = {"label": label, "inputs": inputs, "outputs": outputs}
-        self.points.append(self._worse(self.points.pop(), point) if self._left else point)
-        self._left = (self._left or self._span) - 1
-
-    @staticmethod
-    def _worse(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
-        return (b if b["outputs"] > a["outputs"] else a) | {"inputs": max(a["inputs"], b["inputs"])}
 
 
 def _as_text(cell: object) -> object:
@@ -119,8 +69,8 @@ class Comparison:
                         table.writerows(map(_as_text, row) for row in self._rows(place, divergence, bar.update))
         for side, files in zip("AB", self._files, strict=True):
             if alone := sorted(files.keys() - set(self._shared)):
-                first = f"step {alone[0][0]} on rank {alone[0][1]}"
-                self.warnings.append(f"{len(alone)} files are only in {side}, first that of {first}")
+                others = f", and {len(alone) - 1} more like it" if len(alone) > 1 else ""
+                self.warnings.append(f"only {side} has {files[alone[0]]}{others}")
         self.warnings += [f"mapping: '{name}' matched nothing in A" for name in sorted(self._renamed.unused)]
         _page.write(self._data(), out, "comparison")
 
@@ -169,7 +119,7 @@ class Comparison:
         step, rank, _ = place
         dumps = Dump(self._files[0][place]), Dump(self._files[1][place])
         self.warnings += [dump.damage for dump in dumps if dump.damage]
-        pairs, after = list(align(*dumps, self._renamed)), ""
+        pairs, after = align(*dumps, self._renamed), ""
         for position, (i, j) in enumerate(pairs):
             advance(0.999 / len(pairs))
             a, b = (None if index is None else dump[index] for dump, index in zip(dumps, (i, j), strict=True))
@@ -182,42 +132,19 @@ class Comparison:
                 continue
             self.calls["paired"] += 1
             sides = [
-                [(x, y, difference(dumps, x, y, ".backward" in a.name)) for x, y in pair_tensors(ours, theirs)]
+                [(x, y, difference(dumps, a.name, x, y)) for x, y in pair_tensors(ours, theirs)]
                 for ours, theirs in ((a.inputs, b.inputs), (a.outputs, b.outputs))
             ]
-            event = self._judge(
-                Event(
-                    step,
-                    position / len(pairs),
-                    rank,
-                    "",
-                    a.name,
-                    b.name,
-                    a.module or b.module or "",
-                    a.where or b.where,
-                    "",
-                    0,
-                    0,
-                    after,
-                ),
-                sides,
-                divergence,
-            )
+            place_of_call = a.module or b.module or "", a.where or b.where
+            at = Event(step, position / len(pairs), rank, a.name, b.name, *place_of_call, after)
+            event = self._judge(at, sides, divergence)
             after = ""
             for x, y, row in itertools.chain(*sides):
                 self.results[row.result] += 1
                 tensor = [next(each.slot for each in (x, y) if each), x and x.dtype, y and y.dtype]
                 shapes = [each and list(each.shape) for each in (x, y)]
-                yield [
-                    *names,
-                    *tensor,
-                    *shapes,
-                    row.error,
-                    *map(row.measures.get, _MEASURES),
-                    row.result,
-                    event,
-                    row.note,
-                ]
+                measures = [row.error, *map(row.measures.get, _MEASURES)]
+                yield [*names, *tensor, *shapes, *measures, row.result, event, row.note]
 
     def _judge(
         self, at: Event, sides: list[list[tuple[Tensor | None, Tensor | None, Row]]], divergence: native.Divergence

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from ._dumps import BadTensor, Dump, Tensor
+from ._dumps import BadTensor, Dump, Tensor, module_path
 from ._engine import native
 
 _INTERCHANGEABLE = {"float16", "bfloat16", "float32", "float64"}
@@ -25,11 +25,21 @@ def _of_values(dumps: tuple[Dump, Dump], a: Tensor, b: Tensor, may_be_turned: bo
     return min((native.compare_tensors(x, each) for each in ways), key=lambda each: each.error)
 
 
-def difference(dumps: tuple[Dump, Dump], a: Tensor | None, b: Tensor | None, is_gradient: bool) -> Row:
+def difference(dumps: tuple[Dump, Dump], call: str, a: Tensor | None, b: Tensor | None) -> Row:
     if a is None or b is None:
         return Row("only in A" if b is None else "only in B")
-    # msprobe gives a weight's gradient as the product's node does: transposed.
-    may_be_turned = is_gradient and dumps[0].is_ours != dumps[1].is_ours and len(b.shape) == 2
+    # For a function's backward, freebench records the gradients of its arguments, and msprobe what its last autograd
+    # node gives. Those are the same, or transposed, only if it has no other node that computes.
+    is_backward = ".backward" in call and a.slot.startswith("output") and module_path(call) is None
+    if not is_backward or dumps[0].is_ours == dumps[1].is_ours:
+        return _of(dumps, a, b, may_be_turned=False)
+    row = _of(dumps, a, b, may_be_turned=len(b.shape) == 2)
+    if not row.error or row.error <= native.ordinary_deviation(a.dtype if a.dtype in _INTERCHANGEABLE else "float32"):
+        return row
+    return Row("not compared", None, row.measures, "msprobe may have recorded a part of this backward")
+
+
+def _of(dumps: tuple[Dump, Dump], a: Tensor, b: Tensor, may_be_turned: bool) -> Row:
     if a.shape != b.shape and not (may_be_turned and a.shape == b.shape[::-1]):
         return Row("fail", math.inf, note="the shapes differ")
     note = "" if a.dtype == b.dtype or {a.dtype, b.dtype} <= _INTERCHANGEABLE else "the dtypes differ"

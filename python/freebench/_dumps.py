@@ -113,6 +113,8 @@ class Dump:
             self._index()
         except EOFError:
             self.damage = f"{file} is cut off or damaged after {len(self._spans)} calls"
+        # msprobe 8 reserves their places in forward, where they would seem to differ before their causes do.
+        self._spans.sort(key=lambda span: ".parameters_grad" in span[0])
         self._parents = self._read_parents()
 
     def __len__(self) -> int:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
@@ -52,7 +53,7 @@ class Run:
         if self._options.eager:
             self._leaving.enter_context(torch.compiler.set_stance("force_eager"))
         if self._is_users:
-            end_step = torch._disable_dynamo(lambda *_: session.optimizer_stepped())
+            end_step = _disable_dynamo(lambda *_: session.optimizer_stepped())
             self._hook = self._leaving.enter_context(register_optimizer_step_post_hook(end_step))
         return self
 

@@ -3,12 +3,12 @@
 #include "intercept/capture.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
+#include "record/blanks.h"
 #include "report/csv.h"
 
 namespace freebench::record {
 namespace {
 
-using intercept::Family;
 using Use = intercept::Argument::Use;
 
 Draft typed(std::string_view type, const std::string& value) {
@@ -86,12 +86,12 @@ Draft Describer::value(const c10::IValue& value, const std::string& name, bool w
   return nested ? std::move(*nested) : plain(value);
 }
 
-Draft Describer::list(const c10::IValue& values, const std::string& name) {
-  if (values.isList() || values.isTuple()) return value(values, name);
-  return Draft("[") << value(values, name + ".0") << "]";
+Draft Describer::list(const c10::IValue& values, const std::string& name, bool with_values) {
+  if (values.isList() || values.isTuple()) return value(values, name, with_values);
+  return Draft("[") << value(values, name + ".0", with_values) << "]";
 }
 
-Draft Describer::inputs(const intercept::Call& call, const std::string& name) {
+Draft Describer::inputs(const intercept::Call& call, const std::string& name, bool writes_blank) {
   const intercept::Operator& op = call.op();
   Draft positional(R"("input_args": [)");
   Draft keywords(R"(], "input_kwargs": {)");
@@ -101,9 +101,8 @@ Draft Describer::inputs(const intercept::Call& call, const std::string& name) {
     if (argument.is_keyword && given.isNone()) continue;
     // What is only overwritten, or lends only its shape, may be uninitialised, and would differ between equal
     // runs.
-    const bool is_overwritten =
-        argument.use == Use::kUpdate && (op.is(Family::kOverwrites) || op.skip == Skip::kRandom);
-    const bool is_read = argument.use != Use::kOut && !is_overwritten && op.skip != Skip::kFactory;
+    const bool is_read = op.skip != Skip::kFactory && ((argument.use == Use::kRead && !op.may_alias) ||
+                                                       !(writes_blank || overwrites(op, i)));
     Draft& draft = argument.is_keyword ? keywords.key(argument.name) : positional.item();
     const std::string file =
         name + (argument.is_keyword ? ".kwargs." + argument.name : ".input." + std::to_string(i));

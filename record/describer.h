@@ -21,10 +21,11 @@ class Describer {
   /// deep.
   Draft value(const c10::IValue& value, const std::string& name, bool with_values = true, int depth = 0);
   /// The items of a list, or one value as the only item.
-  Draft list(const c10::IValue& values, const std::string& name);
+  Draft list(const c10::IValue& values, const std::string& name, bool with_values = true);
 
-  /// The fields input_args and input_kwargs, before the real call.
-  Draft inputs(const intercept::Call& call, const std::string& name);
+  /// The fields input_args and input_kwargs, before the real call. With `writes_blank`, what it writes has no
+  /// values.
+  Draft inputs(const intercept::Call& call, const std::string& name, bool writes_blank);
 
  private:
   Draft tensor(const at::Tensor& tensor, const std::string& name, bool with_values);

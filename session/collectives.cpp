@@ -47,7 +47,10 @@ void Collectives::proceed(intercept::Call& call) {
   if (!flight) return;
   attempt(ledger_, *call.op().name, [&] {
     flight->has_finished = intercept::completion_of(call);
-    flight->transfer.sent.clear();
+    intercept::Transfer& transfer = flight->transfer;
+    flight->is_in_place = !transfer.sent.empty() && !transfer.received.empty() &&
+                          transfer.sent[0].is_same(transfer.received[0]);
+    transfer.sent.clear();
     const std::scoped_lock lock(mutex_);
     flights_.push_back(std::move(*flight));
     are_awaited_ = true;
@@ -82,8 +85,14 @@ void Collectives::before_use(const intercept::Call& call) {
     const auto is_used = [&](const at::Tensor& result) {
       return std::ranges::any_of(used, [&](const at::Tensor& each) { return overlap(each, result); });
     };
-    land([&](const Flight& flight) { return std::ranges::any_of(flight.transfer.received, is_used); },
-         /*is_used=*/true);
+    // A backend may deliver a result by copying it into place while the program waits.
+    const auto is_due = [&](const Flight& flight) {
+      const auto is_target = [&](const at::Tensor& result) { return overlap(used.front(), result); };
+      const bool delivers = *call.op().name == "aten.copy_" && !flight.is_in_place &&
+                            std::ranges::any_of(flight.transfer.received, is_target);
+      return !delivers && std::ranges::any_of(flight.transfer.received, is_used);
+    };
+    land(is_due, /*is_used=*/true);
   });
 }
 

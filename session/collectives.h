@@ -45,6 +45,7 @@ class Collectives final : private intercept::Listener {
     intercept::Transfer transfer;
     std::function<bool()> has_finished;
     OnArrival on_arrival;
+    bool is_in_place = false;
   };
 
   intercept::Interest interest_in(const intercept::Operator& op) override;

@@ -106,7 +106,8 @@ Recorder::Last Recorder::end(Open call, const c10::IValue& outputs) {
     Draft value("{");
     value << call.inputs;
     value.key("output") << (describer_.wants_outputs()
-                                ? describer_.list(outputs, call.name("forward") + ".output")
+                                ? describer_.list(outputs, call.name("forward") + ".output",
+                                                  !call.writes_blank)
                                 : Draft("[]"));
     value.item() << call.marks << ", " << call.place << "}";
     last.forward = call.entry("forward", std::move(value));
@@ -126,12 +127,15 @@ Recorder::Last Recorder::end(Open call, const c10::IValue& outputs) {
 }
 
 Interest Recorder::interest_in(const intercept::Operator& op) {
-  std::optional<Skip> skip = never_recorded(op);
-  if (!context_->step_is_selected() || !records_operators_) skip = Skip::kFiltered;
-  if (files_.is_full()) skip = Skip::kRecordFull;
-  if (!skip || collectives_.need(op)) return Interest::kCall;
-  ledger_.skipped(*skip);
-  return Interest::kNone;
+  const auto pass = [&](Skip reason) {
+    ledger_.skipped(reason);
+    return Interest::kNone;
+  };
+  if (collectives_.need(op)) return Interest::kCall;
+  if (files_.is_full()) return pass(Skip::kRecordFull);
+  if (!context_->step_is_selected() || !records_operators_) return pass(Skip::kFiltered);
+  const std::optional<Skip> skip = never_recorded(op);
+  return skip && !op.is(Family::kUninitialised) ? pass(*skip) : Interest::kCall;
 }
 
 std::optional<Skip> Recorder::begin_operator(const intercept::Operator& op, Open& call) {
@@ -166,6 +170,7 @@ void Recorder::on_call(intercept::Call& call) {
   Open open;
   std::vector<at::Tensor> written;
   const bool began = attempt(ledger_, op, [&] {
+    open.writes_blank = blanks_.fills_in_part(call);
     if (const std::optional<Skip> skip = begin_operator(call.op(), open)) return ledger_.skipped(*skip);
     const intercept::Aside aside;
     written = written_by(call);
@@ -181,9 +186,14 @@ void Recorder::on_call(intercept::Call& call) {
     for (const at::Tensor& each : intercept::tensors_in(call.values())) {
       if (!each.unsafeGetTensorImpl()->is_wrapped_number()) open.sources.emplace_back(each);
     }
-    if (context_->checks(Stage::kForward)) open.inputs = describer_.inputs(call, open.name("forward"));
+    if (context_->checks(Stage::kForward))
+      open.inputs = describer_.inputs(call, open.name("forward"), open.writes_blank);
   });
-  if (!began || !open.is_recorded) return call.proceed();
+  if (!began || !open.is_recorded) {
+    call.proceed();
+    if (call.op().is(Family::kUninitialised)) attempt(ledger_, op, [&] { blanks_.add_results(call); });
+    return;
+  }
   proceed_or_count(call, ledger_);
   attempt(ledger_, op, [&] { end_operator(call, std::move(open), std::move(written)); });
 }

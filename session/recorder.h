@@ -5,6 +5,7 @@
 #include <map>
 #include <thread>
 
+#include "record/blanks.h"
 #include "record/range.h"
 #include "record/readers.h"
 #include "session/checker.h"
@@ -35,6 +36,7 @@ class Recorder final : public Checker {
     bool is_recorded = false;
     bool selects_within = false;  // `ops` names this module, or one around it
     bool hides_within = false;
+    bool writes_blank = false;
     std::string parent_prefix;
     std::string parent_suffix;
     const CallStack* stack = nullptr;
@@ -87,6 +89,7 @@ class Recorder final : public Checker {
   record::Desk desk_;
   record::Gradients gradients_;
   record::NamedRange range_;
+  record::Blanks blanks_;
   Collectives collectives_;
   std::recursive_mutex mutex_;  // for the two below, and each thread's `last`
   std::map<std::thread::id, Thread> threads_;

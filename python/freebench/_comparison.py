@@ -15,7 +15,7 @@ from tqdm import tqdm
 from . import _dumps, _page
 from ._alignment import Renames, align, pair_tensors
 from ._differences import Row, difference
-from ._dumps import Dump, Tensor
+from ._dumps import Call, Dump, Tensor
 from ._engine import native
 from ._partings import Curve, Event
 
@@ -27,6 +27,12 @@ _COLUMNS = ["step", "rank", "call A", "call B", "module", "marks", "tensor", "dt
 _COLUMNS += ["error", *_MEASURES, "result", "event", "note"]
 _EVENTS = ("", "arises", "enters")  # in the order of freebench::Divergence::Event
 _MOST_EVENTS = 500
+
+
+def _apart(a: Call, b: Call) -> tuple[tuple[str, str], ...]:
+    if len(a.constants) != len(b.constants):
+        return ()
+    return tuple((x, y) for x, y in zip(a.constants, b.constants, strict=True) if x != y)
 
 
 def _as_text(cell: object) -> object:
@@ -51,6 +57,7 @@ class Comparison:
         self.results: Counter[str] = Counter()
         self.events: list[Event] = []
         self.first_slight: Event | None = None
+        self.first_unpaired = ""
         self.warnings: list[str] = []
         self.curve = Curve()
 
@@ -89,6 +96,8 @@ class Comparison:
             lines += ["  " + ", ".join(filter(None, place)), f"  {first.sentence()}"]
             lines += [f"  B has {first.other_call} in its place."] * (first.other_call != first.call)
             lines += [f"  Just before it is {first.after}."] * bool(first.after)
+        if self.first_unpaired and not (first and first.after):
+            lines.append(f"  The first unpaired call is {self.first_unpaired}.")
         for title, counts in (("calls", self.calls), ("tensors", self.results)):
             lines.append(f"  {title}: " + (", ".join(f"{n} {what}" for what, n in counts.most_common()) or "none"))
         return "\n".join([*lines, *(f"  warning: {warning}" for warning in self.warnings[:5])]) + "\n"
@@ -128,6 +137,7 @@ class Comparison:
                 alone = "only in A" if a else "only in B"
                 self.calls[alone] += 1
                 after = f"{names[2] or names[3]}, which is {alone}"
+                self.first_unpaired = self.first_unpaired or f"{after} (step {step}, rank {rank})"
                 yield [*names, *[""] * (len(_COLUMNS) - len(names) - 3), alone, "", ""]
                 continue
             self.calls["paired"] += 1
@@ -136,7 +146,7 @@ class Comparison:
                 for ours, theirs in ((a.inputs, b.inputs), (a.outputs, b.outputs))
             ]
             place_of_call = a.module or b.module or "", a.where or b.where
-            at = Event(step, position / len(pairs), rank, a.name, b.name, *place_of_call, after)
+            at = Event(step, position / len(pairs), rank, a.name, b.name, *place_of_call, after, constants=_apart(a, b))
             event = self._judge(at, sides, divergence)
             after = ""
             for x, y, row in itertools.chain(*sides):
@@ -149,18 +159,20 @@ class Comparison:
     def _judge(
         self, at: Event, sides: list[list[tuple[Tensor | None, Tensor | None, Row]]], divergence: native.Divergence
     ) -> str:
-        (inputs, given), (outputs, made) = (
-            max(((row.error or 0.0, x.slot) for x, _, row in side if x), key=lambda each: each[0], default=(0.0, ""))
-            for side in sides
+        errors = [[(row.error or 0.0, x.slot, row.note) for x, _, row in side if x] for side in sides]
+        (inputs, *given), (outputs, *made) = (
+            max(each, key=lambda one: one[0], default=(0.0, "", "")) for each in errors
         )
         dtypes = [each.dtype for side in sides for x, y, _ in side for each in (x, y) if each]
         kind = _EVENTS[divergence.judge(inputs, outputs, dtypes)]
         self.curve.add(f"{at.step}: {at.call}", inputs, outputs)
         if kind or (inputs + outputs > 0):
-            tensor = given if kind == "enters" or (not kind and inputs) else made
+            tensor, note = given if kind == "enters" or (not kind and inputs > outputs) else made
+            is_exact = any(x and y and (x.file or x.checksum) and (y.file or y.checksum) for x, y, _ in sides[0])
             event = dataclasses.replace(
-                at, kind=kind or "slight", tensor=tensor, input_error=inputs, output_error=outputs
+                at, kind=kind or "slight", tensor=tensor, note=note, has_only_statistics=not is_exact
             )
+            event = dataclasses.replace(event, input_error=inputs, output_error=outputs)
             self.first_slight = min(event, self.first_slight or event)
             self.events += [event] * bool(kind)
             if len(self.events) > 2 * _MOST_EVENTS:

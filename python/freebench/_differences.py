@@ -7,7 +7,7 @@ from ._dumps import BadTensor, Dump, Tensor, module_path
 from ._engine import native
 
 _INTERCHANGEABLE = {"float16", "bfloat16", "float32", "float64"}
-_LEAST_ERROR = math.ulp(0.0)
+_SUMMING = 1e-14  # what another order leaves in a float64 sum
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,17 @@ class Row:
     error: float | None = None
     measures: dict[str, float] = field(default_factory=dict)
     note: str = ""
+
+
+def _ordinary(*tensors: Tensor) -> float:
+    return max(
+        native.ordinary_deviation(each.dtype if each.dtype in _INTERCHANGEABLE else "float32") for each in tensors
+    )
+
+
+def _row(found: native.Difference, failing: str, tensors: tuple[Tensor, Tensor], note: str) -> Row:
+    passing = "warning" if found.error > _ordinary(*tensors) else "pass" if found.error else "same"
+    return Row(failing if found.fails else passing, found.error, found.measures, note)
 
 
 def _of_values(dumps: tuple[Dump, Dump], a: Tensor, b: Tensor, may_be_turned: bool) -> native.Difference:
@@ -34,27 +45,31 @@ def difference(dumps: tuple[Dump, Dump], call: str, a: Tensor | None, b: Tensor 
     if not is_backward or dumps[0].is_ours == dumps[1].is_ours:
         return _of(dumps, a, b, may_be_turned=False)
     row = _of(dumps, a, b, may_be_turned=len(b.shape) == 2)
-    if not row.error or row.error <= native.ordinary_deviation(a.dtype if a.dtype in _INTERCHANGEABLE else "float32"):
+    if not row.error or row.error <= _ordinary(a, b):
         return row
     return Row("not compared", None, row.measures, "msprobe may have recorded a part of this backward")
 
 
 def _of(dumps: tuple[Dump, Dump], a: Tensor, b: Tensor, may_be_turned: bool) -> Row:
     if a.shape != b.shape and not (may_be_turned and a.shape == b.shape[::-1]):
-        return Row("fail", math.inf, note="the shapes differ")
+        return Row("fail", math.inf, note=f"the shapes are {list(a.shape)} and {list(b.shape)}")
     note = "" if a.dtype == b.dtype or {a.dtype, b.dtype} <= _INTERCHANGEABLE else "the dtypes differ"
     if a.file and b.file:
         try:
             found = _of_values(dumps, a, b, may_be_turned)
         except (BadTensor, ValueError, RuntimeError) as error:
             return Row("bad file", note=str(error).partition("\n")[0])
-        return Row("fail" if found.fails else "pass" if found.error else "same", found.error, found.measures, note)
+        return _row(found, "fail", (a, b), note)
     row = Row("not compared", note="no values were recorded")
     if a.statistics and b.statistics:
         found = native.compare_statistics(list(a.statistics), list(b.statistics), a.size)
-        row = Row("warning" if found.fails else "pass" if found.error else "same", found.error, found.measures, note)
+        row = _row(found, "warning", (a, b), note)
     if not (a.checksum and b.checksum and a.dtype == b.dtype) or may_be_turned:
         return row
     if a.checksum == b.checksum:
         return Row("same", 0.0, row.measures)
-    return Row("fail", max(row.error or 0, _LEAST_ERROR), row.measures, "the checksums differ")
+    if row.error is None or (row.error <= _SUMMING and dumps[0].is_ours and dumps[1].is_ours):
+        return Row(
+            "fail", math.inf, row.measures, "the checksums differ" + ", as if in another order" * bool(a.statistics)
+        )
+    return Row("fail", max(row.error, _SUMMING), row.measures, "the checksums differ")

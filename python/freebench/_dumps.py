@@ -18,6 +18,7 @@ _LARGEST_ENTRY = 64 << 20
 _DEEPEST = 64
 _KEY = re.compile(rb'\s*,?\s*("(?:[^"\\]|\\.){0,4096}")\s*:\s*')
 _OPENING, _CLOSING = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{"), re.compile(rb"\s*\}")
+_STATISTICS = ("Max", "Min", "Mean", "Norm")
 _INPUTS = {"input_args": "input", "input": "input", "input_kwargs": "kwargs", "parameters": "parameters"}
 
 Place = tuple[int, int, str]
@@ -48,7 +49,7 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     statistics: tuple[float, ...] | None
-    """Max, Min, Mean and Norm."""
+    """Max, Min, Mean and Norm; the first two of the finite values, where the record has those."""
     checksum: str | None
     file: str | None
 
@@ -74,20 +75,23 @@ def _tensor(slot: str, fields: dict[str, Any]) -> Tensor:
         return value if isinstance(value := fields.get(key), str) and value != "-1" else None
 
     try:
-        statistics = tuple(float(fields[key]) for key in ("Max", "Min", "Mean", "Norm"))
+        statistics = tuple(float(fields.get(f"{key}_except_inf_nan", fields[key])) for key in _STATISTICS)
     except (KeyError, TypeError, ValueError, OverflowError):
         statistics = None
     sizes = fields["shape"] if isinstance(fields["shape"], list) else []
     shape = tuple(size if isinstance(size, int) and size >= 0 else 0 for size in sizes[:_DEEPEST])
     dtype = str(fields["dtype"]).rpartition(".")[2].lower()  # torch.bfloat16, or MindSpore's BFloat16
-    return Tensor(slot, dtype, shape, statistics, text("md5"), text("data_name"))
+    return Tensor(slot or "value", dtype, shape, statistics, text("md5"), text("data_name"))
 
 
-def _gather(slot: str, value: object, tensors: list[Tensor], constants: list[str], depth: int = 0) -> None:
+def _gather(slot: str, value: object, tensors: list[Tensor], constants: list[str] | None, depth: int = 0) -> None:
+    """Without `constants`, a number counts as a tensor of one value."""
     if isinstance(value, dict) and isinstance(value.get("type"), str):
         if "shape" in value and "dtype" in value:
             tensors.append(_tensor(slot, value))
-        elif value["type"] != "torch.device":
+        elif constants is None and isinstance(number := value.get("value"), int | float):
+            tensors.append(_tensor(slot, {"dtype": value["type"], "shape": []} | dict.fromkeys(_STATISTICS, number)))
+        elif constants is not None and value["type"] != "torch.device":
             constants.append(str(value.get("value")))
     elif isinstance(value, dict | list) and depth < _DEEPEST:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -130,7 +134,8 @@ class Dump:
         fields = entry if is_call else {}
         for key, slot in _INPUTS.items():
             _gather(slot, fields.get(key), inputs, constants)
-        _gather(*(("output", fields.get("output")) if is_call else ("", entry)), outputs, [])
+        slot, given = ("output", fields.get("output")) if is_call else ("", entry)
+        _gather(slot, given, outputs, None)
         module = fields.get("module", module_path(name))
         if module is None and name in self._parents:
             module = module_path(self._parents[name]) or ""

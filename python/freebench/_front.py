@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 
 import torch
 
-from ._reach import compiled_graphs, processes_made
+from ._reach import compiled_graphs, let_higher_order_operators_pass, processes_made
 from ._subclasses import Revealing
 from ._terminal import coloured
 
@@ -126,6 +126,7 @@ class Front:
         self.models = by_path(model)
         self.landmarks = _landmarks()
         self.was_in_job = False
+        let_higher_order_operators_pass()
         self._processes_before = processes_made()
 
     def unseen(self) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """What a comparison of records keeps: the calls at which the runs part, and the error along the run."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,14 +25,24 @@ class Event:
     tensor: str = ""
     input_error: float = 0
     output_error: float = 0
+    note: str = ""
+    """On that tensor."""
+    has_only_statistics: bool = False
+    constants: tuple[tuple[str, str], ...] = ()
+    """The arguments other than tensors that differ."""
 
     def sentence(self) -> str:
+        error = self.input_error if self.kind == "enters" else max(self.input_error, self.output_error)
+        how = f" by {error:.2g}" if error < math.inf else f" ({self.note or 'in a NaN or an infinity'})"
         if self.kind == "enters":
-            return f"Its {self.tensor} differs by {self.input_error:.2g}, and nothing before it did by nearly as much."
-        agree = "agree" if not self.input_error else f"agree to {self.input_error:.2g}"
-        if self.kind == "arises":
-            return f"Its inputs {agree}, and its {self.tensor} differs by {self.output_error:.2g}."
-        return f"Its {self.tensor} is the first that differs at all, by {max(self.input_error, self.output_error):.2g}."
+            return f"Its {self.tensor} differs{how}, and nothing before it did by nearly as much."
+        if self.kind == "slight":
+            return f"Its {self.tensor} is the first that differs at all,{how}."
+        inputs = "The statistics of its inputs" if self.has_only_statistics else "Its inputs"
+        agree = f"agree to {self.input_error:.2g}" if self.input_error else "agree"
+        start = "Its" if self.call.endswith(".debug") else f"{inputs} {agree}, and its"
+        given = "".join(f" It is given {a} in A and {b} in B." for a, b in self.constants[:2])
+        return f"{start} {self.tensor} differs{how}.{given}"
 
 
 class Curve:

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+import torch
+
 from ._engine import native
 
 
@@ -43,3 +45,12 @@ def compiled_graphs() -> int:
     if getattr(getattr(frames, "_stance", None), "stance", None) == "force_eager":
         return 0
     return int(getattr(utilities, "counters", {}).get("stats", {}).get("unique_graphs", 0))
+
+
+def let_higher_order_operators_pass() -> None:
+    """torch.cond, flex_attention and their like are dispatched in Python, and fail on a key that they do not know."""
+    key = torch._C._parse_dispatch_key("DeferredInit")
+    if key not in torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS:
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)  # for those that are defined later
+        for operator in torch._ops._higher_order_ops.values():
+            operator.fallthrough(key)

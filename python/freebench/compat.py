@@ -19,7 +19,7 @@ from ._front import Models, say
 from ._monitor import GradientMonitor
 from ._msprobe_front import MsprobeFront
 from ._options import Path, updated
-from ._reach import new_threads_watched
+from ._reach import let_higher_order_operators_pass, new_threads_watched
 from ._recording import ModuleHooks, records_modules, save
 from ._similarities import compare_gradients, plot
 
@@ -193,4 +193,5 @@ def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> 
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.benchmark = False
     if rm_dropout:
+        let_higher_order_operators_pass()
         native.remove_dropout()

@@ -115,6 +115,13 @@ def main():
     seen["overflow layer"] = reduce("overflow layer", sums["overflow"], perturb="no_change")
     seen["recorded"] = reduce("recorded", lambda: torch.full((4,), RANK + 1.0), handler="record")
 
+    with freebench.watch(out="scattered", quiet=True) as run:
+        part = torch.zeros(32, dtype=torch.float16)
+        dist.reduce_scatter_tensor(part, sums["overflow"]())
+        part.neg()
+    seen["scattered"] = seen_by(run)
+    train(fsdp, "fsdp again", handler="record", level="mix")
+
     def nan_on_rank_1():
         weight = torch.ones(16, requires_grad=True)
         (weight - RANK).sqrt().mul(0).sum().backward()

@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import command, line_of, overflowing, same_bits
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -66,6 +67,21 @@ def test_the_option_eager_checks_what_the_compiler_would_fuse():
     assert [(each.kind, each.line) for each in run.findings] == [("overflow", line_of(faulty))]
     assert run.coverage.unseen == {}
     assert torch.compile(lambda _: torch.compiler.is_compiling(), backend="eager")(torch.ones(1))
+
+
+@ways
+@pytest.mark.usefixtures("compiler")
+def test_higher_order_operators_run_unchanged(options):
+    def work():
+        torch.manual_seed(0)
+        x = torch.randn(1, 1, 8, 16)
+        chosen = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+        return flex_attention(chosen, x, x)
+
+    with freebench.watch(**options) as run:
+        watched = work()
+    assert same_bits(watched, work())
+    assert (run.findings, run.coverage.failed) == ([], {})
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

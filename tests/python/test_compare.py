@@ -69,10 +69,10 @@ ALTERATIONS = {
     "formula": (
         lambda layer: setattr(layer, "activation", nn.GELU("tanh")),
         "layers.2.activation",
-        "Its inputs agree,",
+        "inputs agree, and its output",
     ),
     "operator": (lambda layer: setattr(layer, "activation", nn.SiLU()), "layers.2.activation", "in its place"),
-    "constant": (lambda layer: setattr(layer.norm, "eps", 0.01), "layers.2.norm", "Its inputs agree,"),
+    "constant": (lambda layer: setattr(layer.norm, "eps", 0.01), "layers.2.norm", "inputs agree, and its output"),
     "weight": (lambda layer: layer.up.weight.mul_(1.01), "layers.2.up", "nothing before it did"),
 }
 
@@ -216,3 +216,38 @@ def test_what_is_no_record_is_refused(capsys, content, words):
     with pytest.raises(SystemExit, match="2"):
         main(["compare", "a", "b"])
     assert words in capsys.readouterr().err
+
+
+X = torch.arange(1.0, 13).view(3, 4)
+MASK = torch.full((3, 4), torch.finfo().min).triu(2)
+PROGRAMS = {
+    "a mask": (lambda run, k: torch.add(MASK, X, alpha=k).softmax(-1), "aten.add.0", "given 1 in A and 2 in B"),
+    "a NaN": (lambda run, k: (X.where(X > 1, torch.nan) * k).nan_to_num(), "aten.mul.0", "differs by 0.5"),
+    "a number": (lambda run, k: run.save({"loss": 1.0 * k}, "it"), "it.0.debug", "Its loss differs by 0.5"),
+    "a shape": (lambda run, k: X.repeat(k, 1), "aten.repeat.0", "the shapes are [3, 4] and [6, 4]"),
+}
+
+
+@pytest.mark.parametrize("kind", ["statistics", "tensors"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_what_could_hide_a_difference_does_not(compare, name, kind):
+    program, call, words = PROGRAMS[name]
+    for out, k in (("a", 1), ("b", 2)):
+        with freebench.watch(handler="record", record=kind, out=out, quiet=True) as run:
+            program(run, k)
+    printed = compare()[0]
+    assert f"part at {call}" in printed
+    assert words in printed
+
+
+def test_checksums_see_another_order_and_not_what_empty_memory_held(compare):
+    for out, dim in (("a", 0), ("b", 1)):
+        with freebench.watch(handler="record", record="checksums", out=out, quiet=True):
+            memory = torch.empty_like(X)
+            memory.numpy()[:] = dim
+            for rows in ([0], [1, 2]):
+                memory.index_copy_(0, torch.tensor(rows), X[rows])
+            memory.flip(dim).exp()
+    printed = compare()[0]
+    assert "part at aten.flip.0" in printed
+    assert "as if in another order" in printed

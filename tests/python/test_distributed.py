@@ -64,12 +64,13 @@ def test_a_nan_that_a_rank_only_receives_is_not_its_finding(ranks):
         ("float32", [[], []]),
         ("overflow", [["overflow"], ["overflow"]]),
         ("overflow layer", [["overflow"], ["overflow"]]),
+        ("scattered", [["overflow"], ["overflow"]]),
         ("absorption", [[], ["absorption"]]),
         ("cancellation", [["cancellation"], ["cancellation"]]),
     ],
 )
 def test_precision_lost_in_a_16_bit_reduction_is_a_finding(ranks, name, kinds):
-    found = [[each["kind"] for each in seen[name]["findings"] if "allreduce" in each["api"]] for seen in ranks]
+    found = [[each["kind"] for each in seen[name]["findings"] if "c10d." in each["api"]] for seen in ranks]
     assert found == kinds
 
 
@@ -86,6 +87,12 @@ def test_a_collective_is_recorded_before_and_after(folder):
         recorded = entry("recorded", rank)
         assert (recorded["input_args"][0]["Max"], recorded["output"][0]["Max"]) == (rank + 1, 3)
     assert entry("late record", 0)["is_unfinished"]
+
+
+def test_two_equal_jobs_show_no_difference(folder):
+    assert command("compare", folder / "fsdp record", folder / "fsdp again").stderr.startswith(
+        "freebench: no difference\n"
+    )
 
 
 def test_1024_ranks_are_merged_and_the_odd_one_is_shown(monkeypatch, tmp_path):

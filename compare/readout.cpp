@@ -36,7 +36,7 @@ void Readout::read() {
     if (device.is_cuda() && parts.size() > 1)  // they may come from several streams
       c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
     const at::Tensor all = at::cat(parts).cpu().to(at::kDouble);
-    const double* next = all.const_data_ptr<double>();
+    const auto* next = all.const_data_ptr<double>();
     for (std::size_t i = 0; i < parts.size(); next += parts[i++].numel())
       targets[i]->emplace(next, next + parts[i].numel());
   }

@@ -144,6 +144,8 @@ void join_listeners() {
   update_key();
 }
 
+bool is_guest() { return has_joined && !audience::hears_this_thread(); }
+
 void watch_losses() {
   [[maybe_unused]] static const torch::Library* const library = [] {
     auto* owned =

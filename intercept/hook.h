@@ -81,6 +81,8 @@ class Listening {
 
 /// Sends this thread's calls to the newest listener of any thread, for as long as there is one.
 void join_listeners();
+/// Whether this thread has done so, and has no listener of its own.
+bool is_guest();
 
 /// From now on listeners hear of each backward pass that starts from one number, even while they are muted.
 void watch_losses();

@@ -37,6 +37,7 @@ enum class Skip : std::uint8_t {
   kBudget,
   kWithinRecorded,
   kRecordFull,
+  kOtherThread,
   kTransformed,
 };
 
@@ -76,6 +77,7 @@ inline constexpr auto kSkipNames = std::to_array<std::string_view>({
     "budget",
     "within a recorded call",
     "record is full",
+    "another thread",
     "traced or transformed",
 });
 static_assert(kSkipNames.size() == static_cast<std::size_t>(Skip::kTransformed) + 1);

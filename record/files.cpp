@@ -76,7 +76,8 @@ std::string Files::add_tensor(const at::Tensor& tensor, const std::string& name,
   constexpr std::int64_t kOverhead = 1024;  // of the archive round the values
   constexpr std::size_t kLongestName = 200;
   if (is_full_) return {};
-  if ((room_ -= static_cast<std::int64_t>(tensor.nbytes()) + kOverhead) < 0) {
+  const std::int64_t left = room_ -= static_cast<std::int64_t>(tensor.nbytes()) + kOverhead;
+  if (left < 0) {
     if (!is_full_.exchange(true)) {
       ledger_.warn("record_size: the tensors would pass " + std::to_string(options_.record_size.bytes) +
                    " bytes at " + name + " in step " + std::to_string(step) +

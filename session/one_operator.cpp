@@ -62,15 +62,16 @@ class OneOperator final : public Checker {
     const std::string& name = *call.op().name;
     Pending pending;
     const bool began = attempt(ledger_, name, [&] { pending.skip = begin(call, pending); });
-    if (!began || pending.skip) {
+    if (!began || pending.skip || !pending.replay) {
       if (pending.skip) ledger_.skipped(*pending.skip);
       call.proceed();
       return;
     }
+    Replay& replay = *pending.replay;
     proceed_or_count(call, ledger_, pending.side_effects.get());
     attempt(ledger_, name, [&] {
       const intercept::Aside aside;
-      if (const std::optional<Skip> reason = end(call, pending)) ledger_.skipped(*reason);
+      if (const std::optional<Skip> reason = end(call, replay, pending)) ledger_.skipped(*reason);
     });
   }
 
@@ -163,8 +164,7 @@ class OneOperator final : public Checker {
     return std::nullopt;
   }
 
-  std::optional<Skip> end(const Call& call, Pending& pending) {
-    Replay& replay = *pending.replay;
+  std::optional<Skip> end(const Call& call, Replay& replay, Pending& pending) {
     const std::vector<at::Tensor> results = replay.finish(call);
     if (replay.obstacle()) return replay.obstacle();
     if (pending.side_effects && pending.side_effects->found()) return pending.side_effects->found();

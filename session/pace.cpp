@@ -35,10 +35,11 @@ void Pace::end_step() {
     has_suspects_ = budget_ && !ledger_.suspects().empty();
   }
   if (!budget_) return;
+  Budget& budget = *budget_;
   is_urgent_ = loss_has_turned() || is_urgent_;
   const auto now = paused_at_.value_or(std::chrono::steady_clock::now());
   const std::chrono::duration<double> elapsed = now - std::exchange(start_, now);
-  if (is_selected_) budget_->ended(depth_, elapsed.count(), stopwatch_ ? stopwatch_->seconds() : 0);
+  if (is_selected_) budget.ended(depth_, elapsed.count(), stopwatch_ ? stopwatch_->seconds() : 0);
   stopwatch_.reset();
 }
 

@@ -147,8 +147,11 @@ std::optional<Skip> Recorder::begin_operator(const intercept::Operator& op, Open
   if (node && !node->is_custom && op.skip != Skip::kCollective && !Subclasses::are_entered() &&
       !context_->locator.runs_user_code())
     return Skip::kWithinRecorded;
+  const Place* place = context_->locator.here();
+  // Threads that load weights or data do so in an order that differs from run to run.
+  if (place->module.empty() && intercept::is_guest()) return Skip::kOtherThread;
   Label label = context_->label(op, Stage::kForward);
-  label.place = context_->locator.here();
+  label.place = place;
   call.prefix = label.alias.empty() ? *op.name + '.' + std::to_string(label.ordinal) : label.alias;
   const bool is_in_range = range_.begin(call.name("forward"));
   range_.end(call.name("forward"));

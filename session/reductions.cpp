@@ -43,6 +43,23 @@ std::optional<Verdict> assess(const compare::ReductionLoss& loss, const compare:
                              brief(came_in) + " to " + brief(error) + " of the sum."};
 }
 
+void measure(Context& context, const ReductionJudge& judge, const Label& label,
+             const intercept::Transfer& done, const OwnShare& share) {
+  const at::Tensor& result = done.received[share.index];
+  const auto loss = compare::reduction_loss(share.values, result, done.ranks, done.averages ? done.ranks : 1,
+                                            context.agenda.readout());
+  context.agenda.then(*label.op, [&context, &judge, label, loss, op = done.op, error = share.error,
+                                  shape = result.sizes().vec(), count = result.numel(),
+                                  &precision = compare::precision_of(result.scalar_type())] {
+    std::optional<Verdict> verdict = assess(*loss, precision, count, error ? error() : 0,
+                                            tolerance_for(context.options.tolerance, *label.op));
+    if (!verdict) return;
+    verdict->dtype = precision.name;
+    verdict->shape = shape;
+    judge.flag(label, *op, precision, *verdict);
+  });
+}
+
 }  // namespace
 
 Collectives::OnArrival watch_reduction(Context& context, const intercept::Transfer& transfer,
@@ -66,22 +83,8 @@ Collectives::OnArrival watch_reduction(Context& context, const intercept::Transf
   }
   return [&context, &judge, label, shares](const intercept::Transfer& done, bool has_arrived) {
     for (const OwnShare& share : shares) {
-      const at::Tensor& result = done.received[share.index];
-      if (!has_arrived || intercept::obstacle(result)) continue;
-      judge.exclusively([&] {
-        const auto loss = compare::reduction_loss(share.values, result, done.ranks,
-                                                  done.averages ? done.ranks : 1, context.agenda.readout());
-        context.agenda.then(*label.op, [&context, &judge, label, loss, op = done.op, error = share.error,
-                                        shape = result.sizes().vec(), count = result.numel(),
-                                        &precision = compare::precision_of(result.scalar_type())] {
-          std::optional<Verdict> verdict = assess(*loss, precision, count, error ? error() : 0,
-                                                  tolerance_for(context.options.tolerance, *label.op));
-          if (!verdict) return;
-          verdict->dtype = precision.name;
-          verdict->shape = shape;
-          judge.flag(label, *op, precision, *verdict);
-        });
-      });
+      if (!has_arrived || intercept::obstacle(done.received[share.index])) continue;
+      judge.exclusively([&] { measure(context, judge, label, done, share); });
     }
   };
 }

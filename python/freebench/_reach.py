@@ -50,7 +50,7 @@ def compiled_graphs() -> int:
 def let_higher_order_operators_pass() -> None:
     """torch.cond, flex_attention and their like are dispatched in Python, and fail on a key that they do not know."""
     key = torch._C._parse_dispatch_key("DeferredInit")
-    if key not in torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS:
+    if key is not None and key not in torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS:
         torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)  # for those that are defined later
         for operator in torch._ops._higher_order_ops.values():
             operator.fallthrough(key)

@@ -194,7 +194,7 @@ TEST_P(Pairs, GetTheSameNoiseAsFromTorchsOperations) {
                                       .where(x.abs().gt(noise.threshold).logical_and(x.isfinite()), x);
       EXPECT_TRUE(moved.equal(expected)) << dtype << ' ' << noise.added;
       EXPECT_EQ(moved.equal(x), noise.added > 0 && expected.equal(x));
-      const double error = (moved.to(at::kDouble) - x.to(at::kDouble)).nan_to_num(0).norm().item<double>();
+      const auto error = (moved.to(at::kDouble) - x.to(at::kDouble)).nan_to_num(0).norm().item<double>();
       EXPECT_NEAR(measured->distance.error, error, 1e-6 * error);
     }
   }

@@ -104,3 +104,16 @@ def test_a_notebook_shows_the_page_inline(visit):
         torch.ones(2).exp()
     Path("cell.html").write_text(f'<link rel="icon" href="data:,">{run._repr_html_()}', "utf-8")
     assert visit("cell.html").frame_locator("iframe").locator("h1").inner_text() == "No findings"
+
+
+def test_a_comparison_names_the_call_and_draws_the_run(visit):
+    for out, scale in (("a", 1), ("b", 2)):
+        model = nn.ModuleDict({ODD: nn.Softplus(scale)})
+        with freebench.watch(model, handler="record", out=out):
+            model[ODD](torch.arange(4.0)).exp()
+    assert "A record was made" in visit("a/report.html").inner_text("h1")
+    main(["compare", "a", "b"])
+    page = visit("freebench-comparison/comparison.html")
+    assert page.inner_text("h1") == "The runs part at aten.softplus.0.forward"
+    assert f"in {ODD}" in page.inner_text("#events")
+    assert page.locator("svg circle > title").count() == 6

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import freebench
@@ -229,3 +230,13 @@ def test_save_keeps_nested_values_and_their_gradients_step_by_step():
 def test_options_that_do_not_go_together_are_refused(options, words):
     with pytest.raises(ValueError, match=words):
         freebench.watch(**options)
+
+
+def test_a_thread_that_loads_data_is_counted_and_shifts_no_name():
+    model = mlp()
+    with record(model) as run, ThreadPoolExecutor(1) as pool:
+        x = pool.submit(torch.ones(4).neg).result()
+        pool.submit(model, x.neg()).result()
+    assert [name.split(".")[1] for name in read()] == ["ones", "neg", "linear", "relu_", "linear"]
+    assert "aten.neg.0.forward" in read()
+    assert run.coverage.skipped["another thread"] == 1

@@ -43,7 +43,7 @@ class DeviceReads : public test::InFolder, public testing::WithParamInterface<co
     }
     at::removeCallback(counter);
     const Coverage coverage = session.finish().coverage;
-    if (coverage.checked < 9 * layers || !coverage.failed.empty()) counts.clear();
+    if (coverage.checked < 9L * layers || !coverage.failed.empty()) counts.clear();
     return counts;
   }
 

@@ -1,5 +1,6 @@
 #include <freebench/plan.h>
 #include <freebench/session.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -56,7 +57,12 @@ class Session::State {
     save();
   }
 
+  /// A forked child, such as a DataLoader's worker, inherits the session, its open files, and locks that
+  /// other threads may hold. It must touch none of them.
+  [[nodiscard]] bool is_inherited() const { return getpid() != process_; }
+
   void step() {
+    if (is_inherited()) return;
     const auto lock = lock_politely(mutex_, *context_->host);
     if (!std::exchange(steps_by_hand_, true) && steps_ended_ > 0) {
       // The optimizer's steps so far were all part of the program's first step.
@@ -68,6 +74,7 @@ class Session::State {
   }
 
   void optimizer_stepped() {
+    if (is_inherited()) return;
     const auto lock = lock_politely(mutex_, *context_->host);
     if (!steps_by_hand_) end_step();
   }
@@ -97,9 +104,10 @@ class Session::State {
     return completed(context_->ledger.report(rank_.value_or(0)));
   }
 
-  [[nodiscard]] bool is_checking() const { return context_->step_is_selected(); }
+  [[nodiscard]] bool is_checking() const { return context_->step_is_selected() && !is_inherited(); }
 
   void with_checker(const auto& work) {
+    if (is_inherited()) return;
     auto lock = lock_politely(mutex_, *context_->host);
     const std::shared_ptr<Checker> checker = checker_;
     lock.unlock();
@@ -114,6 +122,7 @@ class Session::State {
   }
 
   Report finish() {
+    if (is_inherited()) return {};
     const auto lock = lock_politely(mutex_, *context_->host);
     if (!checker_) return report();
     pause();
@@ -229,6 +238,7 @@ class Session::State {
   }
 
   mutable std::recursive_mutex mutex_;  // an optimizer may step on any thread
+  pid_t process_ = getpid();
   std::shared_ptr<Context> context_;
   std::filesystem::path given_out_ = context_->destination.root();
   std::shared_ptr<Checker> checker_;  // null once finished
@@ -249,7 +259,10 @@ Session::Session(const Options& options, std::shared_ptr<Host> host, std::source
                                    Place{.file = where.file_name(), .line = static_cast<int>(where.line())});
 }
 
-Session::~Session() { state_->finish(); }
+Session::~Session() {
+  state_->finish();
+  if (state_->is_inherited()) std::ignore = state_.release();
+}
 
 void Session::step() { state_->step(); }
 void Session::optimizer_stepped() { state_->optimizer_stepped(); }

@@ -30,7 +30,7 @@ _MOST_EVENTS = 500
 
 
 def _apart(a: Call, b: Call) -> tuple[tuple[str, str], ...]:
-    if len(a.constants) != len(b.constants):
+    if len(a.constants) != len(b.constants) or a.name.split(".")[:2] != b.name.split(".")[:2]:
         return ()
     return tuple((x, y) for x, y in zip(a.constants, b.constants, strict=True) if x != y)
 

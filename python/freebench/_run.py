@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import pathlib
 import shlex
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,7 @@ class Run:
         self._front = front
         self._entered: native.Session | None = None
         self._leaving = ExitStack()
+        self._process = os.getpid()
         self._hook: RemovableHandle | None = None
 
     def __enter__(self) -> "Run":
@@ -59,7 +61,7 @@ class Run:
 
     def __exit__(self, *_: object) -> None:
         self._leaving.close()
-        if self._is_users:
+        if self._is_users and os.getpid() == self._process:  # a forked child may leave the block too
             self._write_page()
 
     def step(self) -> None:

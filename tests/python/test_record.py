@@ -240,3 +240,13 @@ def test_a_thread_that_loads_data_is_counted_and_shifts_no_name():
     assert [name.split(".")[1] for name in read()] == ["ones", "neg", "linear", "relu_", "linear"]
     assert "aten.neg.0.forward" in read()
     assert run.coverage.skipped["another thread"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_modules_in_a_forked_worker_write_nothing():
+    transform = nn.Tanh()
+    loader = torch.utils.data.DataLoader(range(300), num_workers=1, collate_fn=lambda _: transform(torch.ones(2)))
+    with record(level="L0"):
+        nn.ReLU()(torch.ones(2))
+        assert len(list(loader)) == 300
+    assert list(read()) == ["Module.ReLU.forward.0"]

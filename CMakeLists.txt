@@ -54,6 +54,17 @@ if(NOT TARGET yaml-cpp::yaml-cpp)  # before 0.8
 endif()
 include(cmake/Torch.cmake)
 
+# Parsing torch's headers takes most of a build, so the files of each folder are compiled as one.
+function(freebench_unite_folders target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 file(READ intercept/rules.yaml RULES_TEXT)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS intercept/rules.yaml)
 configure_file(cmake/rules_text.h.in generated/rules_text.h @ONLY)
@@ -63,6 +74,7 @@ file(GLOB engine_sources CONFIGURE_DEPENDS
      compare/*.cpp intercept/*.cpp perturb/*.cpp report/*.cpp handlers/*.cpp grad/*.cpp shadow/*.cpp record/*.cpp
      session/*.cpp)
 add_library(freebench_engine OBJECT ${engine_sources})
+freebench_unite_folders(freebench_engine)
 target_include_directories(freebench_engine PUBLIC . include PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(freebench_engine PUBLIC freebench::torch Boost::headers yaml-cpp::yaml-cpp
                       nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)

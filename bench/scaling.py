@@ -1,6 +1,7 @@
 """Ten times the layers or the steps: the time per call and freebench's own memory per site. Also an applied plan."""
 
 import ctypes
+import gc
 import statistics
 import tempfile
 
@@ -8,12 +9,15 @@ import freebench
 import torch
 from workloads import Workload, seconds
 
+TIMED_STEPS = 30
+
 
 class _MallocInfo(ctypes.Structure):
     _fields_ = [(name, ctypes.c_size_t) for name in ("arena", "a", "b", "c", "mapped", "d", "e", "used", "f", "g")]
 
 
 def allocated() -> int:
+    gc.collect()
     function = ctypes.CDLL(None).mallinfo2
     function.restype = _MallocInfo
     info = function()
@@ -21,20 +25,27 @@ def allocated() -> int:
 
 
 def measure(layers: int, steps: int) -> None:
-    """The memory is what a run still holds after its last checked step, when the twins are gone."""
+    """The time is that of the last steps. The memory is what a run holds after them, when the twins are gone."""
     workload = Workload("llama-64", sizes={"layers": layers})
+    wide = Workload("llama-64", "float64", {"layers": layers})
+    wide.step()
     with tempfile.TemporaryDirectory() as out:
         with freebench.watch(workload.model, out=out, quiet=True):
             workload.step()  # what is made once for a process is not this run's
         before = allocated()
         with freebench.watch(workload.model, out=out, quiet=True, steps=range(steps)) as run:
-            times = [seconds(workload.step) for _ in range(steps)]
+            run._hook.remove()  # the plain steps must end none of the run's
+            ratios = []
+            for step in range(steps):
+                watched = seconds(lambda: (workload.step(), run.step()))
+                if step >= steps - TIMED_STEPS:
+                    with run._paused():
+                        ratios.append(watched / (seconds(workload.step) + seconds(wide.step)))
             held = allocated() - before
     calls = run.coverage.checked / steps
-    added = statistics.median(times[-10:]) / seconds(workload.step, 10)
     print(
-        f"{layers:2} layers, {steps:3} steps: {1e6 * statistics.median(times[-10:]) / calls:5.1f} µs a call, "
-        f"{added:.2f} times plain, {held / calls:5.0f} bytes a site"
+        f"{layers:2} layers, {steps:3} steps: {statistics.median(ratios):.2f} of plain + float64, "
+        f"{held / calls:4.0f} bytes for each of a step's {calls:.0f} calls"
     )
 
 

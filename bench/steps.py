@@ -20,7 +20,8 @@ LEAST_ROUNDS = 3
 def in_turn(timers: dict[str, Callable[[], float]], duration: float) -> list[dict[str, float]]:
     rounds: list[dict[str, float]] = []
     while len(rounds) < LEAST_ROUNDS or sum(sum(each.values()) for each in rounds) < duration:
-        rounds.append({name: timer() for name, timer in timers.items()})
+        order = list(timers)[:: -1 if len(rounds) % 2 else 1]  # so that none always follows the same other
+        rounds.append({name: timers[name]() for name in order})
     return rounds
 
 

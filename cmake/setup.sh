@@ -17,7 +17,7 @@ if command -v apt-get >/dev/null; then
     echo "Installing$missing"
     [ "$(id -u)" = 0 ] && sudo= || sudo=sudo
     $sudo apt-get update -qq
-    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $missing >/dev/null
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq -o DPkg::Lock::Timeout=300 $missing >/dev/null
   fi
 else
   echo "There is no apt-get here. If the build fails, install the equivalents of: $packages"

@@ -21,11 +21,17 @@ def flags_of(command: str) -> tuple[str, ...]:
     return tuple(word for word in words if re.match(r"-(I|isystem|D|std=|m|fopenmp)", word))
 
 
+def sources_of(file: Path, build: Path) -> list[Path]:
+    """The project's files that one compilation reads. Those that CMake wrote stand for the files that they unite."""
+    if build not in file.parents:
+        return [file]
+    return [Path(name) for name in re.findall(r'#include "(.*\.cpp)"', file.read_text())]
+
+
 def main(build: Path, jobs: int) -> int:
     groups: dict[tuple[str, tuple[str, ...]], list[Path]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        file = Path(entry["file"])
-        if build not in file.parents:
+        for file in sources_of(Path(entry["file"]), build):
             groups[file.relative_to(ROOT).parts[0], flags_of(entry["command"])].append(file)
     groups["examples", next(flags for folder, flags in groups if folder == "bench")] = [*ROOT.glob("examples/*/*.cpp")]
 

@@ -39,7 +39,7 @@ void Budget::ended(Depth depth, double seconds, double own) {
     suspects_balance_ -= cost;
   } else if (depth == Depth::kFull) {
     // An irrational stride keeps the checked steps from falling in with any period of the program's.
-    saved_first_ = std::fmod(static_cast<double>(++totals_.full_steps) * std::numbers::phi, 1) / 2;
+    saved_first_ = 1 - (std::fmod(static_cast<double>(++totals_.full_steps) * std::numbers::phi, 1) / 2);
     full_cost_ = totals_.full_steps > 1 ? cost : 0;
   }
   plain_total_ += seconds - cost;

@@ -93,6 +93,7 @@ Deviation deviation(const StepValues& actual, const StepValues& wide) {
   result.outputs = worst_error(actual.outputs, wide.outputs, /*share_a_scale=*/false, result);
   result.gradients = worst_error(actual.gradients, wide.gradients, /*share_a_scale=*/true, result);
   result.updates = worst_shortfall(actual, wide, result);
+  result.absorbs = !(result.updates <= compare::kAbsorbedShare);
   result.identical = result.identical && std::isfinite(result.outputs + result.gradients + result.updates);
   return result;
 }

@@ -44,7 +44,7 @@ void bind_rescue(py::module_& module) {
   });
   module.def("deviation", [](py::handle actual, py::handle wide) {
     const Deviation found = deviation(step_values(actual), step_values(wide));
-    return std::tuple(found.outputs, found.gradients, found.updates, found.identical);
+    return std::tuple(found.outputs, found.gradients, found.updates, !found.absorbs, found.identical);
   });
   module.def("ordinary_deviation", &ordinary_deviation);
 }

@@ -2,9 +2,10 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
-from typing import Any
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, cast
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
@@ -33,6 +34,21 @@ def plain(value: object, around: tuple[int, ...] = ()) -> object:
     return [plain(item, around) for item in value] if isinstance(value, list | tuple) else None
 
 
+@contextmanager
+def _no_warning_of_global_hooks() -> Iterator[None]:
+    """A compiled module warns of them, which ends a program that takes warnings for errors.
+
+    `catch_warnings` would also undo the filters that the program sets meanwhile.
+    """
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+    ours = warnings.filters[0]
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            cast(list[object], warnings.filters).remove(ours)
+
+
 class ModuleHooks:
     """Each method that registers hooks returns what removes them."""
 
@@ -48,6 +64,7 @@ class ModuleHooks:
                 self._begin(module, "", arguments, sys._getframe(1).f_locals.get("kwargs", {}))
 
         hooks = ExitStack()
+        hooks.enter_context(_no_warning_of_global_hooks())
         hooks.enter_context(register_module_forward_pre_hook(before))
         hooks.enter_context(register_module_forward_hook(self._end, always_call=True))
         return hooks

@@ -59,7 +59,7 @@ class _Search:
         return min(times)
 
     def errors(self, trial: Trial) -> Errors:
-        return Errors(*native.deviation(trial.values, self.wide.values)[:3])
+        return Errors(*native.deviation(trial.values, self.wide.values)[:-1])
 
     def errors_with(self, units: Units) -> Errors:
         if frozenset(units) not in self._known:

@@ -8,8 +8,6 @@ from typing import Literal
 from ._plan import Plan
 from ._results import Finding
 
-_ABSORBED_SHARE = 0.25
-
 
 @dataclass(frozen=True)
 class Errors:
@@ -18,14 +16,11 @@ class Errors:
     outputs: float
     gradients: float
     updates: float
+    keeps_updates: bool
 
     @property
     def worst(self) -> float:
         return max(self.outputs, self.gradients)
-
-    @property
-    def keeps_updates(self) -> bool:
-        return self.updates <= _ABSORBED_SHARE
 
     def within(self, tolerance: float) -> bool:
         return self.worst <= tolerance and self.keeps_updates

@@ -1,4 +1,5 @@
 import functools
+import warnings
 
 import freebench
 import pytest
@@ -10,6 +11,17 @@ def _seeded_in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def compiler():
+    """For a test that compiles: coverage counts the graphs of the whole process."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("ignore", module="torch")
+        yield
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
 
 
 @pytest.fixture

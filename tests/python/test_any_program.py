@@ -2,7 +2,6 @@
 
 import copy
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -36,15 +35,6 @@ def trained(model, optimizer_step=lambda step: step):
         model(torch.randn(32, 8)).square().mean().backward()
         step()
     return torch.cat([each.detach().flatten() for each in model.parameters()])
-
-
-@pytest.fixture
-def compiler():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="torch")
-        yield
-    torch._dynamo.reset()
-    torch._dynamo.utils.counters.clear()
 
 
 @ways

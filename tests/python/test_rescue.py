@@ -164,6 +164,7 @@ def test_an_applied_model_can_be_pickled():
     assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))
 
 
+@pytest.mark.usefixtures("compiler")
 def test_an_applied_model_compiles_into_one_graph():
     model, x = normalising()
     freebench.apply(model, Plan((PlannedModule("1"),)))

@@ -34,6 +34,11 @@ TEST(Budget, IsSpentAndNotExceeded) {
   }
 }
 
+TEST(Budget, OwesAtMostHalfACheckedStepOnceItKnowsTheirCost) {
+  for (int steps = 150; steps < 600; steps += 7)
+    EXPECT_LE(Simulation(0.05, steps, 3).added * steps, (0.05 * steps) + 1.5) << steps;
+}
+
 TEST(Budget, FallsInWithNoPeriodOfTheProgram) {
   const Simulation run(0.05, 20000, 2);  // on average, every 40th step
   for (const int period : {2, 4, 5, 10}) {

@@ -134,11 +134,14 @@ void Twins::drop(const at::Tensor& tensor) {
 }
 
 void Twins::drop_if(c10::function_ref<bool(const Twin&)> unwanted) {
-  std::erase_if(twins_, [&](const auto& entry) {
-    const bool goes = entry.second->real.expired() || unwanted(*entry.second);
-    if (goes) bytes_ -= bytes_of(*entry.second);
-    return goes;
-  });
+  for (auto entry = twins_.begin(); entry != twins_.end();) {
+    if (const Twin& twin = *entry->second; twin.real.expired() || unwanted(twin)) {
+      bytes_ -= bytes_of(twin);
+      entry = twins_.erase(entry);
+    } else {
+      ++entry;
+    }
+  }
   // A storage does not announce its death. Looking after every 3% of growth keeps both the dead and the cost
   // small.
   next_sweep_ = bytes_ + (bytes_ / 32) + (64 << 10);

@@ -4,8 +4,8 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
+#include <c10/util/flat_hash_map.h>
 
-#include <unordered_map>
 #include <vector>
 
 #include "intercept/tensors.h"
@@ -86,7 +86,7 @@ class Twins {
   /// A twin or a copy, refreshed.
   TwinRef current(const at::Tensor& tensor, bool is_copy);
 
-  std::unordered_map<const c10::StorageImpl*, TwinRef> twins_;
+  ska::flat_hash_map<const c10::StorageImpl*, TwinRef> twins_;  // flat, since it is swept often
   const Agenda& agenda_;
   std::int64_t limit_;
   bool is_automatic_;

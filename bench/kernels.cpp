@@ -62,7 +62,7 @@ void add(const std::string& name, Kernel kernel, at::ScalarType first, at::Scala
       ->Arg(1)
       ->Arg(2)
       ->UseManualTime()
-      ->Iterations(15)
+      ->Iterations(31)
       ->Unit(benchmark::kMillisecond);
 }
 

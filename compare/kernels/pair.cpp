@@ -20,6 +20,18 @@ struct Bits<double> {
   using Lanes [[gnu::vector_size(sizeof(Packet<double>))]] = One;
 };
 
+/// The larger of two magnitudes. Their bits have the same order, and more of a core can compare integers.
+template <class T>
+[[gnu::always_inline]] inline Packet<T> greater(Packet<T> a, Packet<T> b) {
+  if constexpr (sizeof(T) == sizeof(double)) {
+    return simd::pmax(a, b);
+  } else {
+    const auto x = __builtin_bit_cast(typename Bits<T>::Lanes, a);
+    const auto y = __builtin_bit_cast(typename Bits<T>::Lanes, b);
+    return __builtin_bit_cast(Packet<T>, x < y ? y : x);
+  }
+}
+
 /// Sums over every other packet of a block; two of them hide the latency of the additions.
 template <class T>
 struct Squares {
@@ -32,12 +44,10 @@ struct Squares {
 template <class T>
 struct Extremes {
   Packet<T> largest = simd::pset1<Packet<T>>(0);
-  Packet<T> excess = largest;
   Packet<T> product = largest;
 
   void add_to(PairSums& sums) const {
     sums.largest = larger(sums.largest, simd::predux_max(largest));
-    sums.excess = larger(sums.excess, simd::predux_max(excess));
     sums.least_product = smaller(sums.least_product, simd::predux_min(product));
   }
 };
@@ -80,6 +90,30 @@ void add_scaled_error(const A* as, const R* rs, std::int64_t size, PairSums& sum
   sums.total_scaled += simd::predux(total);
 }
 
+/// The ratio of two magnitudes, neither taken to be below `floor`, is 1 + gap / lesser.
+template <class T>
+struct Ratio {
+  [[gnu::always_inline]] Ratio(Packet<T> a, Packet<T> r, Packet<T> floor) {
+    const Packet<T> x = greater<T>(simd::pabs(a), floor);
+    const Packet<T> y = greater<T>(simd::pabs(r), floor);
+    gap = simd::pabs(simd::psub(x, y));
+    lesser = simd::pmin(x, y);
+  }
+  Packet<T> gap;
+  Packet<T> lesser;
+};
+
+/// Division is slow, so this is called only for a block that holds the worst ratio so far.
+template <class T, class A, class R>
+void raise_excess(const A* as, const R* rs, std::int64_t size, Packet<T> floor, PairSums& sums) {
+  Packet<T> excess = simd::pset1<Packet<T>>(0);
+  for (std::int64_t i = 0; i < size; i += kLanes<T>) {
+    const Ratio<T> ratio(load<T>(as + i), load<T>(rs + i), floor);
+    excess = simd::pmax(excess, simd::pdiv(ratio.gap, ratio.lesser));
+  }
+  sums.excess = larger(sums.excess, simd::predux_max(excess));
+}
+
 /// Measures a block in lanes of T. Unless `is_clean`, it returns false and records nothing if the block holds
 /// a NaN or an infinity, or its squares leave the range of T.
 template <class T, bool kWithRatio, class A, class R>
@@ -88,6 +122,8 @@ template <class T, bool kWithRatio, class A, class R>
                                              PairSums& sums) {
   using Lanes = Bits<T>::Lanes;
   const Packet<T> floor = simd::pset1<Packet<T>>(static_cast<T>(wanted.ratio_floor));
+  const Packet<T> less_excess = simd::pset1<Packet<T>>(static_cast<T>(-sums.excess));
+  Packet<T> beyond_excess = simd::pset1<Packet<T>>(0);
   Squares<T> even;
   Squares<T> odd;
   Extremes<T> now = extremes;
@@ -101,14 +137,13 @@ template <class T, bool kWithRatio, class A, class R>
     squares.error2 = simd::pmadd(difference, difference, squares.error2);
     squares.reference2 = simd::pmadd(r, r, squares.reference2);
     squares.along = simd::pmadd(difference, r, squares.along);
-    now.largest = simd::pmax(now.largest, magnitude);
+    now.largest = greater<T>(now.largest, magnitude);
     const Lanes below = __builtin_bit_cast(Lanes, magnitude) - 1;
     least = below < least ? below : least;
     if constexpr (sizeof(T) == sizeof(float)) differences = simd::por(differences, difference);
     if constexpr (kWithRatio) {
-      const Packet<T> x = simd::pmax(simd::pabs(a), floor);
-      const Packet<T> y = simd::pmax(magnitude, floor);
-      now.excess = simd::pmax(now.excess, simd::pdiv(simd::pabs(simd::psub(x, y)), simd::pmin(x, y)));
+      const Ratio<T> ratio(a, r, floor);
+      beyond_excess = simd::pmax(beyond_excess, simd::pmadd(less_excess, ratio.lesser, ratio.gap));
       now.product = simd::pmin(now.product, simd::pmul(a, r));
     }
   };
@@ -136,6 +171,7 @@ template <class T, bool kWithRatio, class A, class R>
   }
   const Lanes is_small = least < __builtin_bit_cast(typename Bits<T>::One, static_cast<T>(wanted.tiny)) - 1;
   if (any<T>(__builtin_bit_cast(Packet<T>, is_small))) count_subnormals<T>(as, rs, size, wanted.tiny, sums);
+  if (kWithRatio && any<T>(beyond_excess)) raise_excess<T>(as, rs, size, floor, sums);
   if (wanted.scaled_error) add_scaled_error(as, rs, size, sums);
   return true;
 }

@@ -87,10 +87,11 @@ template <class T, class From>
   }
 }
 
-/// Asks for the memory a few blocks on. The hardware's own guesses stop at each page's end.
+/// Asks for the memory further on, since the hardware's own guesses stop at each page's end. The distances
+/// are the best for EPYCs with and without AVX-512.
 template <std::int64_t kElements, class T>
 [[gnu::always_inline]] inline void look_ahead(const T* at) {
-  constexpr std::size_t kAhead = 2048;
+  constexpr std::size_t kAhead = sizeof(Packet<float>) == 64 ? 256 : 2048;
   for (std::size_t line = 0; line < kElements * sizeof(T); line += 64)
     __builtin_prefetch(reinterpret_cast<const char*>(at) + kAhead + line);
 }

@@ -35,6 +35,8 @@ def resnet() -> _Built:
 def distilgpt2() -> _Built:
     tokens = torch.randint(50000, (2, 64))
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    for weight in model.parameters():
+        weight.data = weight.data.clone()  # out of the mapped file, so that it counts as memory
     return model, {"input_ids": tokens, "labels": tokens}
 
 

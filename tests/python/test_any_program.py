@@ -40,10 +40,13 @@ def trained(model, optimizer_step=lambda step: step):
 @ways
 @pytest.mark.usefixtures("compiler")
 def test_compiled_code_runs_unchanged_and_coverage_names_it(options):
-    plain = trained(torch.compile(mlp(), fullgraph=True))
+    def work():
+        return trained(torch.compile(mlp(), fullgraph=True), lambda step: torch.compile(step, backend="eager"))
+
+    plain = work()
     torch._dynamo.reset()
     with freebench.watch(**options) as run:
-        watched = trained(torch.compile(mlp(), fullgraph=True), lambda step: torch.compile(step, backend="eager"))
+        watched = work()
     assert same_bits(watched, plain)
     assert (run.findings, run.coverage.failed, run._report()["steps"]) == ([], {}, 3)
     assert "graphs of torch.compile (the option `eager` checks" in run.summary()

@@ -74,9 +74,10 @@ class _Search:
     def survey(self) -> None:
         self.checked = self.play("checking", note_returns=True, handler="check")
         self.plain = self.play("repeating")
-        *apart, identical = native.deviation(self.plain.values, self.checked.values)
-        if not identical:
-            raise ValueError(_NOT_REPEATABLE.format(Errors(*apart)))
+        apart = native.deviation(self.plain.values, self.checked.values)
+        is_identical = apart[-1]
+        if not is_identical:
+            raise ValueError(_NOT_REPEATABLE.format(Errors(*apart[:-1])))
         if not self.plain.values.outputs:
             raise ValueError("rescue: the step gave no floating tensor to compare; let `step` return the loss")
         self.wide = self.play("all wide", handler="fix")

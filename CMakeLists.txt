@@ -69,14 +69,20 @@ file(READ intercept/rules.yaml RULES_TEXT)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS intercept/rules.yaml)
 configure_file(cmake/rules_text.h.in generated/rules_text.h @ONLY)
 
+# These need no torch, so they and their tests build in seconds.
+file(GLOB rules_sources CONFIGURE_DEPENDS common/*.cpp rules/*.cpp)
+add_library(freebench_rules STATIC ${rules_sources})
+freebench_unite_folders(freebench_rules)
+target_include_directories(freebench_rules PUBLIC . include)
+target_link_libraries(freebench_rules PUBLIC Boost::headers)
+
 # The engine's objects go into the shared library, and into the tests, which also reach its private parts.
-file(GLOB engine_sources CONFIGURE_DEPENDS
-     compare/*.cpp intercept/*.cpp perturb/*.cpp report/*.cpp handlers/*.cpp grad/*.cpp shadow/*.cpp record/*.cpp
-     session/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS intercept/*.cpp compare/*.cpp report/*.cpp config/*.cpp perturb/*.cpp
+     perturb/*/*.cpp grad/*.cpp handlers/*.cpp handlers/*/*.cpp session/*.cpp)
 add_library(freebench_engine OBJECT ${engine_sources})
 freebench_unite_folders(freebench_engine)
-target_include_directories(freebench_engine PUBLIC . include PRIVATE ${PROJECT_BINARY_DIR}/generated)
-target_link_libraries(freebench_engine PUBLIC freebench::torch Boost::headers yaml-cpp::yaml-cpp
+target_include_directories(freebench_engine PRIVATE ${PROJECT_BINARY_DIR}/generated)
+target_link_libraries(freebench_engine PUBLIC freebench_rules freebench::torch yaml-cpp::yaml-cpp
                       nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 target_precompile_headers(freebench_engine PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h>)
 include(cmake/Kernels.cmake)

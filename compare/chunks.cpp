@@ -35,7 +35,7 @@ void copy_row(const std::byte* from, std::int64_t stride, std::int64_t count, st
 HostChunks::HostChunks(const at::Tensor& actual, const at::Tensor& reference) : elements_(actual.numel()) {
   const auto side_of = [](const at::Tensor& tensor) {
     return Side{.data = static_cast<const std::byte*>(tensor.const_data_ptr()),
-                .element = precision_of(tensor.scalar_type()).element,
+                .element = element_of(tensor.scalar_type()),
                 .width = tensor.element_size(),
                 .strides = {}};
   };

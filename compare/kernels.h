@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "common/measures.h"
+
 namespace freebench::compare {
 
 enum class Element : std::uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
@@ -11,16 +13,6 @@ enum class Element : std::uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
 struct Run {
   const void* data;
   Element element;
-};
-
-/// The pairs in which either side is NaN or infinite. Every measure counts them and leaves them out of its
-/// sums.
-struct NonFinite {
-  std::int64_t nan = 0;             ///< actual is NaN, the reference is not
-  std::int64_t infinite = 0;        ///< actual is infinite, the reference is something else
-  std::int64_t reference_only = 0;  ///< actual is finite, the reference is not
-  std::int64_t shared_nan = 0;
-  std::int64_t shared_infinite = 0;
 };
 
 /// What one pass over a pair measures beside its distance.

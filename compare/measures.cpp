@@ -40,8 +40,8 @@ Measures measures_of(const PairSums& sums, std::int64_t count, double floor) {
 
 }  // namespace
 
-Later<Measures> measure(const at::Tensor& actual, const at::Tensor& reference, PairWanted wanted,
-                        Readout* readout, Route route) {
+Lazy<Measures> measure(const at::Tensor& actual, const at::Tensor& reference, PairWanted wanted,
+                       Readout* readout, Route route) {
   if (actual.sizes() != reference.sizes()) {
     throw std::invalid_argument(
         c10::str("expected two tensors of one shape, got ", actual.sizes(), " and ", reference.sizes()));
@@ -62,8 +62,8 @@ Later<Measures> measure(const at::Tensor& actual, const at::Tensor& reference, P
       }));
 }
 
-std::pair<at::Tensor, Later<Measures>> with_noise(const at::Tensor& tensor, Noise noise, Readout* readout,
-                                                  Route route) {
+std::pair<at::Tensor, Lazy<Measures>> with_noise(const at::Tensor& tensor, Noise noise, Readout* readout,
+                                                 Route route) {
   const Kernels* kernels = kernels_for(tensor, route);
   if (kernels == nullptr) {
     const at::Tensor moved = with_noise_on_device(tensor, noise);

@@ -1,33 +1,35 @@
-// The dtypes that freebench measures, and their constants.
+// From torch's dtypes to the formats that freebench measures, and back.
 #pragma once
 
 #include <c10/core/ScalarType.h>
 
-#include <string_view>
+#include <algorithm>
+#include <stdexcept>
 
+#include "common/precision.h"
 #include "compare/kernels.h"
 
 namespace freebench::compare {
 
-struct Precision {
-  c10::ScalarType dtype;
-  Element element;
-  std::string_view name;
-  double noise;          ///< what add_noise adds; its square root is the ratio's floor
-  double ratio_limit;    ///< the largest ratio that passes
-  double cpu_tolerance;  ///< the largest scaled error against the CPU that passes
-  double roundoff = 0;   ///< u: the largest relative error of one rounding
-  double smallest_normal = 0;
-  double largest = 0;
-};
+/// In the order of kPrecisions.
+inline constexpr std::array kDtypes{c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kDouble};
 
-/// Null for any dtype but float16, bfloat16, float32 and float64.
-const Precision* find_precision(c10::ScalarType dtype);
+/// Null for any other dtype.
+inline const Precision* find_precision(c10::ScalarType dtype) {
+  const std::size_t index = std::ranges::find(kDtypes, dtype) - kDtypes.begin();
+  return index < kDtypes.size() ? &kPrecisions[index] : nullptr;
+}
 
-/// Throws std::invalid_argument where find_precision gives null.
-const Precision& precision_of(c10::ScalarType dtype);
+inline const Precision& precision_of(c10::ScalarType dtype) {
+  if (const Precision* precision = find_precision(dtype)) return *precision;
+  throw std::invalid_argument(c10::str("expected float16, bfloat16, float32 or float64, got ", dtype));
+}
 
-/// The one with the larger roundoff; either may be null.
-const Precision* coarser(const Precision* a, const Precision* b);
+inline c10::ScalarType dtype_of(const Precision& precision) {
+  return kDtypes.at(&precision - kPrecisions.data());
+}
+inline Element element_of(c10::ScalarType dtype) {
+  return static_cast<Element>(&precision_of(dtype) - kPrecisions.data());
+}
 
 }  // namespace freebench::compare

@@ -16,12 +16,13 @@ namespace freebench::compare {
 
 /// A value, or the means to have it once its Readout was read.
 template <class T>
-class Later {
+class Lazy {
  public:
-  Later() = default;
-  Later(T value) : content_(std::move(value)) {}  // NOLINT(*-explicit-constructor)
-  explicit Later(std::function<T()> fetch) : content_(std::move(fetch)) {}
+  Lazy() = default;
+  Lazy(T value) : content_(std::move(value)) {}  // NOLINT(*-explicit-constructor)
+  explicit Lazy(std::function<T()> fetch) : content_(std::move(fetch)) {}
 
+  [[nodiscard]] bool is_ready() const { return content_.index() == 0; }
   const T& operator*() const {
     if (content_.index() == 1) content_ = std::get<1>(content_)();
     return std::get<0>(content_);
@@ -37,10 +38,10 @@ class Readout {
  public:
   /// `decode` makes a T of the tensor's values: after read() or, if `readout` is null, now.
   template <class T, class Decode>
-  static Later<T> fetch(Readout* readout, const at::Tensor& numbers, Decode decode) {
+  static Lazy<T> fetch(Readout* readout, const at::Tensor& numbers, Decode decode) {
     Readout own;
     const auto values = (readout != nullptr ? readout : &own)->add(numbers);
-    if (readout != nullptr) return Later<T>([=]() -> T { return decode(checked(*values)); });
+    if (readout != nullptr) return Lazy<T>([=]() -> T { return decode(checked(*values)); });
     own.read();
     return decode(checked(*values));
   }

@@ -9,8 +9,8 @@
 
 namespace freebench::compare {
 
-Later<ReductionLoss> reduction_loss(const at::Tensor& share, const at::Tensor& result, int ranks,
-                                    double scale, Readout* readout) {
+Lazy<ReductionLoss> reduction_loss(const at::Tensor& share, const at::Tensor& result, int ranks, double scale,
+                                   Readout* readout) {
   const Precision& precision = precision_of(result.scalar_type());
   const at::Tensor totals = result.new_zeros({4}, widest_dtype(result.device()));
   for_each_device_chunk(result, share, [&](const at::Tensor& all, const at::Tensor& own) {

@@ -24,7 +24,7 @@ Summary summary_of(const Moments& finite, std::int64_t count) {
 
 }  // namespace
 
-Later<Summary> summary(const at::Tensor& tensor, Readout* readout, Route route) {
+Lazy<Summary> summary(const at::Tensor& tensor, Readout* readout, Route route) {
   const std::int64_t count = tensor.numel();
   const Kernels* kernels = kernels_for(tensor, route);
   if (kernels == nullptr) {
@@ -58,7 +58,7 @@ std::uint32_t crc_of(const at::Tensor& tensor) {
 
 Statistics statistics(const at::Tensor& tensor, const StatisticsWanted& wanted, Route route) {
   const Kernels* kernels = kernels_of(route == Route::kAten ? Route::kBaseline : route);
-  const Element element = precision_of(tensor.scalar_type()).element;
+  const Element element = element_of(tensor.scalar_type());
   Statistics result;
   result.at_most.resize(wanted.bounds.size());
   result.directions.resize(wanted.directions ? tensor.numel() : 0);

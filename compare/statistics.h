@@ -28,7 +28,7 @@ struct Summary {
 };
 
 /// For a tensor of any real dtype. With a `readout`, what a device measures stays there until that is read.
-Later<Summary> summary(const at::Tensor& tensor, Readout* readout = nullptr, Route route = default_route());
+Lazy<Summary> summary(const at::Tensor& tensor, Readout* readout = nullptr, Route route = default_route());
 
 /// The CRC-32 of the tensor's bytes in row-major order; as in msprobe, bfloat16 counts as float32.
 std::uint32_t crc_of(const at::Tensor& tensor);

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
+#include "common/files.h"
+#include "common/patterns.h"
+#include "common/text.h"
 #include "compare/statistics.h"
 #include "grad/monitor_files.h"
-#include "intercept/aside.h"
+#include "intercept/internal_ops_guard.h"
 #include "intercept/tensors.h"
-#include "report/csv.h"
-#include "report/earlier.h"
-#include "report/files.h"
-#include "report/patterns.h"
+#include "report/earlier_runs.h"
 
 namespace freebench {
 namespace {
@@ -55,7 +55,7 @@ Cells row(const std::string& level, const std::string& name, const at::Tensor& g
 Cells record_one(const MonitorOptions& options, const std::string& name, const at::Tensor& given,
                  const std::filesystem::path& folder) {
   const at::Tensor gradient = given.is_sparse() ? given.to_dense() : given;
-  if (const std::optional<Skip> reason = intercept::obstacle(gradient)) {
+  if (const std::optional<Skip> reason = intercept::skip_reason(gradient)) {
     throw std::invalid_argument(std::string(kSkipNames.at(static_cast<std::size_t>(*reason))));
   }
   compare::StatisticsWanted wanted{.checksum = options.level == "L0", .directions = options.level != "L0"};
@@ -79,11 +79,11 @@ std::vector<std::string> GradientMonitor::record(const Gradients& gradients, std
                                                  int rank) const {
   std::vector<std::string> problems;
   if (!selects(options_.steps, step) || !selects(options_.ranks, rank)) return problems;
-  const intercept::Aside aside;
+  const intercept::InternalOpsGuard internal;
   const std::filesystem::path folder = std::filesystem::path(options_.out) / ("rank" + std::to_string(rank));
   if (!has_begun_->exchange(true)) {
     try {
-      const FileLock turn(options_.out, kTurnPatience);
+      const FileLock turn(options_.out, kLockTimeout);
       set_aside(options_.out, entries_of(folder, "@(grad_summary_+([0-9]).csv|step+([0-9]))"),
                 /*may_join=*/true);
     } catch (const std::exception& error) {

@@ -5,11 +5,11 @@
 
 #include <map>
 
+#include "common/attempt.h"
 #include "grad/taps.h"
-#include "intercept/aside.h"
+#include "intercept/internal_ops_guard.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
-#include "report/attempt.h"
 
 namespace freebench::grad {
 
@@ -45,12 +45,13 @@ class Saver::Hook final : public torch::autograd::FunctionPreHook {
   std::shared_ptr<Trigger> trigger_;
 };
 
-Saver::Saver(Ledger& ledger, bool on_host, OnBackward on_backward)
-    : ledger_(ledger), on_host_(on_host), on_backward_(std::move(on_backward)) {}
+Saver::Saver(SkipCounter& counter, bool on_host, OnBackward on_backward)
+    : counter_(counter), on_host_(on_host), on_backward_(std::move(on_backward)) {}
 
 bool Saver::save(SavedCall call, std::span<const at::Tensor> results, std::uint64_t first_node) {
   auto taps = taps_of(results, first_node);
   if (taps.empty()) return false;
+  has_saved_ = true;
 
   const auto held = std::make_shared<Held>(std::move(call), results.size());
   for (intercept::Operand& operand : held->call.replay.operands()) {
@@ -85,8 +86,8 @@ void Saver::arrive(Trigger& trigger, std::span<const at::Tensor> gradients) {
   const std::shared_ptr<Held> held = trigger.held;
   trigger.fired = true;
   if (!torch::autograd::get_current_graph_task_keep_graph()) trigger.held.reset();
-  attempt(ledger_, *held->call.label.op, [&] {
-    const intercept::Aside aside;
+  attempt(counter_, *held->call.label.op, [&] {
+    const intercept::InternalOpsGuard internal;
     std::vector<at::Tensor> cotangents(held->result_count);
     for (const Tap& tap : trigger.taps) cotangents[tap.result] = tap.cotangent(gradients);
     if (std::ranges::none_of(cotangents, &at::Tensor::defined)) throw Skipped{Skip::kNoBackward};
@@ -96,7 +97,7 @@ void Saver::arrive(Trigger& trigger, std::span<const at::Tensor> gradients) {
     lock.unlock();
     for (std::size_t i = 0; i < call.replay.operands().size(); ++i) {
       at::Tensor& tensor = call.replay.operands()[i].tensor;
-      if (const std::optional<Skip> reason = intercept::obstacle(tensor)) throw Skipped{*reason};
+      if (const std::optional<Skip> reason = intercept::skip_reason(tensor)) throw Skipped{*reason};
       if (on_host_) tensor = tensor.to(held->homes[i]);
     }
     on_backward_(call, cotangents);
@@ -104,22 +105,22 @@ void Saver::arrive(Trigger& trigger, std::span<const at::Tensor> gradients) {
 }
 
 void Saver::before_write(const intercept::Call& call) {
+  if (!has_saved_) return;
+  const intercept::InternalOpsGuard internal;
   std::vector<std::pair<const c10::StorageImpl*, std::shared_ptr<Held>>> threatened;
-  for (std::size_t i = 0; i < call.values().size(); ++i) {
-    if (call.op().arguments[i].use == intercept::Argument::Use::kRead) continue;
-    intercept::for_each_tensor(call.values()[i], [&](const at::Tensor& tensor) {
-      const std::scoped_lock lock(mutex_);
-      const auto [first, last] = readers_.equal_range(intercept::storage_of(tensor));
-      for (auto reader = first; reader != last; ++reader)
-        threatened.emplace_back(reader->first, reader->second.lock());
-      readers_.erase(first, last);
-    });
-  }
+  intercept::for_each_operand(call, [&](const Argument& argument, const at::Tensor& tensor) {
+    if (argument.use == Argument::Use::kRead) return;
+    const std::scoped_lock lock(mutex_);
+    const auto [first, last] = readers_.equal_range(intercept::storage_of(tensor));
+    for (auto reader = first; reader != last; ++reader)
+      threatened.emplace_back(reader->first, reader->second.lock());
+    readers_.erase(first, last);
+  });
   for (const auto& [storage, held] : threatened) {
     if (!held) continue;
     const std::scoped_lock lock(held->mutex);
     for (intercept::Operand& operand : held->call.replay.operands()) {
-      if (intercept::storage_of(operand.tensor) == storage && !intercept::obstacle(operand.tensor)) {
+      if (intercept::storage_of(operand.tensor) == storage && !intercept::skip_reason(operand.tensor)) {
         operand.tensor = intercept::copy_of(operand.tensor);
       }
     }
@@ -132,12 +133,13 @@ void Saver::end_step() {
     const std::scoped_lock lock(mutex_);
     triggers.swap(triggers_);
     readers_.clear();
+    has_saved_ = false;
   }
   for (const std::weak_ptr<Trigger>& weak : triggers) {
     const std::shared_ptr<Trigger> trigger = weak.lock();
     if (!trigger) continue;
     const std::scoped_lock lock(trigger->mutex);
-    if (!trigger->fired) ledger_.skipped(Skip::kNoBackward);
+    if (!trigger->fired) counter_.skipped(Skip::kNoBackward);
     trigger->held.reset();
   }
 }

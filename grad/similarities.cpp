@@ -7,17 +7,16 @@
 #include <set>
 #include <stdexcept>
 
+#include "common/files.h"
+#include "common/text.h"
 #include "grad/monitor_files.h"
-#include "report/csv.h"
-#include "report/files.h"
+#include "rules/runs.h"
 
 namespace freebench {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr double kLeastAtStart = 0.97;
-constexpr double kLargestFall = 0.03;
 constexpr double kAbsent = std::numeric_limits<double>::quiet_NaN();
 
 /// The numbers N for which both folders hold a folder named `prefix`N.
@@ -65,9 +64,10 @@ Similarities compare_rank(const fs::path& first, const fs::path& second) {
       throw std::invalid_argument((first / folder).string() + " and " + (second / folder).string() +
                                   " share no parameter; compare two runs of one model");
     }
-    const double least = result.overall.empty() ? kLeastAtStart : result.overall.back() - kLargestFall;
+    const auto previous = result.overall.empty() ? std::nullopt : std::optional(result.overall.back());
     result.overall.push_back(all_equal / all);
-    if (!result.first_suspect_step && result.overall.back() < least) result.first_suspect_step = step;
+    if (!result.first_suspect_step && rules::is_suspect_step(all_equal / all, previous))
+      result.first_suspect_step = step;
   }
   result.parameters.assign(by_parameter.begin(), by_parameter.end());
   return result;

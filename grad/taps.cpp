@@ -17,7 +17,7 @@ torch::autograd::Node* node_made_since(const at::TensorBase& tensor, std::uint64
 at::Tensor Tap::cotangent(std::span<const at::Tensor> gradients) const {
   const at::Tensor& arrived = gradients[gradient];
   if (!arrived.defined()) return {};
-  if (const std::optional<Skip> reason = intercept::obstacle(arrived)) throw Skipped{*reason};
+  if (const std::optional<Skip> reason = intercept::skip_reason(arrived)) throw Skipped{*reason};
   return window ? window->of(arrived.tensor_data()) : arrived.tensor_data();
 }
 

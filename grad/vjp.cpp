@@ -8,10 +8,22 @@
 #include "intercept/tensors.h"
 
 namespace freebench::grad {
+namespace {
 
-std::vector<at::Tensor> vjp(const intercept::Replay& replay, const perturb::Plan& plan,
+/// Such as "weight", or "tensors[1]" within a list.
+std::string operand_name(const intercept::Replay& replay, std::size_t operand) {
+  const auto operands = replay.operands();
+  const Argument* argument = operands[operand].argument;
+  if (std::ranges::count(operands, argument, &intercept::Operand::argument) == 1) return argument->name;
+  const auto position = std::ranges::count(operands.first(operand), argument, &intercept::Operand::argument);
+  return argument->name + '[' + std::to_string(position) + ']';
+}
+
+}  // namespace
+
+std::vector<at::Tensor> vjp(const intercept::Replay& replay, const perturb::AlteredCall& altered,
                             std::span<const at::Tensor> cotangents) {
-  std::vector<at::Tensor> tensors = plan.tensors;
+  std::vector<at::Tensor> tensors = altered.tensors;
   std::vector<at::Tensor> leaves;
   std::vector<std::size_t> positions;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
@@ -22,7 +34,7 @@ std::vector<at::Tensor> vjp(const intercept::Replay& replay, const perturb::Plan
     positions.push_back(i);
     tensors[i] = operand.is_written() ? leaves.back().clone() : leaves.back();  // a leaf may not be written
   }
-  intercept::Variation variation = plan.variation;
+  intercept::Variation variation = altered.variation;
   variation.with_graph = true;
   const std::vector<at::Tensor> results = replay.run(tensors, variation);
   if (results.size() != cotangents.size()) throw Skipped{Skip::kOtherShape};
@@ -50,18 +62,30 @@ std::vector<at::Tensor> vjp(const intercept::Replay& replay, const perturb::Plan
   std::vector<at::Tensor> gradients(tensors.size());
   for (std::size_t i = 0; i < found.size(); ++i) {
     if (!found[i].defined()) continue;
-    if (const std::optional<Skip> reason = intercept::obstacle(found[i])) throw Skipped{*reason};
+    if (const std::optional<Skip> reason = intercept::skip_reason(found[i])) throw Skipped{*reason};
     gradients[positions[i]] = std::move(found[i]);
   }
   return gradients;
 }
 
-std::string operand_name(const intercept::Replay& replay, std::size_t operand) {
-  const auto operands = replay.operands();
-  const intercept::Argument* argument = operands[operand].argument;
-  if (std::ranges::count(operands, argument, &intercept::Operand::argument) == 1) return argument->name;
-  const auto position = std::ranges::count(operands.first(operand), argument, &intercept::Operand::argument);
-  return argument->name + '[' + std::to_string(position) + ']';
+bool rerun_vjp(perturb::Trial& trial, const Layer& layer, compare::Readout* readout) {
+  const intercept::Replay& replay = *trial.replay;
+  const std::optional<perturb::AlteredCall> altered = perturb::alter(trial, layer, readout);
+  if (!altered) return false;
+  perturb::AlteredCall unaltered;
+  for (const intercept::Operand& operand : replay.operands())
+    unaltered.tensors.push_back(operand.is_written() ? intercept::copy_of(operand.tensor) : operand.tensor);
+  std::vector<at::Tensor> actual = vjp(replay, unaltered, trial.cotangents);
+  std::vector<at::Tensor> again = vjp(replay, *altered, trial.cotangents);
+  for (std::size_t i = 0; i < actual.size(); ++i) {
+    if (actual[i].defined() && again[i].defined())
+      trial.pairs.push_back({.actual = std::move(actual[i]),
+                             .reference = std::move(again[i]),
+                             .index = i,
+                             .input = operand_name(replay, i)});
+  }
+  if (trial.pairs.empty()) throw Skipped{Skip::kNoDerivative};
+  return true;
 }
 
 }  // namespace freebench::grad

@@ -6,16 +6,17 @@
 #include <vector>
 
 #include "intercept/replay.h"
-#include "perturb/plan.h"
+#include "perturb/altered_call.h"
 
 namespace freebench::grad {
 
-/// Runs the call as planned and pulls the cotangents back. Returns one gradient per operand, undefined where
-/// the operand needed none or the results do not depend on it. Throws Skipped.
-std::vector<at::Tensor> vjp(const intercept::Replay& replay, const perturb::Plan& plan,
+/// Runs the call as it was altered and pulls the cotangents back. Returns one gradient per operand, undefined
+/// where the operand needed none or the results do not depend on it. Throws Skipped.
+std::vector<at::Tensor> vjp(const intercept::Replay& replay, const perturb::AlteredCall& altered,
                             std::span<const at::Tensor> cotangents);
 
-/// Such as "weight", or "tensors[1]" within a list.
-std::string operand_name(const intercept::Replay& replay, std::size_t operand);
+/// A Trial::rerun that pairs the vjp on the saved inputs with that on the altered ones. The gradients that
+/// the program accumulates play no part: they also hold what other operators contributed.
+bool rerun_vjp(perturb::Trial& trial, const Layer& layer, compare::Readout* readout);
 
 }  // namespace freebench::grad

@@ -1,58 +1,60 @@
-// Checks by ratio while it learns a limit for each operator and dtype from a CPU reference. docs/method.md
-// has the rule.
+// Handler "preheat": checks by ratio while it learns a limit for each operator and dtype from a CPU
+// reference.
 #include <algorithm>
 #include <mutex>
 
-#include "handlers/criterion.h"
-#include "handlers/handler.h"
-#include "handlers/limits.h"
+#include "handlers/check.h"
 
 namespace freebench::handlers {
 namespace {
 
-constexpr double kFirstLimit = 2.05;
-
-class Preheat final : public Handler {
+class Preheat final : public CallCheck {
  public:
-  Preheat(const Options& options, Ledger& ledger)
-      : ledger_(ledger), steps_(options.preheat_steps), most_samples_(options.preheat_samples) {
-    for (const auto& [key, limit] : load_limits(options)) {
+  Preheat(Context& context, perturb::Runner& runner)
+      : CallCheck(context, runner),
+        steps_(context.options.preheat_steps),
+        most_samples_(context.options.preheat_samples) {
+    for (const auto& [key, limit] : limits_) {
       learners_[key].learnt = limit;
-      ledger_.learnt(limit);
+      context.report.learnt(limit);
     }
   }
 
-  void handle(Trial& trial) override {
-    measure(trial, /*for_ratio=*/true);
+  [[nodiscard]] bool needs_ratio() const override { return true; }
+
+  compare::Lazy<Measurement> handle(Trial& trial) override {
+    const MeasuredCall call(trial, /*keep_tensors=*/true);
     std::unique_lock lock(mutex_);
     step_had_calls_ = true;
-    const LimitKey key = key_of(trial);
+    const LimitKey key = key_of(call);
     Learner& learner = learners_[key];
     if (learner.learnt.api.empty()) {
       learner.learnt = {.api = std::get<0>(key),
                         .stage = std::get<1>(key),
                         .dtype = std::get<2>(key),
-                        .limit = kFirstLimit};
+                        .limit = rules::kFirstPreheatLimit};
     }
-    learner.least = trial.precision->ratio_limit;
+    learner.precision = trial.precision;
     const double limit = learner.learnt.limit;
     const bool is_sample = next_is_sample(learner);
     lock.unlock();
 
     const std::optional<bool> agrees = is_sample ? std::optional(agrees_with_cpu(trial)) : std::nullopt;
-    const double error =
-        enter(ledger_, trial, [&](const ResultPair& pair) { return assess_ratio(trial, pair, limit); });
-    if (!agrees) return;
+    const Measurement measured =
+        judge(call, [&](const rules::Comparison& each) { return assess_ratio(each, limit); });
+    if (!agrees) return measured;
     lock.lock();
-    (*agrees ? learner.agreeing : learner.disagreeing).push_back(1 + error);
+    (*agrees ? learner.agreeing : learner.disagreeing).push_back(1 + measured.error);
+    return measured;
   }
 
   void end_step() override {
+    CallCheck::end_step();
     const std::scoped_lock lock(mutex_);
     if (!std::exchange(step_had_calls_, false)) return;
     for (auto& [key, learner] : learners_) {
-      adjust(learner);
-      ledger_.learnt(learner.learnt);
+      rules::adjust_limit(learner.learnt, *learner.precision, learner.agreeing, learner.disagreeing);
+      context_.report.learnt(learner.learnt);
       if (learner.calls > 0) learner.calls_per_step = learner.calls;
       learner.calls = 0;
       learner.agreeing.clear();
@@ -64,7 +66,7 @@ class Preheat final : public Handler {
  private:
   struct Learner {
     LearntLimit learnt;
-    double least = 1;  // the dtype's own limit
+    const Precision* precision = &kFloat64;
     std::int64_t calls_per_step = 0;
     std::int64_t calls = 0;  // in this step, like the samples' ratios below
     std::vector<double> agreeing;
@@ -81,28 +83,15 @@ class Preheat final : public Handler {
     return call < calls && (call - first + calls) % calls < samples;
   }
 
-  static bool agrees_with_cpu(const Trial& trial) {
-    Trial on_cpu = trial.against_cpu();
-    measure(on_cpu, /*for_ratio=*/true);
-    return std::ranges::none_of(
-        on_cpu.pairs, [&](const ResultPair& pair) { return assess_ratio(on_cpu, pair).verdict.has_value(); });
+  static bool agrees_with_cpu(Trial trial) {
+    trial.rerun(trial, *perturb::find_layer("to_cpu").layer, nullptr);
+    measure(trial, /*for_ratio=*/true, nullptr);
+    const MeasuredCall call(trial, /*keep_tensors=*/true);
+    return std::ranges::none_of(call.results, [&](const auto& each) {
+      return assess_ratio(call.comparison(each)).verdict.has_value();
+    });
   }
 
-  static void adjust(Learner& learner) {
-    double& limit = learner.learnt.limit;
-    const double sound = learner.agreeing.empty() ? 0 : std::ranges::max(learner.agreeing);
-    if (!learner.disagreeing.empty()) {
-      const double unsound = std::ranges::min(learner.disagreeing);
-      if (unsound <= sound) return;  // the ratio does not tell them apart
-      limit = std::min(limit, unsound);
-      learner.learnt.frozen = true;
-    } else if (!learner.agreeing.empty()) {
-      limit = 1 + ((limit - 1) * (sound > limit ? 2 : 0.5));
-    }
-    limit = std::max(limit, learner.least);
-  }
-
-  Ledger& ledger_;
   std::int64_t steps_;
   std::int64_t most_samples_;
   std::mutex mutex_;
@@ -111,10 +100,8 @@ class Preheat final : public Handler {
   bool step_had_calls_ = false;
 };
 
-}  // namespace
+const bool kPreheat = add_handler("preheat", {.traits = {.learns_ratio = true}, .make = make<Preheat>});
 
-std::unique_ptr<Handler> make_preheat(const Options& options, Ledger& ledger, Agenda& /*agenda*/) {
-  return std::make_unique<Preheat>(options, ledger);
-}
+}  // namespace
 
 }  // namespace freebench::handlers

@@ -11,7 +11,7 @@ std::optional<c10::ScalarType> autocast_dtype(c10::DeviceType device) {
   return autocast::get_autocast_dtype(device);
 }
 
-Autocast::Autocast(c10::DeviceType device, c10::ScalarType dtype)
+AutocastGuard::AutocastGuard(c10::DeviceType device, c10::ScalarType dtype)
     : device_(device),
       dtype_before_(autocast::get_autocast_dtype(device)),
       was_on_(autocast::is_autocast_enabled(device)) {
@@ -19,7 +19,7 @@ Autocast::Autocast(c10::DeviceType device, c10::ScalarType dtype)
   autocast::set_autocast_enabled(device, true);
 }
 
-Autocast::~Autocast() {
+AutocastGuard::~AutocastGuard() {
   autocast::set_autocast_enabled(device_, was_on_);
   autocast::set_autocast_dtype(device_, dtype_before_);
 }

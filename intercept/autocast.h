@@ -12,12 +12,12 @@ namespace freebench::intercept {
 std::optional<c10::ScalarType> autocast_dtype(c10::DeviceType device);
 
 /// Turns autocast on for as long as it lives.
-class Autocast {
+class AutocastGuard {
  public:
-  Autocast(c10::DeviceType device, c10::ScalarType dtype);
-  ~Autocast();
-  Autocast(const Autocast&) = delete;
-  Autocast& operator=(const Autocast&) = delete;
+  AutocastGuard(c10::DeviceType device, c10::ScalarType dtype);
+  ~AutocastGuard();
+  AutocastGuard(const AutocastGuard&) = delete;
+  AutocastGuard& operator=(const AutocastGuard&) = delete;
 
  private:
   c10::DeviceType device_;

@@ -10,7 +10,7 @@
 
 namespace freebench::intercept {
 
-/// The state, at one moment, of the generators that a call may draw from. Use it within an Aside.
+/// The state, at one moment, of the generators that a call may draw from. Use it within an InternalOpsGuard.
 class GeneratorStates {
  public:
   GeneratorStates() = default;
@@ -30,12 +30,12 @@ class GeneratorStates {
 };
 
 /// Sets the generators to `states`, and on leaving puts back what they held before.
-class Rewind {
+class GeneratorRewindGuard {
  public:
-  explicit Rewind(const GeneratorStates& states) : before_(states.now()) { states.restore(); }
-  ~Rewind() { before_.restore(); }
-  Rewind(const Rewind&) = delete;
-  Rewind& operator=(const Rewind&) = delete;
+  explicit GeneratorRewindGuard(const GeneratorStates& states) : before_(states.now()) { states.restore(); }
+  ~GeneratorRewindGuard() { before_.restore(); }
+  GeneratorRewindGuard(const GeneratorRewindGuard&) = delete;
+  GeneratorRewindGuard& operator=(const GeneratorRewindGuard&) = delete;
 
  private:
   GeneratorStates before_;

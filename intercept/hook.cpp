@@ -10,23 +10,23 @@
 #include <algorithm>
 #include <atomic>
 
-#include "intercept/audience.h"
+#include "intercept/dispatch_frame.h"
 #include "intercept/graph.h"
-#include "intercept/passage.h"
+#include "intercept/listener_registry.h"
 
 namespace freebench::intercept {
 namespace {
 
-thread_local const Redirection* innermost = nullptr;
+thread_local const ListenerGuard* innermost = nullptr;
 thread_local bool has_joined = false;
 std::atomic<bool> dropout_is_removed = false;
 
 void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const Operator& op = describe(handle);
   if (op.dropout_rate && dropout_is_removed) Call(handle, op, keys, *stack).values()[*op.dropout_rate] = 0.0;
-  const Passage passage(op);
-  if (passage.is_wanted()) {
-    Passage::deliver(handle, keys, stack);
+  const DispatchFrame frame(op);
+  if (frame.is_wanted()) {
+    DispatchFrame::deliver(handle, keys, stack);
   } else {
     handle.redispatchBoxed(keys & kBelowHook, stack);
   }
@@ -46,8 +46,8 @@ void update_key() {
     register_shortcuts();
     return owned.release();
   }();
-  c10::impl::tls_set_dispatch_key_included(kHookKey,
-                                           audience::hears_this_thread() || has_joined || dropout_is_removed);
+  c10::impl::tls_set_dispatch_key_included(
+      kHookKey, listener_registry::watches_this_thread() || has_joined || dropout_is_removed);
 }
 
 /// backward() makes the gradient of its root with ones_like.
@@ -56,7 +56,8 @@ at::Tensor seed_gradient(c10::DispatchKeySet keys, const at::Tensor& self,
                          std::optional<at::Device> device, std::optional<bool> pinned,
                          std::optional<at::MemoryFormat> format) {
   if (self.requires_grad() && self.sym_numel().maybe_as_int() == 1) {
-    if (const std::shared_ptr<Listener> listener = audience::current()) listener->backward_begins(self);
+    if (const std::shared_ptr<Listener> listener = listener_registry::current())
+      listener->backward_begins(self);
   }
   constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   return at::_ops::ones_like::redispatch(keys & kBelow, self, dtype, layout, device, pinned, format);
@@ -64,21 +65,21 @@ at::Tensor seed_gradient(c10::DispatchKeySet keys, const at::Tensor& self,
 
 }  // namespace
 
-Redirection::Redirection(Listener* listener, Passage* passage)
+ListenerGuard::ListenerGuard(Listener* listener, DispatchFrame* frame)
     : listener_(listener),
-      passage_(passage),
+      frame_(frame),
       outer_(std::exchange(innermost, this)),
       was_excluded_(c10::impl::tls_is_dispatch_key_excluded(kHookKey)) {
   c10::impl::tls_set_dispatch_key_excluded(kHookKey, listener == nullptr);
 }
 
-Redirection::~Redirection() {
+ListenerGuard::~ListenerGuard() {
   c10::impl::tls_set_dispatch_key_excluded(kHookKey, was_excluded_);
   innermost = outer_;
 }
 
-Passage::Passage(const Operator& op) : op_(op) {
-  if (innermost == nullptr) held_ = audience::current();
+DispatchFrame::DispatchFrame(const Operator& op) : op_(op) {
+  if (innermost == nullptr) held_ = listener_registry::current();
   listener_ = innermost == nullptr ? held_.get() : innermost->listener_;
   if (listener_ == nullptr) return;
   interest_ = listener_->interest_in(op);
@@ -86,15 +87,15 @@ Passage::Passage(const Operator& op) : op_(op) {
   unseen_.emplace(nullptr, this);
 }
 
-Passage::~Passage() {
+DispatchFrame::~DispatchFrame() {
   if (interest_ == Interest::kNodes && at::sequence_number::peek() != first_node_) listener_->made_nodes(op_);
 }
 
-void Passage::deliver(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
-                      std::vector<c10::IValue>* stack) {
-  const Passage& passage = *innermost->passage_;
-  Call call(handle, passage.op_, keys, *stack);
-  passage.listener_->on_call(call);
+void DispatchFrame::deliver(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                            std::vector<c10::IValue>* stack) {
+  const DispatchFrame& frame = *innermost->frame_;
+  Call call(handle, frame.op_, keys, *stack);
+  frame.listener_->on_call(call);
 }
 
 Call::Call(const c10::OperatorHandle& handle, const Operator& op, c10::DispatchKeySet keys,
@@ -115,26 +116,26 @@ bool Call::has_subclass() const {
 }
 
 void Call::proceed(Listener* inner) {
-  std::optional<Redirection> seen;
+  std::optional<ListenerGuard> seen;
   if (inner != nullptr) seen.emplace(inner);
   handle_.redispatchBoxed(keys_ & kBelowHook, &stack_);
 }
 
-Listening::Listening(std::shared_ptr<Listener> listener) : listener_(std::move(listener)) {
-  update_key();  // if it throws, there is no seat to take back
-  audience::add(listener_);
+ListenerHandle::ListenerHandle(std::shared_ptr<Listener> listener) : listener_(std::move(listener)) {
+  update_key();  // if it throws, there is no entry to take back
+  listener_registry::add(listener_);
   update_key();
 }
 
-Listening::~Listening() {
-  audience::remove(listener_.get());
+ListenerHandle::~ListenerHandle() {
+  listener_registry::remove(listener_.get());
   update_key();
 }
 
-bool Listening::mute(bool wanted) {
+bool ListenerHandle::mute(bool wanted) {
   if (std::this_thread::get_id() != thread_ || running_node() || innermost != nullptr) return is_muted_;
   if (wanted && c10::InferenceMode::is_enabled()) return is_muted_;
-  if (std::exchange(is_muted_, wanted) != wanted) audience::mute(listener_.get(), wanted);
+  if (std::exchange(is_muted_, wanted) != wanted) listener_registry::mute(listener_.get(), wanted);
   update_key();
   return wanted;
 }
@@ -144,7 +145,7 @@ void join_listeners() {
   update_key();
 }
 
-bool is_guest() { return has_joined && !audience::hears_this_thread(); }
+bool is_joined_thread() { return has_joined && !listener_registry::watches_this_thread(); }
 
 void watch_losses() {
   [[maybe_unused]] static const torch::Library* const library = [] {

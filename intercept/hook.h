@@ -8,9 +8,12 @@
 #include <thread>
 #include <vector>
 
-#include "intercept/operator.h"
+#include "common/operator.h"
 
 namespace freebench::intercept {
+
+/// Cached. The result lasts for the life of the process.
+const Operator& describe(const c10::OperatorHandle& handle);
 
 class Listener;
 
@@ -61,13 +64,13 @@ class Listener {
 };
 
 /// Sends the calls of this thread, and of the backward passes that it starts, to a listener.
-class Listening {
+class ListenerHandle {
  public:
   /// Throws std::runtime_error if another library holds the dispatch key.
-  explicit Listening(std::shared_ptr<Listener> listener);
-  ~Listening();
-  Listening(const Listening&) = delete;
-  Listening& operator=(const Listening&) = delete;
+  explicit ListenerHandle(std::shared_ptr<Listener> listener);
+  ~ListenerHandle();
+  ListenerHandle(const ListenerHandle&) = delete;
+  ListenerHandle& operator=(const ListenerHandle&) = delete;
 
   /// While it is muted, its thread's calls do not enter the hook at all. Returns whether it is muted now:
   /// only its own thread can change that, and not where torch would put the thread's keys back later.
@@ -82,7 +85,7 @@ class Listening {
 /// Sends this thread's calls to the newest listener of any thread, for as long as there is one.
 void join_listeners();
 /// Whether this thread has done so, and has no listener of its own.
-bool is_guest();
+bool is_joined_thread();
 
 /// From now on listeners hear of each backward pass that starts from one number, even while they are muted.
 void watch_losses();

@@ -33,7 +33,7 @@ void widen(const Argument& argument, bool is_factory, at::ScalarType dtype, c10:
   if (is_narrower || (is_factory && value.isNone())) value = dtype;
 }
 
-bool tells_of_no_kernel(const std::exception& error) {
+bool is_missing_kernel(const std::exception& error) {
   const auto* torchs = dynamic_cast<const c10::Error*>(&error);
   const std::string_view message = torchs != nullptr ? std::string_view(torchs->msg()) : "";
   return dynamic_cast<const c10::NotImplementedError*>(&error) != nullptr ||
@@ -43,23 +43,23 @@ bool tells_of_no_kernel(const std::exception& error) {
 }  // namespace
 
 Replay::Replay(const Call& call) : op_(&call.op()) {
-  if (is_transformed()) obstacle_ = Skip::kTransformed;
+  if (is_transformed()) skip_reason_ = Skip::kTransformed;
   arguments_.reserve(op_->arguments.size());
   for (const c10::IValue& value : call.values()) {
     const Argument* argument = &op_->arguments[arguments_.size()];
     const auto take = [&](const at::Tensor& tensor) {
-      if (!obstacle_) obstacle_ = intercept::obstacle(tensor);
-      if (!obstacle_ && !tensor.is_cpu()) device_ = tensor.device();
+      if (!skip_reason_) skip_reason_ = intercept::skip_reason(tensor);
+      if (!skip_reason_ && !tensor.is_cpu()) device_ = tensor.device();
       operands_.push_back({.tensor = tensor, .argument = argument, .required_grad = tensor.requires_grad()});
       return placeholder();
     };
     arguments_.push_back(argument->holds_tensors ? map_tensors(value, take) : value);
   }
-  if (!obstacle_ && is_capturing(device_)) obstacle_ = Skip::kCaptured;
-  if (obstacle_) return;
+  if (!skip_reason_ && is_capturing(device_)) skip_reason_ = Skip::kCaptured;
+  if (skip_reason_) return;
   if (op_->private_dropout && op_->dropout_rate && !device_.is_cpu() &&
       arguments_[*op_->dropout_rate].toDouble() > 0) {
-    obstacle_ = Skip::kSideEffects;
+    skip_reason_ = Skip::kSideEffects;
   }
   autocast_ = autocast_dtype(device_.type());
   recorded_graph_ = c10::GradMode::is_enabled() && std::ranges::any_of(operands_, &Operand::required_grad);
@@ -108,7 +108,7 @@ std::vector<at::Tensor> Replay::finish(const Call& call) {
   std::vector<at::Tensor> results = std::move(written_);
   append_made(call.values(), results);
   for (const at::Tensor& result : results) {
-    if (!obstacle_ && result.defined()) obstacle_ = intercept::obstacle(result);
+    if (!skip_reason_ && result.defined()) skip_reason_ = intercept::skip_reason(result);
   }
   return results;
 }
@@ -144,9 +144,9 @@ std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const V
   }
   std::vector<c10::IValue> stack = stack_for(tensors, variation);
   {
-    std::optional<Rewind> rewind;
+    std::optional<GeneratorRewindGuard> rewind;
     if (drew_) rewind.emplace(before_);
-    std::optional<Autocast> autocast;
+    std::optional<AutocastGuard> autocast;
     if (autocast_ && !variation.widen_to) autocast.emplace(device_.type(), *autocast_);
     const c10::AutoGradMode grad_mode(variation.with_graph ||
                                       (recorded_graph_ && op_->composite && !variation.widen_to));
@@ -154,7 +154,7 @@ std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const V
       op_->invoke(stack);
     } catch (const std::exception& error) {
       const bool may_refuse = variation.widen_to && (op_->custom || op_->is(Family::kFewDtypes));
-      if (may_refuse || tells_of_no_kernel(error)) throw Skipped{Skip::kNoKernel};
+      if (may_refuse || is_missing_kernel(error)) throw Skipped{Skip::kNoKernel};
       if (dynamic_cast<const c10::LinAlgError*>(&error) != nullptr) throw Skipped{Skip::kOutsideDomain};
       throw;
     }

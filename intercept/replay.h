@@ -34,8 +34,8 @@ struct Variation {
 
 /// Holds what is needed to repeat a call: its arguments, random state, autocast and grad mode.
 ///
-/// Create it before the real call, in the program's own modes; call everything else within an Aside:
-/// prepare(), the real call, finish(), then run() any number of times.
+/// Create it before the real call, in the program's own modes; call everything else within an
+/// InternalOpsGuard: prepare(), the real call, finish(), then run() any number of times.
 class Replay {
  public:
   explicit Replay(const Call& call);
@@ -58,7 +58,7 @@ class Replay {
   }
 
   /// Why this call cannot be run again.
-  [[nodiscard]] std::optional<Skip> obstacle() const { return obstacle_; }
+  [[nodiscard]] std::optional<Skip> skip_reason() const { return skip_reason_; }
 
   /// Notes the generators. With `keep_operands`, operands that the call will overwrite are replaced by
   /// copies.
@@ -88,7 +88,7 @@ class Replay {
   c10::SmallVector<Operand, 4> operands_;
   std::vector<at::Tensor> written_;
   at::Device device_ = at::kCPU;
-  std::optional<Skip> obstacle_;
+  std::optional<Skip> skip_reason_;
   std::optional<at::ScalarType> autocast_;
   bool recorded_graph_ = false;
   bool drew_ = false;

@@ -10,6 +10,12 @@ only_receives: ["c10d::recv*"]
 # Those that combine the ranks' values, with a result on every rank.
 reductions: ["c10d::@(allreduce*|*reduce_scatter*)"]
 
+# How a backend may put a result into place while the program waits for it.
+delivers: ["aten::copy_"]
+
+# A tensor that is built from a literal enters through these, as an argument.
+lifts_literal: ["aten::lift_fresh"]
+
 # These change or report a tensor's description, not its values.
 bookkeeping:
   - "profiler::*"
@@ -50,6 +56,17 @@ private_dropout: ["aten::@(lstm|gru|rnn_tanh|rnn_relu|_cudnn_rnn*|miopen_rnn*)"]
 # Composites that are run on the twins as a whole, because the kernels that they choose have no wider version.
 whole: ["aten::lstm"]
 whole_off_cpu: ["aten::@(scaled_dot_product_attention|gru|rnn_tanh|rnn_relu)"]
+
+# (input, p, train) -> (output, mask). The twin takes the program's mask: an accelerator would draw another.
+returns_mask: ["aten::native_dropout"]
+
+# The signs of these vectors are arbitrary, so the twin takes the program's.
+eigenvectors: ["aten::_linalg_eigh"]
+singular_vectors: ["aten::_linalg_svd"]
+
+# A loss scaler's calls: (gradients, found_inf, inverse scale) looks for an overflow, and the other ends its step.
+scaler_checks: ["aten::_amp_foreach_non_finite_check_and_unscale_"]
+scaler_updates: ["aten::_amp_update_scale_"]
 
 # Kernels that refuse some dtypes in words of their own.
 few_dtypes: ["aten::*@(mkldnn|cudnn|miopen|attention|_scaled_mm|_grouped_mm|_fused_rms_norm)*"]
@@ -98,6 +115,7 @@ updates:
 # Families that decide a finding's kind.
 adds: ["aten::?(_foreach_)@(add|sub|rsub|addcmul|addcdiv|lerp)?(_)"]
 sums: ["aten::@(sum|nansum|mean|dot|vdot|trace)"]
+means: ["aten::mean"]
 products: ["aten::@(*mm|*mv|*convolution*|*dist*|*cross|*_norm_backward|*softmax_backward_data|var*|std*)"]
 accumulates: ["aten::@(embedding*backward|_embedding_bag*|index_add|?(_)index_put*|scatter_add|scatter_reduce|index_reduce|cumsum|*sample*backward|*pool*|bincount|hist*)?(_)"]
 solvers: ["aten::?(_)?(linalg_)@(svd*|eig*|lstsq|solve*|inv*|pinv*|cholesky*|lu*|qr|det|slogdet|logdet|triangular_solve|ldl*|matrix_exp)"]

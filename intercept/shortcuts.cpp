@@ -40,7 +40,7 @@
 #include <ATen/ops/view_ops.h>
 #include <torch/library.h>
 
-#include "intercept/passage.h"
+#include "intercept/dispatch_frame.h"
 
 namespace freebench::intercept {
 namespace {
@@ -54,10 +54,10 @@ struct Shortcut<Op, Result(Arguments...)> {
     static const c10::OperatorHandle handle =
         c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
     static const Operator& op = describe(handle);
-    const Passage passage(op);
-    if (!passage.is_wanted()) return Op::redispatch(keys & kBelowHook, std::forward<Arguments>(arguments)...);
+    const DispatchFrame frame(op);
+    if (!frame.is_wanted()) return Op::redispatch(keys & kBelowHook, std::forward<Arguments>(arguments)...);
     return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(
-        c10::BoxedKernel::makeFromFunction<&Passage::deliver>(), handle, keys,
+        c10::BoxedKernel::makeFromFunction<&DispatchFrame::deliver>(), handle, keys,
         std::forward<Arguments>(arguments)...);
   }
 };

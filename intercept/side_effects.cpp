@@ -32,8 +32,7 @@ void SideEffects::inspect(const Call& call, std::unordered_set<const c10::Storag
 }
 
 void SideEffects::on_call(Call& call) {
-  // A tensor built from a literal enters through lift_fresh, as an argument.
-  const bool lifts = *call.op().name == "aten.lift_fresh";
+  const bool lifts = call.op().is(Family::kLiftsLiteral);
   const auto unless_too_deep = [&](const auto& work) {
     try {
       work();

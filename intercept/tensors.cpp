@@ -24,7 +24,7 @@ bool may_overlap_itself(const at::Tensor& tensor) {
 
 }  // namespace
 
-std::optional<Skip> obstacle(const at::Tensor& tensor) {
+std::optional<Skip> skip_reason(const at::Tensor& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrapped(
       {Key::FuncTorchBatched, Key::FuncTorchGradWrapper, Key::Batched, Key::Functionalize});
@@ -43,7 +43,7 @@ std::optional<Skip> obstacle(const at::Tensor& tensor) {
   return std::nullopt;
 }
 
-bool tells_of_no_memory(const std::exception& error) {
+bool is_out_of_memory(const std::exception& error) {
   return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
          dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
          std::string_view(error.what()).find("can't allocate memory") != std::string_view::npos;

@@ -5,12 +5,12 @@
 
 #include <optional>
 
-#include "intercept/skip.h"
+#include "common/skip.h"
 
 namespace freebench::intercept {
 
 /// Why the tensor's values cannot be read as plain strided memory.
-std::optional<Skip> obstacle(const at::Tensor& tensor);
+std::optional<Skip> skip_reason(const at::Tensor& tensor);
 
 /// A floating tensor, and not a Python number that was wrapped into one.
 inline bool is_floating(const at::Tensor& tensor) {
@@ -18,7 +18,7 @@ inline bool is_floating(const at::Tensor& tensor) {
 }
 
 /// Whether it is an allocator's, on the host or on a device.
-bool tells_of_no_memory(const std::exception& error);
+bool is_out_of_memory(const std::exception& error);
 
 /// Null if it has none.
 inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {

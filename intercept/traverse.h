@@ -7,6 +7,8 @@
 
 #include <span>
 
+#include "intercept/hook.h"
+
 namespace freebench::intercept {
 
 inline constexpr int kDeepestNesting = 400;
@@ -28,6 +30,12 @@ inline void for_each_tensor(const c10::IValue& value, c10::function_ref<void(con
       return tensor;
     });
   }
+}
+
+/// Calls `visit(argument, tensor)`, before the real call.
+void for_each_operand(const Call& call, const auto& visit) {
+  for (std::size_t i = 0; i < call.values().size(); ++i)
+    for_each_tensor(call.values()[i], [&](const at::Tensor& each) { visit(call.op().arguments[i], each); });
 }
 
 inline std::vector<at::Tensor> tensors_in(std::span<const c10::IValue> values) {

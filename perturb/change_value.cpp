@@ -20,8 +20,7 @@ Altered swap_ends(const at::Tensor& x, compare::Readout* readout) {
   return {.tensor = swapped, .change = compare::measure(swapped, x, {}, readout)};
 }
 
+const bool kChangeValue = add_layer("change_value", std::make_shared<FirstInput>(swap_ends));
+
 }  // namespace
-
-std::shared_ptr<const Layer> change_value() { return std::make_shared<FirstInput>(swap_ends); }
-
 }  // namespace freebench::perturb

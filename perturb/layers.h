@@ -1,4 +1,4 @@
-// The built-in layers, and the registry that holds them beside the users'.
+// The registry of layers, and what the built-in ones share.
 #pragma once
 
 #include <freebench/layer.h>
@@ -11,19 +11,17 @@
 
 namespace freebench::perturb {
 
-std::shared_ptr<const Layer> add_noise();
-std::shared_ptr<const Layer> bit_noise();
-std::shared_ptr<const Layer> change_value();
-std::shared_ptr<const Layer> improve_precision();
-std::shared_ptr<const Layer> no_change();
-std::shared_ptr<const Layer> to_cpu();
+struct RegisteredLayer {
+  std::string_view name;  ///< lasts for the life of the process
+  std::shared_ptr<const Layer> layer;
+  bool is_built_in = false;
+};
 
-/// Null for an unknown name.
-std::shared_ptr<const Layer> find_layer(const std::string& name);
+/// Registers a built-in layer: `const bool kName = add_layer("name", ...);`
+bool add_layer(const std::string& name, std::shared_ptr<const Layer> layer);
+/// Throws std::out_of_range for an unknown name.
+RegisteredLayer find_layer(const std::string& name);
 std::vector<std::string> layer_names();
-
-/// The names in a value of `perturb`.
-std::vector<std::string> split_layers(const std::string& perturb);
 
 /// No built-in layer draws random numbers.
 class BuiltIn : public Layer {
@@ -39,11 +37,11 @@ class BuiltIn : public Layer {
 /// An input's replacement, and how far that is from it.
 struct Altered {
   at::Tensor tensor;  ///< undefined if the input was not eligible
-  compare::Later<compare::Measures> change;
+  compare::Lazy<Measures> change;
   double least = 0;  ///< an input whose values are all smaller was not eligible either
 
   [[nodiscard]] bool was_too_small() const {
-    const compare::NonFinite& counts = change->distance.non_finite;
+    const NonFinite& counts = change->distance.non_finite;
     return change->distance.largest < least && counts.shared_nan + counts.shared_infinite == 0;
   }
 };

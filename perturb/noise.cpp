@@ -25,9 +25,8 @@ Altered flip(const at::Tensor& x, compare::Readout* readout) {
   return moved_by(x, {.threshold = compare::precision_of(x.scalar_type()).smallest_normal}, readout);
 }
 
+const bool kAddNoise = add_layer("add_noise", std::make_shared<FirstInput>(add));
+const bool kBitNoise = add_layer("bit_noise", std::make_shared<FirstInput>(flip));
+
 }  // namespace
-
-std::shared_ptr<const Layer> add_noise() { return std::make_shared<FirstInput>(add); }
-std::shared_ptr<const Layer> bit_noise() { return std::make_shared<FirstInput>(flip); }
-
 }  // namespace freebench::perturb

@@ -1,6 +1,5 @@
 #include <map>
 #include <mutex>
-#include <sstream>
 #include <stdexcept>
 
 #include "intercept/tensors.h"
@@ -9,20 +8,9 @@
 namespace freebench {
 namespace {
 
-using Layers = std::map<std::string, std::shared_ptr<const Layer>>;
-
-const Layers& built_in() {
-  static const Layers layers{
-      {"add_noise", perturb::add_noise()},       {"bit_noise", perturb::bit_noise()},
-      {"change_value", perturb::change_value()}, {"improve_precision", perturb::improve_precision()},
-      {"no_change", perturb::no_change()},       {"to_cpu", perturb::to_cpu()},
-  };
-  return layers;
-}
-
 struct Registry {
   std::mutex mutex;
-  Layers layers = built_in();
+  std::map<std::string, perturb::RegisteredLayer> layers;
 };
 
 /// Never destroyed: a layer may hold a Python function, and the interpreter is gone by then.
@@ -57,31 +45,32 @@ class FunctionLayer final : public Layer {
 }  // namespace
 
 void register_layer(const std::string& name, std::shared_ptr<const Layer> layer) {
-  if (name.empty() || name.find(',') != std::string::npos || name == "shadow" || built_in().contains(name)) {
+  const std::scoped_lock lock(registry().mutex);
+  auto& layers = registry().layers;
+  if (name.empty() || name.find(',') != std::string::npos ||
+      (layers.contains(name) && layers[name].is_built_in)) {
     throw std::invalid_argument("register_layer: the name '" + name +
                                 "' is empty, has a comma or is built in; choose another");
   }
   if (layer == nullptr)
     throw std::invalid_argument("register_layer: expected a layer for '" + name + "', got null");
-  const std::scoped_lock lock(registry().mutex);
-  registry().layers[name].swap(layer);  // the old one dies after the lock is released
+  auto& [key, entry] = *layers.try_emplace(name).first;
+  entry.name = key;
+  entry.layer.swap(layer);  // the old one dies after the lock is released
 }
 
 void register_layer(const std::string& name, std::function<at::Tensor(at::Tensor)> perturb) {
   register_layer(name, std::make_shared<FunctionLayer>(std::move(perturb)));
 }
 
-std::shared_ptr<const Layer> perturb::find_layer(const std::string& name) {
-  const std::scoped_lock lock(registry().mutex);
-  const auto found = registry().layers.find(name);
-  return found == registry().layers.end() ? nullptr : found->second;
+bool perturb::add_layer(const std::string& name, std::shared_ptr<const Layer> layer) {
+  register_layer(name, std::move(layer));
+  return registry().layers[name].is_built_in = true;
 }
 
-std::vector<std::string> perturb::split_layers(const std::string& perturb) {
-  std::vector<std::string> names;
-  std::istringstream text(perturb + ',');
-  for (std::string name; std::getline(text, name, ',');) names.push_back(name);
-  return names;
+perturb::RegisteredLayer perturb::find_layer(const std::string& name) {
+  const std::scoped_lock lock(registry().mutex);
+  return registry().layers.at(name);
 }
 
 std::vector<std::string> perturb::layer_names() {

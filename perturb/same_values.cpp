@@ -26,10 +26,9 @@ struct ToCpu final : BuiltIn {
   }
 };
 
+const bool kNoChange = add_layer("no_change", std::make_shared<NoChange>());
+const bool kImprovePrecision = add_layer("improve_precision", std::make_shared<ImprovePrecision>());
+const bool kToCpu = add_layer("to_cpu", std::make_shared<ToCpu>());
+
 }  // namespace
-
-std::shared_ptr<const Layer> no_change() { return std::make_shared<NoChange>(); }
-std::shared_ptr<const Layer> improve_precision() { return std::make_shared<ImprovePrecision>(); }
-std::shared_ptr<const Layer> to_cpu() { return std::make_shared<ToCpu>(); }
-
 }  // namespace freebench::perturb

@@ -7,6 +7,12 @@
 
 namespace freebench {
 
+/// A report on one line.
+std::string to_json_line(const Report& report);
+
+/// One file, as read_report does it.
+Report read_report_file(const std::filesystem::path& file);
+
 /// Such as "aten.linear".
 inline std::string operator_of(const Finding& finding) {
   return finding.api.substr(0, finding.api.find('.', finding.api.find('.') + 1));

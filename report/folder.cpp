@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "report/csv.h"
-#include "report/files.h"
+#include "common/files.h"
+#include "common/text.h"
+#include "report/fields.h"
 #include "report/findings.h"
-#include "report/records.h"
 
 namespace freebench {
 namespace {

@@ -4,10 +4,10 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "report/destination.h"
-#include "report/files.h"
+#include "common/files.h"
+#include "report/fields.h"
 #include "report/findings.h"
-#include "report/records.h"
+#include "report/output_folder.h"
 
 namespace freebench {
 namespace {

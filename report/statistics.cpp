@@ -13,17 +13,6 @@ constexpr std::size_t kMostPeriods = 64;
 
 }  // namespace
 
-void Measurement::include(const Measurement& other) {
-  if (other.error >= error) bias = other.bias;
-  error = std::max(error, other.error);
-  amplification = std::max(amplification, other.amplification);
-  overflow = std::max(overflow, other.overflow);
-  underflow = std::max(underflow, other.underflow);
-  if (other.roundoff <= roundoff) return;
-  dtype = other.dtype;
-  roundoff = other.roundoff;
-}
-
 void ErrorHistogram::add(double error) {
   const auto last = static_cast<double>(counts_.size() - 1);
   double bin = 0;
@@ -90,6 +79,10 @@ void Statistics::checked(const Label& label, const Measurement& measured) {
   totals.bias += (measured.bias - totals.bias) / static_cast<double>(totals.checked);
   totals.overflow = std::max(totals.overflow, measured.overflow);
   totals.underflow = std::max(totals.underflow, measured.underflow);
+  if (measured.is_substituted) {
+    ++totals.fixed;
+    totals.moved = std::max(totals.moved, measured.moved);
+  }
   each.errors.add(measured.error);
   coarsest_ = std::max(coarsest_, {measured.roundoff, measured.dtype});
   period_of(label.step).add(measured.error);
@@ -99,12 +92,6 @@ void Statistics::checked(const Label& label, const Measurement& measured) {
     module = &modules_.try_emplace({label.place->module, label.stage}, modules_.size(), Group())
                   .first->second.second;
   module->add(measured.error);
-}
-
-void Statistics::fixed(const Label& label, std::string_view dtype, double moved) {
-  ApiTotals& totals = row(label, dtype).totals;
-  ++totals.fixed;
-  totals.moved = std::max(totals.moved, moved);
 }
 
 void Statistics::write(Report& report) const {

@@ -7,23 +7,10 @@
 #include <map>
 #include <tuple>
 
-#include "report/label.h"
+#include "common/label.h"
+#include "rules/measurement.h"
 
 namespace freebench {
-
-/// What one checked call measured. The fields are those of ApiTotals.
-struct Measurement {
-  double error = 0;
-  double amplification = 0;
-  double bias = 0;
-  double overflow = 0;
-  double underflow = 0;
-  std::string_view dtype;  ///< static text
-  double roundoff = 0;
-
-  /// Takes in another result of the same call.
-  void include(const Measurement& other);
-};
 
 /// Quantiles of relative errors, to within 9%.
 class ErrorHistogram {
@@ -44,7 +31,6 @@ class Statistics {
   void called(const Label& label) { ++calls_[{label.op, label.stage}]; }
   void checked(const Label& label, const Measurement& measured);
   void flagged(const Label& label, std::string_view dtype) { ++row(label, dtype).totals.flagged; }
-  void fixed(const Label& label, std::string_view dtype, double moved);
 
   /// Fills in `dtype`, `apis`, `modules` and `timeline`.
   void write(Report& report) const;

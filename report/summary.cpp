@@ -7,8 +7,8 @@
 #include <sstream>
 #include <utility>
 
+#include "common/text.h"
 #include "report/findings.h"
-#include "report/verdict.h"
 
 namespace freebench {
 namespace {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <freebench/expectation.h>
 #include <freebench/export.h>
 
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -23,14 +23,6 @@ struct Rerun {
   /// If set, every narrower floating tensor and dtype argument becomes this, and autocast is off.
   std::optional<at::ScalarType> widen_to;
   bool on_cpu = false;
-};
-
-/// How the second result relates to the first when the operator is sound.
-enum class Expectation : std::uint8_t {
-  kIdentical,  ///< any difference is a fault
-  kNearby,     ///< the inputs moved a little, and so may the result
-  kWider,      ///< it is more precise, so handler "fix" may substitute it
-  kReference,  ///< the same, and computed by another kernel
 };
 
 class FREEBENCH_API Layer {

@@ -1,7 +1,7 @@
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${binding_sources})
 freebench_unite_folders(_native)
-target_link_libraries(_native PRIVATE freebench ${TORCH_PYTHON_LIB}/libtorch_python.so)
+target_link_libraries(_native PRIVATE freebench freebench_rules  ${TORCH_PYTHON_LIB}/libtorch_python.so)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
 if(NOT EXISTS ${TORCH_INCLUDE}/pybind11)  # PyPI's torch brings the version that it was built with
   find_package(pybind11 CONFIG REQUIRED)

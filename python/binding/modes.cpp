@@ -21,10 +21,10 @@ void under_mode(py::handle mode, const std::function<void()>& work) {
   work();
 }
 
-py::object call_in_view(const py::object& function, const py::tuple& arguments, const py::dict& keywords) {
+py::object call_watched(const py::object& function, const py::tuple& arguments, const py::dict& keywords) {
   c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   keys.excluded_ = keys.excluded_.remove(c10::DispatchKey::DeferredInit);
-  const c10::impl::ForceDispatchKeyGuard in_view(keys);
+  const c10::impl::ForceDispatchKeyGuard watched(keys);
   return function(*arguments, **keywords);
 }
 

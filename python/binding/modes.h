@@ -1,4 +1,4 @@
-// See freebench._subclasses.
+// See freebench._watch.subclasses.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -11,7 +11,7 @@ namespace freebench::python {
 void under_mode(pybind11::handle mode, const std::function<void()>& work);
 
 /// Calls a Python function with the engine's dispatch key turned on again.
-pybind11::object call_in_view(const pybind11::object& function, const pybind11::tuple& arguments,
+pybind11::object call_watched(const pybind11::object& function, const pybind11::tuple& arguments,
                               const pybind11::dict& keywords);
 
 }  // namespace freebench::python

@@ -42,14 +42,14 @@ py::str lenient(const std::string& text) {
 
 class PythonHost final : public Host {
  public:
-  /// `front` is a freebench._front.Front.
-  explicit PythonHost(py::object front)
-      : front_(std::move(front)),
-        revealing_(front_.attr("revealing")),
-        describe_stack_(front_.attr("describe_stack")),
-        stack_(front_.attr("landmarks")),
-        has_aliases_(py::hasattr(front_, "alias")) {
-    for (const auto& [path, module] : front_.attr("models").cast<py::dict>()) {
+  /// `host` is a freebench._watch.host.Host.
+  explicit PythonHost(py::object host)
+      : host_(std::move(host)),
+        subclass_mode_(host_.attr("subclass_mode")),
+        describe_stack_(host_.attr("describe_stack")),
+        stack_(host_.attr("markers")),
+        has_aliases_(py::hasattr(host_, "alias")) {
+    for (const auto& [path, module] : host_.attr("models").cast<py::dict>()) {
       stack_.name_modules(module, path.cast<std::string>());
     }
   }
@@ -59,23 +59,23 @@ class PythonHost final : public Host {
   }
 
   std::optional<int> rank() override {
-    return with_python([&] { return front_.attr("rank")().cast<std::optional<int>>(); });
+    return with_python([&] { return host_.attr("rank")().cast<std::optional<int>>(); });
   }
 
   std::string alias(const std::string& op, std::int64_t step) override {
-    return with_python([&] { return front_.attr("alias")(op, step).cast<std::string>(); });
+    return with_python([&] { return host_.attr("alias")(op, step).cast<std::string>(); });
   }
   [[nodiscard]] bool has_aliases() const override { return has_aliases_; }
 
   void flagged(const FlaggedResult& result) override {
     with_python([&] {
-      front_.attr("flagged")(result.call, result.step, result.index, result.error, result.sign_flipped,
-                             result.dtype, std::vector(result.shape.begin(), result.shape.end()));
+      host_.attr("flagged")(result.call, result.step, result.index, result.error, result.sign_flipped,
+                            result.dtype, std::vector(result.shape.begin(), result.shape.end()));
     });
   }
 
   std::map<std::string, std::int64_t> unseen() override {
-    return with_python([&] { return front_.attr("unseen")().cast<std::map<std::string, std::int64_t>>(); });
+    return with_python([&] { return host_.attr("unseen")().cast<std::map<std::string, std::int64_t>>(); });
   }
 
   void let_others_run(const std::function<void()>& wait) override {
@@ -84,7 +84,7 @@ class PythonHost final : public Host {
     wait();
   }
 
-  void within_subclass(const std::function<void()>& proceed) override { under_mode(revealing_, proceed); }
+  void within_subclass(const std::function<void()>& proceed) override { under_mode(subclass_mode_, proceed); }
 
   const CallStack* stack() override {
     return with_python([&] { return stack_.call_stack(describe_stack_); });
@@ -96,14 +96,14 @@ class PythonHost final : public Host {
  private:
   void say(const char* how, const std::string& text) {
     try {
-      with_python([&] { front_.attr(how)(lenient(text)); });
+      with_python([&] { host_.attr(how)(lenient(text)); });
     } catch (const std::runtime_error&) {
       Host::print(text + '\n');
     }
   }
 
-  py::object front_;
-  py::object revealing_;
+  py::object host_;
+  py::object subclass_mode_;
   py::object describe_stack_;
   StackReader stack_;
   bool has_aliases_;
@@ -152,7 +152,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("is_msprobe_config", &is_msprobe_config);
   module.def("load_msprobe_config", &load_msprobe_config);
   module.def("watch_this_thread", &watch_this_thread);
-  module.def("call_in_view", &call_in_view);
+  module.def("call_watched", &call_watched);
   bind_comparison(module);
   module.def("remove_dropout", &remove_dropout);
 
@@ -170,9 +170,8 @@ PYBIND11_MODULE(_native, module) {
   });
 
   py::class_<Session>(module, "Session", py::module_local())
-      .def(py::init([](const Options& options, py::object front) {
-        return std::make_unique<Session>(options, share<PythonHost>(std::move(front)),
-                                         std::source_location());
+      .def(py::init([](const Options& options, py::object host) {
+        return std::make_unique<Session>(options, share<PythonHost>(std::move(host)), std::source_location());
       }))
       .def("step", &Session::step, Unlocked())
       .def("optimizer_stepped", &Session::optimizer_stepped, Unlocked())

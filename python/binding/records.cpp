@@ -6,6 +6,7 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "rules/runs.h"
 #include "tensors.h"
 
 namespace freebench::python {
@@ -74,6 +75,8 @@ void bind_comparison(py::module_& module) {
              return static_cast<int>(divergence.judge(inputs, outputs, dtypes));
            });
   module.def("load_renames", &load_renames);
+  module.def("is_much_worse", &rules::is_much_worse);
+  module.def("is_summing_error", &rules::is_summing_error);
 }
 
 }  // namespace freebench::python

@@ -6,7 +6,8 @@
 
 namespace freebench::python {
 
-// Their values are tensors, numbers, texts and None, within lists and dicts: see freebench._recording.plain.
+// Their values are tensors, numbers, texts and None, within lists and dicts: see
+// freebench._watch.module_hooks.plain.
 void begin_module(Session& session, const std::string& type, const std::string& name,
                   pybind11::handle arguments, pybind11::handle keywords, pybind11::handle parameters);
 void end_module(Session& session, pybind11::handle outputs);

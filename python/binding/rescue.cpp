@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "rules/runs.h"
 #include "tensors.h"
 
 namespace freebench::python {
@@ -14,7 +15,7 @@ namespace py = pybind11;
 using Texts = std::vector<std::string>;
 using PlanTuple = std::pair<std::vector<std::tuple<std::string, std::string, Texts>>, Texts>;
 
-/// `values` is a freebench._trials.Values.
+/// `values` is a freebench._rescue.trials.Values.
 StepValues step_values(py::handle values) {
   const auto tensors = [&](const char* field) {
     std::vector<at::Tensor> list;
@@ -47,6 +48,7 @@ void bind_rescue(py::module_& module) {
     return std::tuple(found.outputs, found.gradients, found.updates, !found.absorbs, found.identical);
   });
   module.def("ordinary_deviation", &ordinary_deviation);
+  module.def("rescue_tolerance", &rules::rescue_tolerance);
 }
 
 }  // namespace freebench::python

@@ -28,10 +28,10 @@ std::string bytes_of(py::handle text) {
 
 }  // namespace
 
-StackReader::StackReader(py::handle landmarks)
-    : module_call_(landmarks.attr("module_call")),
-      backward_call_(landmarks.attr("backward_call")),
-      folders_(landmarks.attr("folders").cast<decltype(folders_)>()) {}
+StackReader::StackReader(py::handle markers)
+    : module_call_(markers.attr("module_call")),
+      backward_call_(markers.attr("backward_call")),
+      folders_(markers.attr("folders").cast<decltype(folders_)>()) {}
 
 const StackReader::Code& StackReader::describe(py::object code) {
   PyObject* key = code.ptr();

@@ -14,8 +14,8 @@ namespace freebench::python {
 /// Use it with Python's lock held. locate() runs no Python code, so it cannot disturb a tracer or a compiler.
 class StackReader {
  public:
-  /// `landmarks` is a freebench._front.Landmarks.
-  explicit StackReader(pybind11::handle landmarks);
+  /// `markers` is a freebench._watch.host.StackMarkers.
+  explicit StackReader(pybind11::handle markers);
 
   /// Gives a module and those within it their paths, unless they have one.
   void name_modules(pybind11::handle module, const std::string& path);

@@ -1,18 +1,18 @@
 """Find the numerically unstable operators of a PyTorch run, without a reference run."""
 
 from . import testing
-from ._apply import apply
-from ._check import check
 from ._engine import __version__
-from ._front import FreebenchWarning
-from ._layers import register_layer
-from ._monitor import GradientMonitor
-from ._plan import Plan, PlannedModule
-from ._rescue import rescue
-from ._rescue_result import Rescue
-from ._results import Coverage, Finding
-from ._run import Run, watch
-from ._similarities import Similarities, compare_gradients
+from ._gradients.monitor import GradientMonitor
+from ._gradients.similarities import Similarities, compare_gradients
+from ._report.results import Coverage, Finding
+from ._rescue.casts import apply
+from ._rescue.plan import Plan, PlannedModule
+from ._rescue.rescue import rescue
+from ._rescue.result import Rescue
+from ._watch.check import check
+from ._watch.host import FreebenchWarning
+from ._watch.layers import register_layer
+from ._watch.run import Run, watch
 
 __all__ = [
     "Coverage",

@@ -15,13 +15,13 @@ import numpy
 import torch
 
 from ._engine import native
-from ._front import Models, say
-from ._monitor import GradientMonitor
-from ._msprobe_front import MsprobeFront
-from ._options import Path, updated
-from ._reach import let_higher_order_operators_pass, new_threads_watched
-from ._recording import ModuleHooks, records_modules, save
-from ._similarities import compare_gradients, plot
+from ._gradients.monitor import GradientMonitor
+from ._gradients.similarities import compare_gradients, plot
+from ._msprobe.host import MsprobeHost
+from ._watch.host import Models, print_text
+from ._watch.module_hooks import ModuleHooks, records_modules, save
+from ._watch.options import Path, updated
+from ._watch.scope import let_higher_order_operators_pass, new_threads_watched
 
 __all__ = ["GradComparator", "PrecisionDebugger", "module_dump", "module_dump_end", "seed_all"]
 
@@ -124,7 +124,7 @@ class PrecisionDebugger:
 
     def _session_for(self, options: native.Options, model: Models) -> native.Session:
         if self._session is None:
-            self._session = native.Session(options, MsprobeFront(self._model if model is None else model, options))
+            self._session = native.Session(options, MsprobeHost(self._model if model is None else model, options))
             self._session.pause()
             self._session.set_step(self._step)
         return self._session
@@ -174,7 +174,7 @@ class GradComparator:
             for parameter in similarities.parameters:
                 plot(similarities, parameter, pathlib.Path(output_dir, f"rank{rank}"))
             suspect = similarities.first_suspect_step
-            say(
+            print_text(
                 f"freebench: rank {rank}: {'no step is suspect' if suspect is None else f'step {suspect} is suspect'}\n"
             )
 

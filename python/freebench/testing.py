@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ._check import checked_run
+from ._watch.check import checked_run
 
 __all__ = ["assert_stable"]
 

@@ -7,7 +7,7 @@ import safetensors.torch
 import test_faults
 import torch
 from freebench._cli import main
-from freebench._reproducer import Reproducer
+from freebench._replay.reproducer import Reproducer
 from helpers import command, overflowing, python
 from torch.nn import functional
 

@@ -8,7 +8,7 @@ import freebench
 import pytest
 import torch
 from freebench import Plan, PlannedModule
-from freebench._search import Unit, shrink
+from freebench._rescue.search import Unit, shrink
 from helpers import ROOT, assert_same_bits, command, line_of, read_report
 from planted import FAULTY, LENGTH, Transformer
 from torch import nn

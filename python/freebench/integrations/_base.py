@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._run import Run, watch
+from .._watch.run import Run, watch
 
 
 class Watcher:

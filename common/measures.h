@@ -1,0 +1,68 @@
+// The numbers that compare/ measures and rules/ judges. `a` is the program's value, and `r` its reference.
+#pragma once
+
+#include <cstdint>
+
+namespace freebench {
+
+/// The pairs in which either side is NaN or infinite. Every measure counts them and leaves them out of its
+/// sums.
+struct NonFinite {
+  std::int64_t nan = 0;             ///< actual is NaN, the reference is not
+  std::int64_t infinite = 0;        ///< actual is infinite, the reference is something else
+  std::int64_t reference_only = 0;  ///< actual is finite, the reference is not
+  std::int64_t shared_nan = 0;
+  std::int64_t shared_infinite = 0;
+};
+
+/// Pairs where one side is NaN or infinite and the other is not the same.
+inline std::int64_t mismatches(const NonFinite& counts) {
+  return counts.nan + counts.infinite + counts.reference_only;
+}
+
+/// L2 norms over the finite pairs.
+struct Distance {
+  std::int64_t count = 0;
+  double error = 0;      ///< |a - r|
+  double reference = 0;  ///< |r|
+  /// The relative error of the block with the largest error, against its own norm or the average block's,
+  /// whichever is larger. It shows a few ruined rows that the whole norm hides.
+  double worst_block = 0;
+  double along = 0;            ///< <a - r, r>
+  double largest = 0;          ///< the largest finite |r|
+  std::int64_t subnormal = 0;  ///< r is below the normal range of a's dtype, but not zero
+  std::int64_t flushed = 0;    ///< and a is zero
+  NonFinite non_finite;
+
+  /// error / reference; 0 if there is no error.
+  [[nodiscard]] double relative() const { return error == 0 ? 0 : error / reference; }
+};
+struct Ratio {
+  /// max of A/B and B/A, less 1, with A = max(|a|, floor) and B likewise; infinite if there is a mismatch.
+  double excess = 0;
+  bool sign_flipped = false;  ///< some a b < -floor^2
+};
+
+/// The error (a - r) / max(|a|, 1): absolute below 1, relative above.
+struct ScaledError {
+  double worst = 0;  ///< its largest magnitude; infinite if there is a mismatch
+  double mean = 0;   ///< its mean, signed
+};
+
+struct Measures {
+  Distance distance;
+  Ratio ratio;  ///< only if it was wanted, like the next
+  ScaledError scaled_error;
+};
+
+/// What a sum over ranks did to one rank's share.
+struct ReductionLoss {
+  /// Infinite results whose share was finite, and large enough that so many of its size overflow.
+  double overflowed = 0;
+  /// The part of the share's sum of squares that lies in values below half a unit in the sum's last place.
+  double absorbed = 0;
+  double share_norm = 0;
+  double sum_norm = 0;  ///< both over the finite values
+};
+
+}  // namespace freebench

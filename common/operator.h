@@ -1,0 +1,96 @@
+// What an operator reads, writes and draws: worked out once from its schema and the rules.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/skip.h"
+
+namespace c10 {
+
+struct IValue;
+}  // namespace c10
+
+namespace freebench {
+
+struct Argument {
+  enum class Use : std::uint8_t {
+    kRead,
+    kUpdate,       ///< read and written: the self of an in-place operator
+    kOut,          ///< only written
+    kHiddenWrite,  ///< written, although the schema does not say so
+  };
+  std::string name;
+  Use use = Use::kRead;
+  bool holds_tensors = false;  ///< or may
+  bool is_keyword = false;
+  bool is_dtype = false;
+  bool chooses_branch = false;  ///< see intercept/rules.yaml, as for the next
+  bool is_off_when_wide = false;
+};
+
+/// The lists of rules.yaml that only say what kind of operator it is.
+enum class Family : std::uint8_t {
+  kTransfers,
+  kOnlySends,
+  kOnlyReceives,
+  kReductions,
+  kUninitialised,
+  kWhole,
+  kWholeOffCpu,
+  kFewDtypes,
+  kComputedFactory,
+  kReads,
+  kListwise,
+  kFirstResultOnly,
+  kPacks,
+  kPacksByMask,
+  kScales,
+  kOverwrites,
+  kUpdates,
+  kAdds,
+  kSums,
+  kProducts,
+  kAccumulates,
+  kSolvers,
+  kDiscontinuous,
+  kMeans,
+  kReturnsMask,
+  kEigenvectors,
+  kSingularVectors,
+  kScalerChecks,
+  kScalerUpdates,
+  kLiftsLiteral,
+  kDelivers,
+  kSurrogateGradient,
+};
+
+struct Operator {
+  const std::string* name;  ///< such as "aten.linear"; one object for all overloads
+  std::size_t id;           ///< counts up from 0, one per name
+  const void* identity;     ///< of its entry in the dispatcher
+  std::string overload;
+  std::vector<Argument> arguments;
+  std::vector<bool> returns_argument;  ///< per result: it is an argument that was written
+  std::optional<Skip> skip;            ///< why no call of it is ever run again
+  bool writes = false;
+  bool may_alias = false;                   ///< it returns a view, always or sometimes
+  bool draws = false;                       ///< it may use a generator
+  bool composite = false;                   ///< written in other operators, which autograd differentiates
+  bool custom = false;                      ///< from outside ATen, so its schema is all that is known of it
+  bool private_dropout = false;             ///< see rules.yaml
+  std::optional<std::size_t> dropout_rate;  ///< the argument that holds it
+
+  bool decomposes = false;  ///< a composite with no kernel of its own for any device
+  std::uint64_t families = 0;
+
+  [[nodiscard]] bool is(Family family) const { return (families >> static_cast<unsigned>(family) & 1U) != 0; }
+
+  /// Runs the operator through the dispatcher: arguments in, results out.
+  std::function<void(std::vector<c10::IValue>&)> invoke;
+};
+
+}  // namespace freebench

@@ -1,0 +1,94 @@
+#include <freebench/plan.h>
+
+#include "common/files.h"
+#include "common/patterns.h"
+#include "config/filter.h"
+#include "config/settings.h"
+#include "config/source_lines.h"
+
+namespace freebench {
+namespace {
+
+constexpr std::int64_t kFormat = 1;
+
+PlannedModule read_module(const Setting& item) {
+  PlannedModule module;
+  if (!item.is_map()) {
+    item.read(module.name);
+    return module;
+  }
+  for (const Setting& each : item.entries({"name", "dtype", "returns"})) {
+    if (each.name() == "name") each.read(module.name);
+    if (each.name() == "dtype") module.dtype = each.choice({"float32", "float64"});
+    if (each.name() != "returns") continue;
+    for (const Setting& dtype : each.items()) {
+      module.returns.push_back(dtype.choice({"float16", "bfloat16", "float32", "float64"}));
+    }
+  }
+  if (module.name.empty()) item.refuse("an entry has no `name`; give the module's path");
+  return module;
+}
+
+std::string read_lines(const Setting& item) {
+  std::string text;
+  item.read(text);
+  try {
+    const SourceLines checked(text);
+  } catch (const std::invalid_argument& error) {
+    item.refuse(error.what());
+  }
+  return text;
+}
+
+}  // namespace
+
+Plan load_plan(const std::filesystem::path& file) {
+  const Setting document = Setting::load(file, "plan");
+  // The format comes first: a newer one may have keys that this version does not know.
+  for (const Setting& each : document.entries()) {
+    std::int64_t format = kFormat;
+    if (each.name() == "format") each.read(format);
+    if (format != kFormat)
+      each.refuse("this freebench reads plans of format 1, not " + std::to_string(format) + "; upgrade it");
+  }
+  Plan plan;
+  for (const Setting& each : document.entries({"format", "modules", "lines"})) {
+    for (const Setting& item : each.items()) {
+      if (each.name() == "modules") plan.modules.push_back(read_module(item));
+      if (each.name() == "lines") plan.lines.push_back(read_lines(item));
+    }
+  }
+  if (!document.has("format")) document.refuse("a plan begins with `format: 1`");
+  if (plan.modules.empty() && plan.lines.empty())
+    document.refuse("the plan keeps nothing wide; list `modules` or `lines`");
+  return plan;
+}
+
+Options with_plan(Options options) {
+  if (options.plan.empty()) return options;
+  const Plan plan = load_plan(options.plan);
+  options.handler = "fix";
+  for (const PlannedModule& module : plan.modules)
+    options.modules.push_back(module.name == "*" ? "*" : literal_glob(module.name));
+  options.lines.insert(options.lines.end(), plan.lines.begin(), plan.lines.end());
+  return options;
+}
+
+void save_plan(const Plan& plan, const std::filesystem::path& file) {
+  YAML::Emitter yaml;
+  yaml << YAML::Comment(
+      "What freebench keeps wide. Use it with `freebench run --plan`, or with freebench.apply.");
+  yaml << YAML::BeginMap << "format" << kFormat << "modules"
+       << (plan.modules.empty() ? YAML::Flow : YAML::Block) << YAML::BeginSeq;
+  for (const PlannedModule& module : plan.modules) {
+    yaml << YAML::BeginMap << "name" << module.name << "dtype" << module.dtype;
+    if (!module.returns.empty()) yaml << "returns" << YAML::Flow << module.returns;
+    yaml << YAML::EndMap;
+  }
+  yaml << YAML::EndSeq << "lines" << (plan.lines.empty() ? YAML::Flow : YAML::Block) << plan.lines
+       << YAML::EndMap;
+  write_file(prepare_folder(file.has_parent_path() ? file.parent_path() : ".") / file.filename(),
+             std::string(yaml.c_str()) + '\n');
+}
+
+}  // namespace freebench

@@ -1,0 +1,102 @@
+#include <freebench/deviation.h>
+
+#include <cmath>
+#include <limits>
+#include <stdexcept>
+
+#include "compare/measures.h"
+#include "intercept/internal_ops_guard.h"
+#include "rules/runs.h"
+
+namespace freebench {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// Nothing if the two lists differ in more than their values.
+std::optional<std::vector<Distance>> distances(const Tensors& actual, const Tensors& wide,
+                                               Deviation& deviation) {
+  if (actual.size() != wide.size()) return std::nullopt;
+  std::vector<Distance> all(actual.size());
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (actual[i].defined() != wide[i].defined()) return std::nullopt;
+    if (!actual[i].defined()) continue;
+    if (actual[i].sizes() != wide[i].sizes()) return std::nullopt;
+    all[i] = compare::distance(actual[i], wide[i]);
+    if (mismatches(all[i].non_finite) > 0) return std::nullopt;
+    deviation.identical = deviation.identical && all[i].error == 0;
+  }
+  return all;
+}
+
+/// The root mean square of all reference values.
+double typical(const std::vector<Distance>& all) {
+  double squares = 0;
+  double count = 0;
+  for (const Distance& each : all) {
+    squares += each.reference * each.reference;
+    count += static_cast<double>(each.count);
+  }
+  return count > 0 ? std::sqrt(squares / count) : 0;
+}
+
+double worst_error(const Tensors& actual, const Tensors& wide, bool share_a_scale, Deviation& deviation) {
+  const auto all = distances(actual, wide, deviation);
+  if (!all) return kInfinity;
+  const double size = share_a_scale ? typical(*all) : 0;
+  double worst = 0;
+  for (const Distance& each : *all) {
+    const double scale = size * std::sqrt(static_cast<double>(each.count));
+    worst = std::max(worst, rules::is_next_to_nothing(each, size) ? each.error / scale : each.relative());
+  }
+  return worst;
+}
+
+double worst_shortfall(const StepValues& actual, const StepValues& wide, Deviation& deviation) {
+  const auto apart = distances(actual.weights_after, wide.weights_after, deviation);
+  Deviation unused;
+  const auto made = distances(actual.weights_after, actual.weights_before, unused);
+  const auto wanted = distances(wide.weights_after, wide.weights_before, unused);
+  if (!apart) return kInfinity;
+  if (!made || !wanted) return 0;  // both runs have the same NaNs
+  const auto gradients = distances(wide.gradients, wide.gradients, unused).value_or(std::vector<Distance>());
+  const double typical_gradient = typical(gradients);
+  double worst = 0;
+  for (std::size_t i = 0; i < apart->size(); ++i) {
+    const double step = (*wanted)[i].error;
+    // An optimizer may scale a gradient of pure noise up to a full step; and float32 loses decays that nobody
+    // misses.
+    const bool is_noise = i < gradients.size() && rules::is_next_to_nothing(gradients[i], typical_gradient);
+    if (is_noise || step <= rules::kJump * kFloat32.roundoff * (*wanted)[i].reference) continue;
+    const auto squared = [](double x) { return x * x; };
+    const double along =
+        (squared((*made)[i].error) + squared(step) - squared((*apart)[i].error)) / 2;  // <made, wanted>
+    worst = std::max(worst, 1 - (along / squared(step)));
+  }
+  return worst;
+}
+
+}  // namespace
+
+Deviation deviation(const StepValues& actual, const StepValues& wide) {
+  const intercept::InternalOpsGuard internal;
+  Deviation result;
+  result.outputs = worst_error(actual.outputs, wide.outputs, /*share_a_scale=*/false, result);
+  result.gradients = worst_error(actual.gradients, wide.gradients, /*share_a_scale=*/true, result);
+  result.updates = worst_shortfall(actual, wide, result);
+  result.absorbs = !(result.updates <= rules::kAbsorbedShare);
+  result.identical = result.identical && std::isfinite(result.outputs + result.gradients + result.updates);
+  return result;
+}
+
+double ordinary_deviation(std::string_view dtype) {
+  for (const Precision& precision : kPrecisions) {
+    if (precision.name == dtype) return rules::step_tolerance(precision);
+  }
+  throw std::invalid_argument("expected float16, bfloat16, float32 or float64, got '" + std::string(dtype) +
+                              "'");
+}
+
+}  // namespace freebench

@@ -1,0 +1,39 @@
+// What the handlers of one session work with.
+#pragma once
+
+#include <freebench/host.h>
+#include <freebench/options.h>
+
+#include "compare/deferred_queue.h"
+#include "config/filter.h"
+#include "config/suppression.h"
+#include "handlers/reproducers.h"
+#include "intercept/locator.h"
+#include "report/report_builder.h"
+
+namespace freebench::handlers {
+
+class Context {
+ public:
+  /// `fallback` stands in where the host knows no line.
+  Context(Options chosen, std::shared_ptr<Host> given, Place fallback);
+
+  [[nodiscard]] bool checks(Stage stage) const { return stage == Stage::kForward ? forward_ : backward_; }
+
+  const Options options;
+  const std::shared_ptr<Host> host;
+  intercept::Locator locator;
+  ReportBuilder report;
+  OutputFolder output;
+  compare::DeferredQueue queue;  ///< whatever needs a measurement goes through it, to stay in order
+  Filter filter;
+  Reproducers reproducers;
+  std::atomic<bool> step_is_selected = false;  ///< by `steps`, `ranks` and the budget
+
+ private:
+  std::vector<Suppression> suppressions_;
+  bool forward_;
+  bool backward_;
+};
+
+}  // namespace freebench::handlers

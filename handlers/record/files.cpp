@@ -1,0 +1,122 @@
+#include "handlers/record/files.h"
+
+#include <torch/csrc/jit/serialization/pickle.h>
+
+#include "common/files.h"
+
+namespace freebench::record {
+namespace {
+
+constexpr int kFormat = 1;
+constexpr const char* kTensorFolder = "dump_tensor_data";
+
+}  // namespace
+
+GrowingFile::GrowingFile(const std::filesystem::path& path, const Json& empty, std::size_t depth)
+    : tail_('\n' + std::string(depth, '}') + '\n') {
+  std::filesystem::create_directories(path.parent_path());
+  stream_.open(path, std::ios::binary);
+  const std::string text = to_text(empty);
+  stream_ << text.substr(0, text.size() - depth);
+  check();
+}
+
+void GrowingFile::add(const std::string& name, Json value) {
+  stream_ << (std::exchange(is_empty_, false) ? "\n" : ",\n") << to_text(name) << ": "
+          << to_text(std::move(value));
+  check();
+}
+
+void GrowingFile::flush() {
+  stream_ << tail_ << std::flush;
+  stream_.seekp(-std::ssize(tail_), std::ios::cur);
+  check();
+}
+
+void GrowingFile::check() const {
+  if (!stream_) throw std::system_error(errno, std::generic_category());
+}
+
+Json Files::head() const {
+  const bool has_tensors = options_.record == "tensors";
+  return {{"freebench_record", kFormat},
+          {"task", has_tensors ? "tensor" : "statistics"},
+          {"level", options_.level},
+          {"framework", "pytorch"},
+          {"dump_data_dir", has_tensors && folder_ ? Json((*folder_ / kTensorFolder).string()) : Json()},
+          {"data", Json::object()}};
+}
+
+void Files::write(Entry entry, std::int64_t step) {
+  const std::scoped_lock lock(mutex_);
+  if (!folder_) folder_ = output_.folder_of_step(step);
+  std::optional<GrowingFile>& file = entry.is_saved ? debug_ : dump_;
+  if (!file) file.emplace(*folder_ / (entry.is_saved ? "debug.json" : "dump.json"), head(), 2);
+  file->add(entry.name, std::move(entry.value));
+  if (entry.is_saved) return;
+  if (!construct_) construct_.emplace(*folder_ / "construct.json", Json::object(), 1);
+  if (options_.level != "L1") construct_->add(entry.name, entry.parent.empty() ? Json() : Json(entry.parent));
+  if (entry.stack == nullptr) return;
+  const auto [known, is_new] = stack_numbers_.try_emplace(entry.stack, stacks_.size());
+  if (is_new) stacks_.emplace_back(entry.stack, Json());
+  stacks_[known->second].second.push_back(entry.name);
+}
+
+void Files::add(Entry entry, std::int64_t step) {
+  static const std::string work = "the record";
+  queue_.then(work, [this, step, entry = std::move(entry)]() mutable {
+    if (output_.try_writing([&] { write(std::move(entry), step); })) return report_.recorded();
+    is_full_ = true;
+    report_.skipped(Skip::kRecordFull);
+  });
+}
+
+std::string Files::add_tensor(const at::Tensor& tensor, const std::string& name, std::int64_t step) {
+  constexpr std::int64_t kOverhead = 1024;  // of the archive round the values
+  constexpr std::size_t kLongestName = 200;
+  if (is_full_) return {};
+  const std::int64_t left = room_ -= static_cast<std::int64_t>(tensor.nbytes()) + kOverhead;
+  if (left < 0) {
+    if (!is_full_.exchange(true)) {
+      report_.warn("record_size: the tensors would pass " + std::to_string(options_.record_size.bytes) +
+                   " bytes at " + name + " in step " + std::to_string(step) +
+                   ", so the record ends there. Raise it, or choose fewer steps, ops or modules");
+    }
+    return {};
+  }
+  std::string file = as_file_name(name);
+  if (file.size() > kLongestName) file = "long_name." + std::to_string(++long_names_);
+  file += ".pt";
+  // A copy, since a view would bring its whole storage.
+  const at::Tensor own = tensor.tensor_data().to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false,
+                                                 /*copy=*/true, at::MemoryFormat::Contiguous);
+  const std::vector<char> archive = torch::jit::pickle_save(own);
+  const auto write_it = [&] {
+    write_file(output_.folder_of_step(step) / kTensorFolder / file, {archive.data(), archive.size()});
+  };
+  if (output_.try_writing(write_it)) return file;
+  is_full_ = true;
+  return {};
+}
+
+void Files::flush(bool close) {
+  const std::scoped_lock lock(mutex_);
+  const bool is_written = output_.try_writing([&] {
+    for (std::optional<GrowingFile>* file : {&dump_, &construct_, &debug_}) {
+      if (*file) (*file)->flush();
+    }
+    if (!dump_ || !folder_) return;
+    GrowingFile file(*folder_ / "stack.json", Json::object(), 1);
+    for (std::size_t i = 0; i < stacks_.size(); ++i)
+      file.add(std::to_string(i), Json::array({stacks_[i].second, stacks_[i].first->frames}));
+    file.flush();
+  });
+  if (!is_written) is_full_ = true;
+  if (!close) return;
+  for (std::optional<GrowingFile>* file : {&dump_, &construct_, &debug_}) file->reset();
+  folder_.reset();
+  stack_numbers_.clear();
+  stacks_.clear();
+}
+
+}  // namespace freebench::record

@@ -1,0 +1,98 @@
+// Handler "record": writes down what each call was given and gave. recorder.cpp has its operators,
+// recorder_modules.cpp its modules and saved values.
+#pragma once
+
+#include <map>
+#include <thread>
+
+#include "handlers/handler.h"
+#include "handlers/record/range.h"
+#include "handlers/record/readers.h"
+#include "handlers/record/uninitialised.h"
+
+namespace freebench::record {
+
+class Recorder final : public handlers::Handler {
+ public:
+  Recorder(handlers::Context& context, perturb::Runner& runner);
+
+  [[nodiscard]] std::optional<Skip> ignores(const Operator& op) const override;
+  std::optional<Skip> before(perturb::Trial& trial) override;
+  compare::Lazy<Measurement> handle(perturb::Trial& trial) override;
+  intercept::Collectives::OnArrival transfers(const intercept::Transfer& transfer, Select select) override;
+
+  void begin_module(const ModuleCall& call) override;
+  void end_module(const c10::IValue& outputs) override;
+  void save(const std::string& name, const c10::IValue& value, bool with_gradients) override;
+
+  void flush() override { write_out(/*close=*/false); }
+  void end_step() override;
+  [[nodiscard]] std::vector<std::string> unmatched() const override;
+
+ private:
+  /// A call of an operator or a module that has begun.
+  struct Open {
+    std::string prefix;  // its name is this, its stage, and the next
+    std::string suffix;
+    bool is_recorded = false;
+    bool selects_within = false;  // `ops` names this module, or one around it
+    bool hides_within = false;
+    bool writes_uninitialised = false;
+    std::string parent_prefix;
+    std::string parent_suffix;
+    const CallStack* stack = nullptr;
+    Json inputs = object(3);
+    Json marks;
+    Json place;
+    std::vector<at::Tensor> written;
+    std::vector<Source> sources;
+    std::vector<Source> parameters;
+    std::vector<std::string> parameter_names;
+    std::uint64_t first_node = 0;
+
+    [[nodiscard]] std::string name(const std::string& stage) const { return prefix + '.' + stage + suffix; }
+    [[nodiscard]] Entry entry(const std::string& stage, Json value) const;
+  };
+
+  /// Under msprobe's names, one call may be made of several operators. It is written when the next one
+  /// begins.
+  struct Last {
+    Open call;
+    Entry forward;
+    std::weak_ptr<Gradients::Tapping> tapping;
+  };
+
+  struct Thread {
+    std::vector<Open> modules;
+    std::optional<Last> last;
+  };
+
+  Thread& this_thread();
+  /// Fills in what operators and modules have alike.
+  void begin(Open& call, const Place& place);
+  /// Returns the forward entry, and what taps the backward one.
+  Last end(Open call, const c10::IValue& outputs);
+  void add(Entry entry);
+  void add_last(Thread& thread);
+  void write_out(bool close);
+
+  /// Why the call of this operator is not recorded. Otherwise it is begun.
+  std::optional<Skip> begin_operator(const Operator& op, Open& call);
+
+  /// Counts the calls of this name in this step.
+  std::string next_count(const std::string& name);
+
+  bool records_operators_;
+  Files files_;
+  Describer describer_;
+  EntrySink sink_;
+  Gradients gradients_;
+  NamedRange range_;
+  UninitialisedStorages uninitialised_;
+
+  std::recursive_mutex mutex_;  // for the two below, and each thread's `last`
+  std::map<std::thread::id, Thread> threads_;
+  std::map<std::string, std::int64_t> counts_;
+};
+
+}  // namespace freebench::record

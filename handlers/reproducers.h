@@ -1,0 +1,43 @@
+// Keeps the reproducers of a run within their bounds, and writes them.
+#pragma once
+
+#include <freebench/options.h>
+
+#include <filesystem>
+#include <mutex>
+#include <set>
+#include <tuple>
+
+#include "handlers/call_snapshot.h"
+#include "report/output_folder.h"
+
+namespace freebench::handlers {
+
+/// Safe to use from several threads.
+class Reproducers {
+ public:
+  Reproducers(const Options& options, OutputFolder& output)
+      : options_(options), output_(output), bytes_left_(options.reproducer_size.bytes) {}
+
+  /// Null if the call's line has a reproducer, or the bounds leave no room for one. It never throws.
+  std::shared_ptr<const CallSnapshot> record(const Label& label, const intercept::Replay& replay,
+                                             std::span<const at::Tensor> cotangents = {});
+
+  /// Returns the file's path within `out`, or nothing if there is none.
+  std::string write(const Label& label, const Verdict& verdict);
+
+ private:
+  using Site = std::tuple<const std::string*, Stage, std::string_view, int, std::string_view>;
+  static Site site_of(const Label& label) {
+    return {label.op, label.stage, label.place->file, label.place->line, label.layer};
+  }
+
+  const Options& options_;
+  OutputFolder& output_;
+  std::mutex mutex_;
+  std::int64_t bytes_left_;
+  std::set<Site> written_;
+  std::vector<std::weak_ptr<const CallSnapshot>> held_;  // until their step is judged
+};
+
+}  // namespace freebench::handlers

@@ -1,0 +1,189 @@
+#include "handlers/twin_check/kernel_check.h"
+
+#include "compare/precision.h"
+#include "perturb/shadow/conventions.h"
+#include "rules/probes.h"
+
+namespace freebench::handlers {
+
+using intercept::is_floating;
+using intercept::Operand;
+
+KernelCheck::KernelCheck(TwinCheck& check, Trial& trial)
+    : check_(check),
+      trial_(trial),
+      replay_(*trial.replay),
+      run_(std::any_cast<perturb::TwinRun&>(trial.layer_state)),
+      errors_(check.pending_, check.history_, check.substitutes_,
+              {trial.label, &replay_.op(), trial.named, trial.precision}, {replay_, run_.wide},
+              replay_.hidden_autocast()) {
+  const Operator& op = replay_.op();
+  const auto operands = replay_.operands();
+  const bool may_update = op.is(Family::kUpdates) && trial.label.stage == Stage::kForward &&
+                          !check.substitutes_ && !replay_.records_graph();
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const Operand& operand = operands[i];
+    const auto& [twin, had_twin, is_overwritten] = run_.inputs[i];
+    KernelErrors::Input input{.is_overwritten = is_overwritten,
+                              .storage = intercept::storage_of(operand.tensor)};
+    if (had_twin) {
+      input.state = TwinCheck::state_of(*twin);
+      input.is_gradient = twin->is_gradient;
+    } else if (may_update && is_floating(operand.tensor) && operand.argument->use != Argument::Use::kOut &&
+               (operand.argument == op.arguments.data() || operand.is_written())) {
+      const auto owner = check.shadow_.owners.find(input.storage);
+      input.update =
+          begin_update(operand.tensor, owner == check.shadow_.owners.end() ? nullptr : owner->second,
+                       check.context_.queue.readout());
+    }
+    errors_.add(std::move(input), /*begins_argument=*/i == 0 || operands[i - 1].argument != operand.argument);
+  }
+  if (check.context_.queue.defers()) return;
+  watch_increment();
+  prepare_probes();
+}
+
+void KernelCheck::watch_increment() {
+  const Operator& op = replay_.op();
+  const auto operands = replay_.operands();
+  const auto inputs = errors_.inputs();
+  // It begins early enough to have seen an increment by the time that the loop counts as one.
+  const auto in_loop = [](const KernelErrors::Input& input) {
+    return input.has_state() && input.state->loop.iterations >= rules::kLeastIterations / 2;
+  };
+  if (!op.is(Family::kUpdates) || errors_.is_listwise() || std::ranges::none_of(inputs, in_loop) ||
+      !is_floating(operands[0].tensor))
+    return;
+  // In `step + total` the total comes second.
+  const auto norm = [&](std::size_t i) { return inputs[i].has_state() ? inputs[i].state->norm : 0; };
+  const std::size_t total =
+      !op.writes && op.is(Family::kAdds) && operands.size() == 2 && norm(1) > norm(0) ? 1 : 0;
+  real_before_ = *sample_of(operands[total].tensor);
+  twin_before_ = *sample_of(run_.wide[total]);
+}
+
+void KernelCheck::prepare_probes() {
+  const Operator& op = replay_.op();
+  const auto operands = replay_.operands();
+  if (check_.substitutes_ || op.composite || op.is(Family::kOverwrites) ||
+      !check_.sampler_.chooses(op, trial_.label))
+    return;
+  for (const Operand& operand : operands) {
+    const bool will_change = op.writes && std::ranges::any_of(operands, [&](const Operand& other) {
+                               return other.is_written() && other.tensor.is_alias_of(operand.tensor);
+                             });
+    repeat_.push_back(will_change ? intercept::copy_of(operand.tensor) : operand.tensor);
+  }
+  // Where the twin is wider, its own distance shows whatever noise of its size could.
+  const auto is_no_wider = [&](const Operand& operand) { return operand.tensor.scalar_type() == run_.dtype; };
+  if (op.writes || op.is(Family::kDiscontinuous) || std::ranges::none_of(operands, is_no_wider)) return;
+  noisy_ = perturb::with_noise(replay_, run_.wide);
+  run_.probe = [this](std::vector<at::Tensor>& twins) { probe_with_noise(twins); };
+}
+
+void KernelCheck::probe_with_noise(std::vector<at::Tensor>& twins) const {
+  if (twins.empty() || !twins[0].defined() || !twins[0].is_floating_point()) return;
+  std::vector<at::Tensor> moved = replay_.run(noisy_, {.widen_to = run_.dtype});
+  if (moved[0].sizes() != twins[0].sizes()) return;
+  perturb::align_signs(replay_.op(), trial_.results, moved);
+  if (rules::is_moved_by_noise(compare::distance(moved[0], twins[0]),
+                               replay_.op().is(Family::kSolvers) || replay_.op().custom))
+    twins = std::move(moved);
+}
+
+std::shared_ptr<const CallSnapshot> KernelCheck::snapshot() const {
+  if (check_.substitutes_ || replay_.operands().empty()) return nullptr;
+  if (replay_.op().writes && repeat_.empty())
+    return nullptr;  // only a sampled call has kept what it overwrote
+  intercept::Replay as_it_was = replay_;
+  for (std::size_t i = 0; i < repeat_.size(); ++i) as_it_was.operands()[i].tensor = repeat_[i];
+  return check_.context_.reproducers.record(trial_.label, as_it_was);
+}
+
+bool KernelCheck::varies(const at::Tensor& result) {
+  if (repeat_.empty()) return false;
+  std::vector<at::Tensor> operands = repeat_;
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    if (replay_.operands()[i].is_written()) operands[i] = intercept::copy_of(operands[i]);
+  }
+  const at::Tensor again = replay_.run(operands, {}).at(0);
+  if (!again.defined() || again.sizes() != result.sizes()) return false;
+  const rules::Kernel& kernel = *errors_.kernel_for(&compare::precision_of(result.scalar_type()));
+  std::optional<Verdict> verdict =
+      rules::assess_repeat(compare::distance(result, again).relative(), *kernel.precision,
+                           check_.pending_.chosen_tolerance(kernel));
+  if (!verdict) return false;
+  verdict->shape = result.sizes().vec();
+  verdict->record = [this](const Label& /*label*/) { return snapshot(); };
+  check_.flag(kernel.label, *kernel.op, *kernel.precision, *verdict);
+  return true;
+}
+
+KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
+  const at::Tensor& real = pair.actual;
+  KernelErrors::Result result{.sort = pair.sort,
+                              .index = pair.index,
+                              .written = pair.written,
+                              .shape = at::DimVector(real.sizes()),
+                              .own = compare::find_precision(real.scalar_type()),
+                              .wide = compare::find_precision(pair.reference.scalar_type()),
+                              .measured = pair.measured,
+                              .covers_storage = real.nbytes() >= real.storage().nbytes()};
+  if (pair.flips.defined()) {
+    compare::Readout* readout = check_.context_.queue.readout();
+    result.keeps_few_flips = pair.sort == ResultPair::Sort::kPivots || run_.has_own_choices();
+    result.flips = compare::Readout::fetch<std::int64_t>(
+        readout, pair.flips,
+        [](std::span<const double> numbers) { return static_cast<std::int64_t>(numbers[0]); });
+    // It cannot wait to learn whether they are near-ties, so the device chooses.
+    if (readout != nullptr && !result.keeps_few_flips)
+      intercept::overwrite(pair.twin->view_for(real),
+                           pair.reference.where(pair.flips.ge(rules::kLeastFlips), real));
+  } else if (pair.sort == ResultPair::Sort::kValues && pair.index == 0) {
+    result.varies = varies(real);
+    result.absorbs =
+        !real_before_.empty() &&
+        rules::Shortfall(real_before_, *sample_of(real), twin_before_, *sample_of(pair.reference)).share() >
+            rules::kAbsorbedShare;
+  }
+  return result;
+}
+
+void KernelCheck::judge_now(ResultPair& pair) {
+  if (!pair.twin) return;
+  const KernelErrors::Result result = observe(pair);
+  errors_.operands.turn_to(pair);
+  std::optional<rules::ErrorState> state = errors_.state_of(result);
+  if (!state) return pair.twin.reset();
+  // An error that matters only after later calls have raised it would not show in a replay.
+  if (rules::Cause* cause = state->cause.get(); cause != nullptr && cause->is_own && !cause->snapshot &&
+                                                cause->origin == errors_.kernel_for(result.own) &&
+                                                cause->error > check_.pending_.tolerance(*state))
+    cause->snapshot = snapshot();
+  KernelErrors::keep(std::move(*state), result, *TwinCheck::state_of(*pair.twin));
+}
+
+compare::Lazy<Measurement> KernelCheck::judge() {
+  const std::array<std::span<ResultPair>, 2> lists{trial_.pairs, trial_.others};
+  compare::Readout* readout = check_.context_.queue.readout();
+  if (readout == nullptr) {
+    errors_.begin(replay_.op().writes && trial_.results.size() > 1);
+    for (const std::span<ResultPair> list : lists) {
+      for (ResultPair& pair : list) judge_now(pair);
+    }
+    return errors_.measurement();
+  }
+  errors_.operands.measure_ahead(*readout, [&](std::size_t i) { return errors_.inputs()[i].has_state(); });
+  std::vector<std::pair<KernelErrors::Result, std::shared_ptr<rules::ErrorState>>> results;
+  for (const std::span<ResultPair> list : lists) {
+    for (const ResultPair& pair : list) {
+      if (pair.twin) results.emplace_back(observe(pair), TwinCheck::state_of(*pair.twin));
+    }
+  }
+  return compare::Lazy<Measurement>([errors = std::move(errors_), results = std::move(results)]() mutable {
+    errors.conclude(results);
+    return errors.measurement();
+  });
+}
+
+}  // namespace freebench::handlers

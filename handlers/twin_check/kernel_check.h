@@ -1,0 +1,37 @@
+// The work on one kernel's tensors: probes, samples and reproducers. KernelErrors does the rest from numbers.
+#pragma once
+
+#include "handlers/twin_check/twin_check.h"
+#include "perturb/shadow/twin_run.h"
+
+namespace freebench::handlers {
+
+/// Use it within Shadow::exclusively.
+class KernelCheck {
+ public:
+  /// Before the real call.
+  KernelCheck(TwinCheck& check, Trial& trial);
+
+  compare::Lazy<Measurement> judge();
+
+ private:
+  void watch_increment();
+  void prepare_probes();
+  void probe_with_noise(std::vector<at::Tensor>& twins) const;
+  bool varies(const at::Tensor& result);
+  [[nodiscard]] std::shared_ptr<const CallSnapshot> snapshot() const;
+  KernelErrors::Result observe(const ResultPair& pair);
+  void judge_now(ResultPair& pair);
+
+  TwinCheck& check_;
+  Trial& trial_;
+  const intercept::Replay& replay_;
+  perturb::TwinRun& run_;
+  KernelErrors errors_;
+  std::vector<at::Tensor> repeat_;  // for a sampled call: the real operands as they were
+  std::vector<at::Tensor> noisy_;   // and the wide ones with noise
+  rules::Sample real_before_;       // for an update within a loop
+  rules::Sample twin_before_;
+};
+
+}  // namespace freebench::handlers

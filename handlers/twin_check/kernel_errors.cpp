@@ -1,0 +1,170 @@
+#include "handlers/twin_check/kernel_errors.h"
+
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+
+#include "compare/precision.h"
+#include "rules/propagation.h"
+
+namespace freebench::handlers {
+
+using Sort = perturb::ResultPair::Sort;
+using Status = rules::ErrorState::Status;
+
+void KernelErrors::add(Input input, bool begins_argument) {
+  if (begins_argument) arguments_.push_back(inputs_.size());
+  inputs_.push_back(std::move(input));
+  if (named_.op->is(Family::kListwise)) list_size_ = std::max(list_size_, inputs_.size() - arguments_.back());
+}
+
+const rules::KernelRef& KernelErrors::kernel_for(const Precision* own) {
+  if (own != nullptr)
+    named_.precision = hidden_autocast_ ? coarser(own, compare::find_precision(*hidden_autocast_)) : own;
+  if (!kernel_ || kernel_->precision != named_.precision)
+    kernel_ = std::make_shared<const rules::Kernel>(named_);
+  return kernel_;
+}
+
+void KernelErrors::begin(bool keep_inputs) {
+  if (keep_inputs) kept_.reserve(inputs_.size());
+  for (const Input& input : inputs_) {
+    const rules::ErrorState* state =
+        input.has_state() && input.state->status != Status::kSame ? input.state.get() : nullptr;
+    states_.push_back(state != nullptr && keep_inputs ? &kept_.emplace_back(*state) : state);
+  }
+}
+
+KernelErrors::States KernelErrors::states_for(std::size_t result) const {
+  States states;
+  for (std::size_t argument = 0; argument < arguments_.size(); ++argument) {
+    std::size_t first = arguments_[argument];
+    std::size_t end = argument + 1 < arguments_.size() ? arguments_[argument + 1] : inputs_.size();
+    if (list_size_ > 0 && end - first > 1) {
+      first += result % list_size_;
+      end = std::min(end, first + 1);
+    }
+    for (; first < end; ++first) {
+      if (states_[first] != nullptr) states.push_back(states_[first]);
+    }
+  }
+  return states;
+}
+
+std::shared_ptr<const Update> KernelErrors::update_of(std::size_t input) const {
+  const rules::ErrorState* state = states_[input] != nullptr ? states_[input] : inputs_[input].state.get();
+  return state != nullptr ? state->update : inputs_[input].update;
+}
+
+std::optional<std::size_t> KernelErrors::moved_input(const Result& result) const {
+  if (inputs_.empty()) return std::nullopt;
+  if (!result.written) return list_size_ == 0 ? 0 : result.index % list_size_;
+  if (!named_.op->is(Family::kOverwrites)) return result.written;
+  // A copy continues an update only if its source was computed from its target; a master weight's was not.
+  const std::size_t source = *result.written + std::max<std::size_t>(list_size_, 1);
+  const std::shared_ptr<const Update> update = source < inputs_.size() ? update_of(source) : nullptr;
+  if (!update || update->source._unsafe_get_target() != inputs_[*result.written].storage) return std::nullopt;
+  return source;
+}
+
+std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& result) {
+  const Distance& distance = result.measured->distance;
+  // The twin went over an edge that the program did not, so it is no guide from here on.
+  if (distance.non_finite.reference_only > 0 && !keeps_lost_twins_) return std::nullopt;
+  const States inputs = states_for(result.index);
+  rules::ErrorState state = rules::propagate(
+      {.kernel = kernel_,
+       .experiments = operands,
+       .inputs = inputs,
+
+       .shape = result.shape,
+       .own = *result.own,
+       .wide = *result.wide,
+       .distance = distance,
+       .earlier_norm = history_->note(*kernel_, result.index, distance.count, distance.reference),
+       .absorbs = result.absorbs,
+       .varies = result.varies},
+      *pending_);
+  const double came_in = inputs.empty() ? 0 : std::ranges::max(inputs, {}, &rules::ErrorState::error)->error;
+  measured_.include(
+      measurement_of(distance, state.reported_error(), came_in, *result.own, *kernel_->precision));
+  measured_.moved = measured_.error;
+  if (state.is_noise) measured_.bias = 0;
+
+  // A forward rounding that taints the gradient of an activation is on the way to the loss, even if the
+  // larger gradients that share its weight's tensor later hide it.
+  if (state.cause && state.cause->kind == Kind::kRounding &&
+      state.cause->grew->label.stage == Stage::kForward && state.is_finite() &&
+      static_cast<double>(state.count) >= rules::kLeastData &&
+      std::ranges::any_of(inputs_, &Input::is_gradient)) {
+    pending_->reach(state, "gradient");
+  }
+
+  const std::optional<std::size_t> moved = moved_input(result);
+  state.update = moved ? update_of(*moved) : nullptr;
+  if (moved && state.update) {
+    static const rules::ErrorState exact;
+    const rules::ErrorState& before = states_[*moved] != nullptr ? *states_[*moved] : exact;
+    const double added = (state.absolute * state.absolute) - (before.absolute * before.absolute);
+    state.moved_at = added > before.moved_error ? kernel_ : before.moved_at;
+    state.moved_error = std::max(added, before.moved_error);
+  }
+  if (result.index == 0)
+    std::tie(first_ordinary_, first_precision_) = std::pair(state.ordinary, state.precision);
+  return state;
+}
+
+std::optional<rules::ErrorState> KernelErrors::state_of(const Result& result) {
+  kernel_for(result.own);
+  if (result.sort == Sort::kValues) return state_of_values(result);
+  if (result.sort == Sort::kStatistic)
+    return rules::ErrorState{.ordinary = first_ordinary_, .precision = first_precision_};
+  const std::int64_t flips = *result.flips;
+  if (flips == 0) return std::nullopt;
+  if (result.sort == Sort::kPivots) return rules::ErrorState();
+  if (rules::are_near_ties(flips) && !result.keeps_few_flips) return std::nullopt;
+  return rules::propagate_decision(
+      kernel_, states_for(result.index),
+      static_cast<double>(flips) / static_cast<double>(c10::multiply_integers(result.shape)));
+}
+
+void KernelErrors::keep(rules::ErrorState state, const Result& result, rules::ErrorState& of_storage) {
+  // A storage has one state. After a write to a part of it, that is the worse of the old and the new.
+  const auto gravity = [](const rules::ErrorState& each) {
+    return std::tuple(each.status == Status::kLost, each.status != Status::kSame, each.cause != nullptr,
+                      !each.is_finite(), each.absolute);
+  };
+  if (!result.covers_storage) {
+    const bool has_nan = of_storage.has_nan || state.has_nan;
+    const bool has_infinity = of_storage.has_infinity || state.has_infinity;
+    const double ordinary = std::max(of_storage.ordinary, state.ordinary);
+    if (gravity(of_storage) > gravity(state)) state = of_storage;
+    state.has_nan = has_nan;
+    state.has_infinity = has_infinity;
+    state.ordinary = ordinary;
+  }
+  of_storage = std::move(state);
+}
+
+void KernelErrors::conclude(std::span<const std::pair<Result, std::shared_ptr<rules::ErrorState>>> results) {
+  begin(named_.op->writes && results.size() > 1);
+  bool any_is_lost = false;
+  for (const auto& [result, of_storage] : results) {
+    const bool is_lost = std::ranges::any_of(states_for(result.index), [](const rules::ErrorState* input) {
+      return input->status == Status::kLost;
+    });
+    const bool is_same = !is_lost && result.own == nullptr;
+    std::optional<rules::ErrorState> state = is_lost ? std::nullopt : state_of(result);
+    keep(std::move(state).value_or(rules::ErrorState{.status = is_same ? Status::kSame : Status::kLost}),
+         result, *of_storage);
+    any_is_lost = any_is_lost || is_lost;
+  }
+  if (any_is_lost) throw Skipped{Skip::kOutsideDomain};
+}
+
+Measurement KernelErrors::measurement() const {
+  if (!measured_.dtype.empty()) return measured_;
+  return {.dtype = named_.precision->name, .roundoff = named_.precision->roundoff};
+}
+
+}  // namespace freebench::handlers

@@ -1,0 +1,128 @@
+#include "handlers/twin_check/operands.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "compare/precision.h"
+#include "compare/range.h"
+#include "intercept/tensors.h"
+#include "rules/thresholds.h"
+
+namespace freebench::handlers {
+namespace {
+
+using intercept::Operand;
+
+bool none(std::size_t /*operand*/) { return false; }
+
+}  // namespace
+
+void Operands::measure_ahead(compare::Readout& readout, c10::function_ref<bool(std::size_t)> has_state) {
+  ahead_ = Ahead{.count = operand_count(),
+                 .has_floating = has_floating_operand(),
+                 .has_non_finite_constant = has_non_finite_constant(),
+                 .contents = contents(&readout, has_state),
+                 .small_views = small_views(&readout)};
+  replay_ = nullptr;
+  wide_ = nullptr;
+}
+
+std::optional<Distance> Operands::experiment(const auto& choose) const {
+  if (ahead_ || replay_->op().writes) return std::nullopt;
+  std::vector<at::Tensor> tensors;
+  for (const Operand& operand : replay_->operands())
+    tensors.push_back(intercept::is_floating(operand.tensor)
+                          ? choose(operand.tensor, (*wide_)[tensors.size()])
+                          : operand.tensor);
+  try {
+    const at::Tensor again =
+        replay_->run(tensors, {.widen_to = result_->reference.scalar_type()}).at(result_->index);
+    if (again.sizes() == result_->actual.sizes()) return compare::distance(result_->actual, again);
+  } catch (const Skipped&) {  // NOLINT(bugprone-empty-catch): the experiment then says nothing
+  }
+  return std::nullopt;
+}
+
+std::optional<Distance> Operands::on_real_inputs() const {
+  return experiment(
+      [](const at::Tensor& real, const at::Tensor& twin) { return real.to(twin.scalar_type()); });
+}
+
+std::optional<Distance> Operands::with_same_underflow() const {
+  return experiment([](const at::Tensor& real, const at::Tensor& twin) {
+    const double tiny = compare::precision_of(real.scalar_type()).smallest_normal;
+    return real.to(twin.scalar_type()).where(twin.abs().lt(tiny).logical_or(real.eq(0)), twin);
+  });
+}
+
+bool Operands::is_mostly_underflow(const Distance& distance) const {
+  return ahead_ ? compare::is_mostly_underflow(distance, {}, {})
+                : compare::is_mostly_underflow(distance, result_->actual, result_->reference);
+}
+
+bool Operands::has_floating_operand() const {
+  if (ahead_) return ahead_->has_floating;
+  return std::ranges::any_of(replay_->operands(), intercept::is_floating, &Operand::tensor);
+}
+
+bool Operands::has_non_finite_constant() const {
+  if (ahead_) return ahead_->has_non_finite_constant;
+  return std::ranges::any_of(replay_->arguments(), [](const c10::IValue& argument) {
+    return argument.isDouble() && !std::isfinite(argument.toDouble());
+  });
+}
+
+std::vector<Operands::Content> Operands::contents(compare::Readout* readout,
+                                                  c10::function_ref<bool(std::size_t)> is_left_out) const {
+  if (ahead_) return ahead_->contents;
+  std::vector<Content> all;
+  for (std::size_t i = 0; i < operand_count(); ++i) {
+    const Operand& operand = replay_->operands()[i];
+    if (operand.is_written() || !operand.tensor.is_floating_point() || is_left_out(i)) continue;
+    all.push_back({.summary = compare::summary(operand.tensor, readout),
+                   .count = operand.tensor.numel(),
+                   .is_constant = !intercept::is_floating(operand.tensor)});
+  }
+  return all;
+}
+
+Operands::Views Operands::small_views(compare::Readout* readout) const {
+  if (ahead_) return ahead_->small_views;
+  Views views;
+  for (std::size_t i = 0; i < operand_count(); ++i) {
+    const Operand& operand = replay_->operands()[i];
+    const at::Tensor& real = operand.tensor;
+    if (!operand.is_written() && intercept::is_floating(real) && real.numel() < rules::kFewValues &&
+        rules::kFewValues * real.nbytes() <= real.storage().nbytes())
+      views.push_back(compare::measure(real, (*wide_)[i], {}, readout));
+  }
+  return views;
+}
+
+rules::InputValues Operands::input_values() const {
+  rules::InputValues values{.as_constant = has_non_finite_constant()};
+  for (const Content& content : contents(nullptr, none)) {
+    const compare::Moments& counts = content.summary->finite;
+    values.nan = values.nan || counts.nans > 0;
+    values.infinity = values.infinity || counts.above + counts.below > 0;
+    values.as_constant = values.as_constant || (content.is_constant && !std::isfinite(content.summary->max));
+  }
+  values.zero = !ahead_ && std::ranges::any_of(replay_->operands(), [](const Operand& each) {
+    return !each.is_written() && each.tensor.is_floating_point() && each.tensor.eq(0).any().item<bool>();
+  });
+  return values;
+}
+
+double Operands::error_of_small_views() const {
+  double error = 0;
+  for (const auto& view : small_views(nullptr)) error = std::max(error, view->distance.relative());
+  return error;
+}
+
+std::pair<double, std::int64_t> Operands::only_operand() const {
+  const std::vector<Content> all = contents(nullptr, none);
+  if (all.empty()) return {0, 1};
+  return {std::sqrt(all.front().summary->finite.squares), all.front().count};
+}
+
+}  // namespace freebench::handlers

@@ -1,0 +1,68 @@
+// Answers the rules' questions about a kernel's tensors.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "compare/measures.h"
+#include "compare/statistics.h"
+#include "perturb/trial.h"
+#include "rules/observation.h"
+
+namespace freebench::handlers {
+
+/// It measures only when it is asked, unless it was told to measure ahead.
+class Operands final : public rules::Experiments {
+ public:
+  /// Both must outlast it, or the call of measure_ahead().
+  Operands(const intercept::Replay& replay, const std::vector<at::Tensor>& wide)
+      : replay_(&replay), wide_(&wide) {}
+
+  /// The result that the next questions are about.
+  void turn_to(const perturb::ResultPair& result) { result_ = &result; }
+  /// For a step that defers. Error states will tell what the operands for which `has_state` is true held.
+  void measure_ahead(compare::Readout& readout, c10::function_ref<bool(std::size_t)> has_state);
+
+  [[nodiscard]] bool has_tensors() const override { return !ahead_; }
+  [[nodiscard]] std::optional<Distance> on_real_inputs() const override;
+  [[nodiscard]] std::optional<Distance> with_same_underflow() const override;
+  [[nodiscard]] bool is_mostly_underflow(const Distance& distance) const override;
+  [[nodiscard]] std::size_t operand_count() const override {
+    return ahead_ ? ahead_->count : replay_->operands().size();
+  }
+  [[nodiscard]] bool has_floating_operand() const override;
+  [[nodiscard]] rules::InputValues input_values() const override;
+  [[nodiscard]] double error_of_small_views() const override;
+  [[nodiscard]] std::pair<double, std::int64_t> only_operand() const override;
+
+ private:
+  struct Content {
+    compare::Lazy<compare::Summary> summary;
+    std::int64_t count;
+    bool is_constant;  // a Python number
+  };
+  using Views = std::vector<compare::Lazy<Measures>>;
+  struct Ahead {
+    std::size_t count;
+    bool has_floating;
+    bool has_non_finite_constant;
+    std::vector<Content> contents;
+    Views small_views;
+  };
+
+  /// How far the real result is from a wider run in which `choose(real, twin)` stands for each floating
+  /// operand.
+  std::optional<Distance> experiment(const auto& choose) const;
+  [[nodiscard]] bool has_non_finite_constant() const;
+  std::vector<Content> contents(compare::Readout* readout,
+                                c10::function_ref<bool(std::size_t)> is_left_out) const;
+  Views small_views(compare::Readout* readout) const;
+
+  const intercept::Replay* replay_;
+  const std::vector<at::Tensor>* wide_;
+  const perturb::ResultPair* result_ = nullptr;
+  std::optional<Ahead> ahead_;
+};
+
+}  // namespace freebench::handlers

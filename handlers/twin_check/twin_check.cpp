@@ -1,0 +1,151 @@
+#include "handlers/twin_check/twin_check.h"
+
+#include "common/patterns.h"
+#include "grad/grad_check.h"
+#include "handlers/twin_check/kernel_check.h"
+#include "rules/probes.h"
+
+namespace freebench::handlers {
+namespace {
+
+using rules::ErrorState;
+
+const std::string kWork = "the shadow";
+
+}  // namespace
+
+TwinCheck::TwinCheck(Context& context, perturb::Shadow& shadow)
+    : Handler(context, shadow),
+      shadow_(shadow),
+      substitutes_(shadow.context.handler.substitutes),
+      pending_(context.options, substitutes_,
+               [this](const auto& cause, const Verdict& verdict) { report_once(cause, verdict); }),
+      updates_(context.locator),
+      sampler_(context.options) {
+  shadow.observer = this;
+}
+
+const std::shared_ptr<ErrorState>& TwinCheck::state_of(perturb::Twin& twin) {
+  if (!twin.state) twin.state = std::make_shared<ErrorState>();
+  if (std::exchange(twin.was_refreshed, false)) twin.state->update = nullptr;
+  return twin.state;
+}
+
+std::optional<Skip> TwinCheck::before(Trial& trial) {
+  trial.handler_state.emplace<KernelCheck>(*this, trial);
+  return std::nullopt;
+}
+
+compare::Lazy<Measurement> TwinCheck::handle(Trial& trial) {
+  if (!trial.cotangents.empty()) return check_gradient(trial);
+  return std::any_cast<KernelCheck&>(trial.handler_state).judge();
+}
+
+Measurement TwinCheck::check_gradient(const Trial& trial) {
+  std::optional<double> error;
+  try {
+    error = grad::gradient_error(*trial.replay, trial.cotangents);
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a step beyond the operator's domain
+  }
+  if (!error) throw Skipped{Skip::kNotSmooth};
+  const Precision& precision = *trial.precision;
+  if (auto verdict = rules::assess_gradient(*error, precision,
+                                            tolerance_for(context_.options.tolerance, *trial.label.op))) {
+    verdict->record = [snapshot = context_.reproducers.record(trial.label, *trial.replay, trial.cotangents)](
+                          const Label&) { return snapshot; };
+    shadow_.exclusively([&] { flag(trial.label, trial.replay->op(), precision, *verdict); });
+  }
+  return {.error = *error, .dtype = precision.name, .roundoff = precision.roundoff};
+}
+
+compare::Lazy<double> TwinCheck::error_of(const at::Tensor& tensor) {
+  std::shared_ptr<const ErrorState> state;
+  shadow_.exclusively([&] {
+    if (const perturb::TwinRef twin = shadow_.twins.find(tensor)) state = state_of(*twin);
+  });
+  return compare::Lazy<double>(
+      [state] { return state && !state->is_noise && state->norm > 0 ? state->absolute / state->norm : 0; });
+}
+
+void TwinCheck::is_read(perturb::Twin& twin) {
+  context_.queue.then(kWork, [this, state = state_of(twin), is_loss = twin.is_loss] {
+    pending_.reach(*state, is_loss ? "loss" : "value read");
+  });
+}
+
+void TwinCheck::escapes(perturb::Twin& twin) {
+  context_.queue.then(kWork, [this, state = state_of(twin)] {
+    const std::shared_ptr<rules::Cause>& cause = state->cause;
+    // An infinity may be a mask, and gradient noise has no scale here to be judged against.
+    const bool is_doubtful =
+        cause && (cause->is_gradient_noise || (cause->may_be_deliberate && !state->is_finite()));
+    if (!is_doubtful && !state->decision) pending_.reach(*state, "unchecked call");
+  });
+}
+
+void TwinCheck::gradients_done(std::span<const perturb::TwinRef> gradients) {
+  std::vector<std::shared_ptr<ErrorState>> states;
+  for (const perturb::TwinRef& twin : gradients) states.push_back(state_of(*twin));
+  context_.queue.then(kWork, [this, states = std::move(states)] {
+    double squares = 0;
+    double count = 0;
+    for (const auto& state : states) {
+      squares += state->norm * state->norm;
+      count += static_cast<double>(state->count);
+    }
+    for (const auto& state : states)
+      pending_.reach(*state, "gradient", std::sqrt(squares / count * static_cast<double>(state->count)));
+  });
+}
+
+void TwinCheck::gradients_summed_over_ranks() {
+  context_.queue.then(kWork, [this] { pending_.received_gradients(); });
+}
+
+void TwinCheck::scaler_checked(const at::Tensor& skips) {
+  const auto is_set = [](std::span<const double> numbers) { return numbers[0] != 0; };
+  context_.queue.then(kWork,
+                      [this, found = compare::Readout::fetch<bool>(context_.queue.readout(), skips, is_set)] {
+                        if (*found) pending_.scaler_skips();
+                      });
+}
+
+void TwinCheck::scaler_updated() {
+  context_.queue.then(kWork, [this] { pending_.scaler_updated(); });
+}
+
+void TwinCheck::end_step() {
+  const std::vector<Sampled> sampled =
+      substitutes_ ? std::vector<Sampled>() : sample_state(shadow_.twins, context_.queue.readout());
+  context_.queue.flush();
+  shadow_.twins.for_each([&](const perturb::TwinRef& twin) {
+    ErrorState& state = *state_of(*twin);
+    const bool is_kept = state.cause && !twin->is_internal && !twin->is_gradient;
+    const char* unless_loss = twin->is_state ? "weight" : "kept tensor";
+    if (is_kept && (twin->is_loss || !state.cause->may_be_deliberate || state.is_finite()))
+      pending_.reach(state, twin->is_loss ? "loss" : unless_loss);
+    if (substitutes_) state = {};
+  });
+  updates_.end_step(sampled, pending_);
+  history_.end_step();
+  sampler_.end_step();
+  pending_.flush();
+}
+
+/// Without experiments, the same fault may be blamed on another call. It must not become a second finding.
+void TwinCheck::report_once(const rules::Cause& cause, const Verdict& verdict) {
+  const Label& grew = cause.grew->label;
+  const bool is_note = !verdict.excuse.empty();
+  const Reported now{
+      .label = cause.origin->label, .error = verdict.error, .is_explained = !cause.is_unexplained};
+  const auto [entry, is_new] = reported_.try_emplace({grew.op, grew.stage, grew.place, is_note}, now);
+  Reported& before = entry->second;
+  if (!is_new && cause.is_unexplained && verdict.error <= rules::kJump * before.error &&
+      context_.report.recur(before.label))
+    return;
+  const bool explains = !is_new && !before.is_explained && now.is_explained;
+  context_.report.flag(now.label, {&verdict, 1}, explains ? &before.label : nullptr);
+  before = now;
+}
+
+}  // namespace freebench::handlers

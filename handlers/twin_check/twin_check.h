@@ -1,0 +1,58 @@
+// Handler "check" with the shadow: follows errors from twin to twin, and judges them by what they reach.
+#pragma once
+
+#include "handlers/handler.h"
+#include "handlers/twin_check/kernel_errors.h"
+#include "perturb/probes.h"
+#include "perturb/shadow/shadow.h"
+
+namespace freebench::handlers {
+
+class TwinCheck final : public Handler, private perturb::TwinObserver {
+ public:
+  TwinCheck(Context& context, perturb::Shadow& shadow);
+
+  std::optional<Skip> before(Trial& trial) override;
+  compare::Lazy<Measurement> handle(Trial& trial) override;
+  void end_step() override;
+
+ private:
+  friend class KernelCheck;
+
+  /// The site under which a cause that grew somewhere was reported.
+  struct Reported {
+    Label label;
+    double error;
+    bool is_explained;
+  };
+
+  /// In a step that defers, it is filled in only when the queue is flushed.
+  static const std::shared_ptr<rules::ErrorState>& state_of(perturb::Twin& twin);
+  Measurement check_gradient(const Trial& trial);
+  void report_once(const rules::Cause& cause, const Verdict& verdict);
+
+  compare::Lazy<double> error_of(const at::Tensor& tensor) override;
+  void flag(const Label& label, const Operator& op, const Precision& precision,
+            const Verdict& verdict) override {
+    pending_.add_verdict(label, op, precision, verdict);
+  }
+
+  void is_read(perturb::Twin& twin) override;
+  void escapes(perturb::Twin& twin) override;
+  void gradients_done(std::span<const perturb::TwinRef> gradients) override;
+  void gradients_summed_over_ranks() override;
+  void scaler_checked(const at::Tensor& skips) override;
+  void scaler_updated() override;
+  void dropped(std::int64_t twins) override { context_.report.dropped_twins(twins); }
+
+  perturb::Shadow& shadow_;
+  bool substitutes_;
+  rules::PendingFindings pending_;
+  Updates updates_;
+  History history_;
+  perturb::Sampler sampler_;
+  // By where it grew, and whether it is a note.
+  std::map<std::tuple<const std::string*, Stage, const Place*, bool>, Reported> reported_;
+};
+
+}  // namespace freebench::handlers

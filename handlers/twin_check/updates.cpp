@@ -1,0 +1,205 @@
+#include "handlers/twin_check/updates.h"
+
+#include <cmath>
+#include <utility>
+
+#include "common/text.h"
+#include "compare/checksums.h"
+#include "rules/kinds.h"
+#include "rules/thresholds.h"
+
+namespace freebench::handlers {
+namespace {
+
+constexpr std::int64_t kSampleSize = 1024;
+/// Values that are taken side by side, since the time goes into fetching cache lines.
+constexpr std::int64_t kRun = 8;
+
+/// A total is forgotten after this many steps without its tensor.
+constexpr std::int64_t kMemory = 64;
+
+compare::Lazy<rules::Sample> real_sample(const perturb::Twin& twin, compare::Readout* readout) {
+  const c10::Storage storage(twin.real.lock());
+  const bool fits = storage && storage.nbytes() == twin.values.numel() * c10::elementSize(twin.real_dtype);
+  return fits ? sample_of(compare::flat_view(storage, twin.real_dtype), readout) : rules::Sample();
+}
+
+rules::Sample error_sample(const Sampled& sampled) {
+  rules::Sample error = *sampled.real;
+  for (std::size_t i = 0; i < error.size(); ++i) error[i] -= (*sampled.exact)[i];
+  return error;
+}
+
+template <class T>
+rules::Sample runs_of(const T* data, std::int64_t count, std::int64_t stride) {
+  rules::Sample sample;
+  sample.reserve(kSampleSize);
+  for (std::int64_t first = 0; first + kRun <= count; first += stride)
+    sample.insert(sample.end(), data + first, data + first + kRun);
+  return sample;
+}
+
+/// The innermost module that holds both.
+std::string common_module(std::string a, const std::string& b) {
+  while (!a.empty() && !(b + '.').starts_with(a + '.'))
+    a.resize(a.rfind('.') == std::string::npos ? 0 : a.rfind('.'));
+  return a;
+}
+
+/// Kahan summation keeps what a weight lost in a second tensor, whose error is then the mirror of the
+/// weight's.
+class Compensations {
+ public:
+  explicit Compensations(std::span<const Sampled> state) : state_(state) {}
+
+  bool exist_for(const Sampled& sampled) {
+    if (errors_.empty()) {
+      for (const Sampled& each : state_) errors_.emplace(each.twin->values.numel(), Entry{&each, {}});
+    }
+    const rules::Sample own = error_sample(sampled);
+    const rules::ErrorState& weight = *sampled.twin->state;
+    const auto [first, last] = errors_.equal_range(sampled.twin->values.numel());
+    for (auto entry = first; entry != last; ++entry) {
+      auto& [other, error] = entry->second;
+      const rules::ErrorState& state = *other->twin->state;
+      if (other == &sampled || !rules::may_compensate(state, weight)) continue;
+      if (error.empty()) error = error_sample(*other);
+      if (rules::compensates(error, own)) return true;
+    }
+    return false;
+  }
+
+ private:
+  using Entry = std::pair<const Sampled*, rules::Sample>;
+  std::span<const Sampled> state_;
+  std::multimap<std::int64_t, Entry> errors_;
+};
+
+}  // namespace
+
+compare::Lazy<rules::Sample> sample_of(const at::Tensor& tensor, compare::Readout* readout) {
+  const auto as_sample = [](std::span<const double> values) {
+    return rules::Sample(values.begin(), values.end());
+  };
+  const std::int64_t count = tensor.numel();
+  const std::int64_t stride = ((count / (kSampleSize / kRun)) + 1) | 1;  // odd: every column
+  if (compare::kernels_for(tensor) != nullptr && tensor.is_contiguous()) {
+    const auto take = [&]<class T>(const T* data) {
+      return count <= kSampleSize ? rules::Sample(data, data + count) : runs_of(data, count, stride);
+    };
+    if (tensor.scalar_type() == at::kFloat) return take(tensor.const_data_ptr<float>());
+    if (tensor.scalar_type() == at::kDouble) return take(tensor.const_data_ptr<double>());
+  }
+  const at::Tensor flat = tensor.reshape({-1});
+  return compare::Readout::fetch<rules::Sample>(
+      readout, count <= kSampleSize ? flat : flat.unfold(0, kRun, stride), as_sample);
+}
+
+std::vector<Sampled> sample_state(perturb::Twins& twins, compare::Readout* readout) {
+  std::vector<Sampled> state;
+  twins.for_each([&](const perturb::TwinRef& held) {
+    const perturb::Twin& twin = *held;
+    if (!c10::isFloatingType(twin.real_dtype) || twin.is_internal) return;
+    if (readout != nullptr) {
+      state.push_back(
+          {.twin = &twin, .real = real_sample(twin, readout), .exact = sample_of(twin.values, readout)});
+    } else {
+      state.push_back({.twin = &twin,
+                       .real = compare::Lazy<rules::Sample>([&twin] { return *real_sample(twin, nullptr); }),
+                       .exact = compare::Lazy<rules::Sample>([&twin] { return *sample_of(twin.values); })});
+    }
+  });
+  return state;
+}
+
+std::shared_ptr<const Update> begin_update(const at::Tensor& tensor, const Place* owner,
+                                           compare::Readout* readout) {
+  const at::Tensor flat = intercept::plain_view(
+      tensor, {static_cast<std::int64_t>(tensor.storage().nbytes() / tensor.itemsize())}, {1}, 0);
+  return std::make_shared<Update>(Update{.source = tensor.storage().getWeakStorageImpl(),
+                                         .elements = static_cast<std::size_t>(flat.numel()),
+                                         .before = sample_of(flat, readout),
+                                         .shape = tensor.sizes().vec(),
+                                         .owner = owner});
+}
+
+std::optional<Updates::Total> Updates::add_to_total(const Sampled& sampled) {
+  const perturb::Twin& twin = *sampled.twin;
+  const rules::ErrorState& state = *twin.state;
+  if (!state.update || !state.moved_at || state.cause || state.is_noise) return std::nullopt;
+  const Update& update = *state.update;
+  // It is the tensor itself, or one that has taken its place.
+  const bool in_place = update.source._unsafe_get_target() == twin.real._unsafe_get_target();
+  if (!in_place && !update.source.expired()) return std::nullopt;
+  if (std::cmp_not_equal(update.elements, twin.values.numel())) return std::nullopt;
+
+  const rules::Sample& before = *update.before;
+  const rules::Shortfall now(before, *sampled.real, before, *sampled.exact);
+  if (now.wanted == 0) return std::nullopt;
+  Total& total = totals_[{update.owner, in_place ? nullptr : state.moved_at->label.place, update.elements,
+                          in_place ? twin.real._unsafe_get_target() : nullptr}];
+  total.shortfall.lost += now.lost;
+  total.shortfall.wanted += now.wanted;
+  total.drift += now.lost / std::sqrt(now.wanted * std::max(rules::dot(before, before), now.wanted));
+  total.steps += std::exchange(total.last_step, step_) == step_ ? 0 : 1;
+  return total;
+}
+
+void Updates::report(const std::vector<Loss>& losses, rules::PendingFindings& pending) {
+  const Loss& worst =
+      *std::ranges::max_element(losses, {}, [](const Loss& each) { return each.total.shortfall.share(); });
+  const rules::ErrorState& state = *worst.twin->state;
+  std::optional<std::string> module;
+  for (const Loss& loss : losses) {
+    if (const Place* owner = loss.twin->state->update->owner)
+      module = common_module(module.value_or(owner->module), owner->module);
+  }
+  rules::Kernel blamed = *state.moved_at;
+  const Place* line = blamed.label.place;
+  blamed.label.place =
+      sites_.try_emplace(line, module ? locator_.within(*line, *module) : line).first->second;
+  const auto kernel = std::make_shared<const rules::Kernel>(std::move(blamed));
+
+  const double share = worst.total.shortfall.share();
+  const Place* owner = state.update->owner;
+  const std::string tensor =
+      owner != nullptr && !owner->module.empty() ? "a weight of " + owner->module : "a tensor";
+  const std::string others =
+      losses.size() > 1 ? ", and " + std::to_string(losses.size() - 1) + " more lose theirs" : "";
+  pending.add({.kind = rules::classify({.loses_increments = true}),
+               .origin = kernel,
+               .grew = kernel,
+               .error = share,
+               .shape = state.update->shape,
+               .evidence = "Over " + std::to_string(worst.total.steps) + " steps, " + brief(100 * share) +
+                           "% of the update to " + tensor + " was rounded away" + others + '.',
+               .reached = {"weight"},
+               .effect = share,
+               .limit = worst.limit});
+}
+
+void Updates::end_step(std::span<const Sampled> state, rules::PendingFindings& pending) {
+  Compensations compensations(state);
+  std::map<const Place*, std::vector<Loss>>
+      by_line;  // one optimizer is one cause, however many weights it moves
+  for (const Sampled& sampled : state) {
+    const perturb::Twin& twin = *sampled.twin;
+    const std::optional<Total> total = add_to_total(sampled);
+    if (!total) continue;
+    const double limit = pending.chosen_tolerance(*twin.state->moved_at).value_or(rules::kAbsorbedShare);
+    if (rules::is_absorbed(*total, twin.state->update->before->size(), limit) &&
+        !compensations.exist_for(sampled)) {
+      by_line[twin.state->moved_at->label.place].push_back({.twin = &twin, .total = *total, .limit = limit});
+    }
+  }
+  for (auto& [line, losses] : by_line) {
+    std::ranges::sort(losses, {},
+                      [](const Loss& each) { return each.twin->last_use; });  // the same in every run
+    report(losses, pending);
+  }
+
+  std::erase_if(totals_, [&](const auto& entry) { return entry.second.last_step < step_ - kMemory; });
+  ++step_;
+}
+
+}  // namespace freebench::handlers

@@ -1,0 +1,122 @@
+#include "intercept/locator.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+namespace freebench::intercept {
+namespace {
+
+/// Bounds the claims of a program that never ends a step.
+constexpr std::size_t kMostClaims = 1 << 20;
+
+}  // namespace
+
+Stage Locator::current_stage() {
+  const std::optional<RunningNode> node = running_node();
+  if (!node) return Stage::kForward;
+  // Checkpointing repeats forward work within a backward pass, with the graph being recorded.
+  const bool recomputes = c10::GradMode::is_enabled() && (node->is_custom || runs_user_code());
+  return recomputes ? Stage::kForward : Stage::kBackward;
+}
+
+Label Locator::label(const Operator& op, Stage stage) {
+  std::string alias = has_aliases_ && stage == Stage::kForward ? host_.alias(*op.name, step_) : std::string();
+  const std::scoped_lock lock(mutex_);
+  if (counts_.size() <= op.id) counts_.resize(op.id + 1);
+  return {.op = op.name,
+          .ordinal = counts_[op.id].at(static_cast<std::size_t>(stage))++,
+          .stage = stage,
+          .step = step_,
+          .alias = std::move(alias)};
+}
+
+const Place* Locator::intern(std::string_view file, int line, std::string_view module) {
+  const std::hash<std::string_view> hash;
+  const std::size_t key = (((hash(file) * 31) + hash(module)) * 31) + line;
+  const auto [first, last] = places_.equal_range(key);
+  for (auto entry = first; entry != last; ++entry) {
+    const Place& place = entry->second;
+    if (place.line == line && place.file == file && place.module == module) return &place;
+  }
+  return &places_.emplace(key, Place{.file = std::string(file), .line = line, .module = std::string(module)})
+              ->second;
+}
+
+const Locator::Claim* Locator::claim_of(NodeNumber node) {
+  const auto claims = claims_.find(node.thread);
+  if (claims == claims_.end() || node.sequence < claims->second.begin) return nullptr;
+  const auto claim = std::ranges::upper_bound(claims->second.list, node.sequence, {}, &Claim::end);
+  return claim == claims->second.list.end() || claim->op == nullptr ? nullptr : &*claim;
+}
+
+std::pair<const Place*, std::optional<Locator::Claim>> Locator::locate() {
+  const std::optional<RunningNode> node = running_node();
+  Location location = host_.locate();  // may wait for Python's lock, so not under ours
+  const std::scoped_lock lock(mutex_);
+  const bool is_custom = node && node->is_custom;
+  if (const Claim* forward = node ? claim_of(node->number) : nullptr) {
+    if (location.awaits_backward) return {forward->place, is_custom ? std::nullopt : std::optional(*forward)};
+    if (location.module.empty()) location.module = forward->place->module;
+  }
+  if (location.file.empty()) return {intern(fallback_.file, fallback_.line, location.module), std::nullopt};
+  return {intern(location.file, location.line, location.module), std::nullopt};
+}
+
+const Place* Locator::here() { return locate().first; }
+
+const Operator* Locator::name(Label& label, const Operator& op) {
+  const auto [place, forward] = locate();
+  label.place = place;
+  if (!forward || label.stage != Stage::kBackward) return &op;
+  label.op = forward->op->name;
+  label.ordinal = forward->ordinal;
+  return forward->op;
+}
+
+const Place* Locator::within(const Place& line, const std::string& module) {
+  const std::scoped_lock lock(mutex_);
+  return intern(line.file, line.line, module);
+}
+
+void Locator::claim_nodes(const Label& label, const Operator& op) {
+  add_claim({.place = label.place, .op = &op, .ordinal = label.ordinal});
+}
+
+void Locator::disown_nodes() { add_claim({}); }
+
+bool Locator::runs_unclaimed_node() {
+  const std::optional<RunningNode> node = running_node();
+  if (!node || node->is_custom || node->number.sequence == UINT64_MAX)
+    return false;  // the last: it accumulates
+  const std::scoped_lock lock(mutex_);
+  return claim_of(node->number) == nullptr;
+}
+
+void Locator::add_claim(Claim claim) {
+  const NodeNumber next = next_node();
+  const std::scoped_lock lock(mutex_);
+  Claims& claims = claims_[next.thread];
+  if (!claims.list.empty() && claims.list.back().end == next.sequence) return;
+  claim.end = next.sequence;
+  claim.generation = generation_;
+  claims.list.push_back(claim);
+  if (claims.list.size() > kMostClaims) {
+    claims.begin = claims.list.front().end;
+    claims.list.pop_front();
+  }
+}
+
+void Locator::begin_step(std::int64_t step) {
+  const std::scoped_lock lock(mutex_);
+  step_ = step;
+  std::ranges::fill(counts_, std::array<std::int64_t, 2>{});
+  for (auto& [thread, claims] : claims_) {
+    for (; !claims.list.empty() && claims.list.front().generation < generation_; claims.list.pop_front()) {
+      claims.begin = claims.list.front().end;
+    }
+  }
+  ++generation_;
+}
+
+}  // namespace freebench::intercept

@@ -1,0 +1,181 @@
+// Works out what an operator reads, writes and draws, from its schema and rules.yaml.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+#include "intercept/hook.h"
+#include "intercept/rules_file.h"
+
+namespace freebench::intercept {
+namespace {
+
+/// In the order of Family.
+constexpr std::array kFamilyRules{"transfers",     "only_sends",        "only_receives",
+                                  "reductions",    "uninitialised",     "whole",
+                                  "whole_off_cpu", "few_dtypes",        "computed_factory",
+                                  "reads",         "listwise",          "first_result_only",
+                                  "packs",         "packs_by_mask",     "scales",
+                                  "overwrites",    "updates",           "adds",
+                                  "sums",          "products",          "accumulates",
+                                  "solvers",       "discontinuous",     "means",
+                                  "returns_mask",  "eigenvectors",      "singular_vectors",
+                                  "scaler_checks", "scaler_updates",    "lifts_literal",
+                                  "delivers",      "surrogate_gradient"};
+static_assert(kFamilyRules.size() == static_cast<std::size_t>(Family::kSurrogateGradient) + 1);
+
+bool contains(const c10::TypePtr& type, c10::TypeKind kind) {
+  return type->kind() == kind || std::ranges::any_of(type->containedTypes(), [&](const c10::TypePtr& inner) {
+           return contains(inner, kind);
+         });
+}
+
+bool any_contains(const std::vector<c10::Argument>& arguments, c10::TypeKind kind) {
+  return std::ranges::any_of(arguments,
+                             [&](const c10::Argument& each) { return contains(each.real_type(), kind); });
+}
+
+bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+std::optional<Skip> static_skip(const c10::OperatorHandle& handle, const Operator& op) {
+  const c10::FunctionSchema& schema = handle.schema();
+  const std::string& name = schema.name();
+  if (rule_covers("collective", name)) return Skip::kCollective;
+  if (rule_covers("bookkeeping", name)) return Skip::kBookkeeping;
+  // An object's state cannot be copied.
+  if (any_contains(schema.arguments(), c10::TypeKind::ClassType) ||
+      any_contains(schema.arguments(), c10::TypeKind::PyObjectType)) {
+    return Skip::kSideEffects;
+  }
+  // A composite that returns an alias (to, reshape, contiguous) does so only sometimes.
+  if ((op.may_alias && !op.composite) || handle.hasTag(at::Tag::inplace_view) || rule_covers("view", name)) {
+    return Skip::kView;
+  }
+  if (!op.writes && !any_contains(schema.returns(), c10::TypeKind::TensorType)) return Skip::kBookkeeping;
+
+  const bool reads_tensor = std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
+    return !argument.is_out() && contains(argument.type(), c10::TypeKind::TensorType);
+  });
+  const bool is_factory = !reads_tensor || rule_covers("factory", name);
+  // A sampler's stream depends on its dtype, so two runs of one cannot be compared.
+  if (!op.custom && op.draws &&
+      (is_factory || any_contains(schema.arguments(), c10::TypeKind::GeneratorType))) {
+    return Skip::kRandom;
+  }
+  return is_factory ? std::optional(Skip::kFactory) : std::nullopt;
+}
+
+class OperatorCache final : public c10::OpRegistrationListener {
+ public:
+  /// Never destroyed: operators still run, and libraries deregister theirs, while the process exits.
+  static OperatorCache& instance() {
+    static OperatorCache* const cache = [] {
+      auto owned = std::make_unique<OperatorCache>();
+      OperatorCache* raw = owned.get();
+      pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
+                     [] { instance().mutex_.unlock(); });
+      raw->registration_.emplace(c10::Dispatcher::singleton().addRegistrationListener(std::move(owned)));
+      return raw;
+    }();
+    return *cache;
+  }
+
+  void onOperatorRegistered(const c10::OperatorHandle& /*handle*/) override {}
+
+  /// A later operator may get the same handle.
+  void onOperatorDeregistered(const c10::OperatorHandle& handle) override {
+    const std::scoped_lock lock(mutex_);
+    by_handle_.erase(handle);
+    recent(handle) = nullptr;
+  }
+
+  const Operator& find(const c10::OperatorHandle& handle) {
+    const Operator* known = recent(handle).load(std::memory_order_acquire);
+    if (known == nullptr || known->identity != &handle.operator_name())
+      recent(handle) = known = &look_up(handle);
+    return *known;
+  }
+
+ private:
+  std::atomic<const Operator*>& recent(const c10::OperatorHandle& handle) {
+    const auto address = reinterpret_cast<std::uintptr_t>(&handle.operator_name());
+    return recent_.at((address * 0x9E3779B97F4A7C15U >> 40) % recent_.size());
+  }
+
+  const Operator& look_up(const c10::OperatorHandle& handle) {
+    {
+      const std::scoped_lock lock(mutex_);
+      if (const auto found = by_handle_.find(handle); found != by_handle_.end()) return *found->second;
+    }
+    Operator op = study(handle);
+    std::string name = handle.schema().name();
+    name.replace(name.find("::"), 2, ".");
+    const std::scoped_lock lock(mutex_);
+    const auto interned = ids_.try_emplace(std::move(name), ids_.size()).first;
+    op.name = &interned->first;
+    op.id = interned->second;
+    return *(by_handle_[handle] = &operators_.emplace_back(std::move(op)));
+  }
+
+  static Operator study(const c10::OperatorHandle& handle) {
+    using Use = Argument::Use;
+    const c10::FunctionSchema& schema = handle.schema();
+    const auto named_by = [&](const char* rule, const c10::Argument& argument) {
+      return std::ranges::count(rule_arguments(rule, schema.name()), argument.name()) > 0;
+    };
+    Operator op{};
+    op.identity = &handle.operator_name();
+    op.overload = schema.overload_name();
+    op.private_dropout = rule_covers("private_dropout", schema.name());
+    for (const c10::Argument& argument : schema.arguments()) {
+      Use use = named_by("hidden_writes", argument) ? Use::kHiddenWrite : Use::kRead;
+      if (use == Use::kRead && is_written(argument)) use = argument.is_out() ? Use::kOut : Use::kUpdate;
+      if (named_by("dropout_rate", argument)) op.dropout_rate = op.arguments.size();
+      op.writes = op.writes || use != Use::kRead;
+      op.arguments.push_back({.name = argument.name(),
+                              .use = use,
+                              .holds_tensors = contains(argument.type(), c10::TypeKind::TensorType) ||
+                                               contains(argument.type(), c10::TypeKind::AnyType),
+                              .is_keyword = argument.kwarg_only(),
+                              .is_dtype = contains(argument.real_type(), c10::TypeKind::ScalarTypeType),
+                              .chooses_branch = named_by("branch_arguments", argument),
+                              .is_off_when_wide = named_by("off_when_wide", argument)});
+    }
+    for (const c10::Argument& result : schema.returns()) op.returns_argument.push_back(is_written(result));
+    op.may_alias = std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
+      return result.alias_info() && !is_written(result);
+    });
+    op.custom = !schema.name().starts_with("aten::");
+    op.draws = op.custom || handle.hasTag(at::Tag::nondeterministic_seeded);
+    op.composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+    op.decomposes = op.composite && !handle.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
+                    !handle.hasKernelForDispatchKey(c10::DispatchKey::CUDA);
+    for (std::size_t family = 0; family < kFamilyRules.size(); ++family) {
+      if (rule_covers(kFamilyRules.at(family), schema.name())) op.families |= std::uint64_t{1} << family;
+    }
+    op.skip = static_skip(handle, op);
+    op.invoke = [handle](torch::jit::Stack& stack) { handle.callBoxed(stack); };
+    return op;
+  }
+
+  std::array<std::atomic<const Operator*>, 4096> recent_{};  // so that a known operator takes no lock
+  std::mutex mutex_;
+  std::unordered_map<c10::OperatorHandle, const Operator*> by_handle_;
+  std::deque<Operator> operators_;
+  std::map<std::string, std::size_t> ids_;
+  std::optional<c10::RegistrationHandleRAII> registration_;
+};
+
+}  // namespace
+
+const Operator& describe(const c10::OperatorHandle& handle) { return OperatorCache::instance().find(handle); }
+
+}  // namespace freebench::intercept

@@ -1,0 +1,78 @@
+#include "perturb/altered_call.h"
+
+#include "intercept/tensors.h"
+
+namespace freebench::perturb {
+namespace {
+
+using intercept::Operand;
+
+bool is_floating_input(const Operand& operand) {
+  return operand.is_input() && intercept::is_floating(operand.tensor);
+}
+
+bool apply(const Layer& layer, Rerun& rerun, at::Device device, compare::Readout* readout, Trial& trial) {
+  if (const auto* built_in = dynamic_cast<const FirstInput*>(&layer)) {
+    std::optional<Altered> altered = built_in->alter(rerun, readout);
+    if (altered) trial.changes.push_back(std::move(*altered));
+    return altered.has_value();
+  }
+  std::optional<intercept::GeneratorRewindGuard> rewind;
+  if (layer.draws()) rewind.emplace(intercept::GeneratorStates(device));
+  if (layer.expectation() != Expectation::kNearby) return layer.perturb(rerun);
+  const std::vector<at::Tensor> before = rerun.inputs;
+  if (!layer.perturb(rerun)) return false;
+  for (std::size_t i = 0; i < before.size(); ++i) {
+    if (!rerun.inputs.at(i).is_same(before[i]))
+      trial.changes.push_back({.change = compare::measure(rerun.inputs[i], before[i], {}, readout)});
+  }
+  return true;
+}
+
+}  // namespace
+
+std::optional<AlteredCall> alter(Trial& trial, const Layer& layer, compare::Readout* readout) {
+  const intercept::Replay& replay = *trial.replay;
+  trial.expectation = layer.expectation();
+  trial.pairs.clear();
+  trial.others.clear();
+  trial.changes.clear();
+  Rerun rerun{.precision = compare::dtype_of(*trial.precision)};
+  for (const Operand& operand : replay.operands()) {
+    if (is_floating_input(operand)) rerun.inputs.push_back(operand.tensor);
+  }
+
+  if (!apply(layer, rerun, replay.device(), readout, trial)) return std::nullopt;
+
+  AlteredCall altered{.variation = {.widen_to = rerun.widen_to, .on_cpu = rerun.on_cpu}};
+  altered.tensors.reserve(replay.operands().size());
+  std::size_t next = 0;
+  for (const Operand& operand : replay.operands()) {
+    at::Tensor tensor = is_floating_input(operand) ? rerun.inputs.at(next++) : operand.tensor;
+    if (rerun.on_cpu) tensor = tensor.cpu();
+    if (rerun.widen_to && intercept::is_floating(tensor) &&
+        tensor.itemsize() < c10::elementSize(*rerun.widen_to)) {
+      tensor = tensor.to(*rerun.widen_to);
+    }
+    if (operand.is_written() && tensor.is_alias_of(operand.tensor)) tensor = intercept::copy_of(tensor);
+    altered.tensors.push_back(std::move(tensor));
+  }
+  return altered;
+}
+
+const Precision* precision_of_call(const intercept::Replay& replay, std::span<const at::Tensor> results) {
+  const std::optional<at::ScalarType> lowered = replay.hidden_autocast();
+  const Precision* precision = lowered ? compare::find_precision(*lowered) : nullptr;
+  const auto include = [&](const at::Tensor& tensor) {
+    precision = coarser(precision, compare::find_precision(tensor.scalar_type()));
+  };
+  for (const Operand& operand : replay.operands()) {
+    if (is_floating_input(operand)) include(operand.tensor);
+  }
+  for (const at::Tensor& result : results) {
+    if (result.defined()) include(result);
+  }
+  return precision;
+}
+
+}  // namespace freebench::perturb

@@ -1,0 +1,27 @@
+// Applies a layer to a call.
+#pragma once
+
+#include <freebench/layer.h>
+
+#include <span>
+#include <vector>
+
+#include "compare/precision.h"
+#include "intercept/replay.h"
+#include "perturb/trial.h"
+
+namespace freebench::perturb {
+
+/// The arguments of Replay::run. No tensor that the operator writes belongs to the program or to the Replay.
+struct AlteredCall {
+  std::vector<at::Tensor> tensors;
+  intercept::Variation variation;
+};
+
+/// Also empties the trial of an earlier layer's pairs. Nothing if the layer finds nothing to alter.
+std::optional<AlteredCall> alter(Trial& trial, const Layer& layer, compare::Readout* readout);
+
+/// The coarsest floating dtype among a call's inputs and results; null if there is none.
+const Precision* precision_of_call(const intercept::Replay& replay, std::span<const at::Tensor> results);
+
+}  // namespace freebench::perturb

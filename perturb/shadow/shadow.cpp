@@ -1,0 +1,192 @@
+#include "perturb/shadow/shadow.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include "common/lock.h"
+#include "compare/chunks.h"
+#include "intercept/graph.h"
+#include "intercept/traverse.h"
+#include "perturb/shadow/twin_run.h"
+
+namespace freebench::perturb {
+namespace {
+
+using intercept::Call;
+using intercept::for_each_operand;
+
+struct ShadowLayer final : CarryingLayer {
+  ShadowLayer() : CarryingLayer(Expectation::kWider) {}
+  bool perturb(Rerun& /*rerun*/) const override { return false; }
+  [[nodiscard]] std::unique_ptr<Runner> start(const RunnerContext& context) const override {
+    return std::make_unique<Shadow>(context);
+  }
+};
+
+const bool kShadow = add_layer("shadow", std::make_shared<ShadowLayer>());
+
+}  // namespace
+
+Shadow::Shadow(const RunnerContext& given)
+    : context(given), twins(given.options.twin_memory.bytes, given.queue) {
+  if (given.options.twin_dtype != "auto")
+    dtype_ = given.options.twin_dtype == "float32" ? at::kFloat : at::kDouble;
+}
+
+at::ScalarType Shadow::dtype(at::Device device, at::ScalarType first_seen) {
+  if (dtype_) return *dtype_;
+  if (device.is_cpu()) return at::kDouble;  // and stay open: a program prepares its data on the CPU
+  // float64 is slow on most accelerators, and a model of 16-bit weights gains little from it.
+  dtype_ = c10::isReducedFloatingType(first_seen) ? at::kFloat : compare::widest_dtype(device);
+  twins.drop_if([](const Twin& /*twin*/) { return true; });
+  return *dtype_;
+}
+
+void Shadow::exclusively(c10::function_ref<void()> work) {
+  const auto lock = lock_unblocking_host(mutex_, context.host);
+  const intercept::InternalOpsGuard internal;
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  try {
+    work();
+  } catch (const std::exception& error) {
+    if (intercept::is_out_of_memory(error)) observer->dropped(twins.give_way());
+    throw;
+  }
+}
+
+std::optional<Skip> Shadow::prepare(Trial& trial) {
+  return trial.layer_state.emplace<TwinRun>(*this, trial).prepare();
+}
+
+void Shadow::run(Trial& trial, c10::function_ref<void()> handle) {
+  std::any_cast<TwinRun&>(trial.layer_state).run(handle);
+}
+
+std::optional<Skip> Shadow::ignores(const Operator& op) const {
+  const bool touches_twins = op.skip == Skip::kSideEffects || op.skip == Skip::kCollective || op.writes ||
+                             op.is(Family::kComputedFactory) || op.is(Family::kReads);
+  return touches_twins ? std::nullopt : op.skip;
+}
+
+bool Shadow::looks_within(const Call& call) const {
+  const Operator& op = call.op();
+  const bool is_on_cpu = call.keys().highestBackendKey() <= c10::BackendComponent::CPUBit;
+  if (op.is(Family::kWhole) || (op.is(Family::kWholeOffCpu) && !is_on_cpu) ||
+      call.keys().has(c10::DispatchKey::Python))
+    return false;
+  return op.decomposes || call.keys().has_any(c10::autocast_dispatch_keyset);
+}
+
+bool Shadow::updates_chosen_weight(const Call& call) {
+  bool found = false;
+  exclusively([&] {
+    for_each_operand(call, [&](const Argument& argument, const at::Tensor& each) {
+      found = found || (argument.use != Argument::Use::kRead && owners.contains(intercept::storage_of(each)));
+    });
+  });
+  return found;
+}
+
+void Shadow::call_begins() {
+  // Backward is over when the thread that built its graph goes on, whatever other threads do meanwhile.
+  if (intercept::running_node()) {
+    in_backward_ = true;
+  } else if (in_backward_ && graph_thread_ == std::this_thread::get_id() && in_backward_.exchange(false)) {
+    exclusively([&] { end_backward(); });
+  }
+}
+
+void Shadow::call_ends(const Call& call, bool made_nodes, bool looked_within) {
+  if (made_nodes && !intercept::running_node()) graph_thread_ = std::this_thread::get_id();
+  if (!looked_within) return;
+  const auto lock = lock_unblocking_host(mutex_, context.host);
+  for (const c10::IValue& result : call.values()) {
+    intercept::for_each_tensor(result, [&](const at::Tensor& each) {
+      if (Twin* twin = twins.peek(each)) twin->is_internal = false;
+    });
+  }
+}
+
+void Shadow::sees(const Call& call) {
+  // A collective that is no transfer itself sends copies, which have no twins.
+  const bool sends = call.op().skip == Skip::kCollective && !call.op().is(Family::kTransfers);
+  if (!sends && !call.op().is(Family::kReads)) return;
+  exclusively([&] {
+    for_each_operand(call, [&](const Argument& /*argument*/, const at::Tensor& each) {
+      if (sends) return send(each);
+      if (Twin* twin = twins.peek(each)) observer->is_read(*twin);
+    });
+  });
+}
+
+void Shadow::bypass(const Argument& argument, const at::Tensor& tensor, bool escapes) {
+  Twin* twin = twins.peek(tensor);
+  if (twin == nullptr) return;
+  if (escapes && argument.use != Argument::Use::kOut) observer->escapes(*twin);
+  if (argument.use != Argument::Use::kRead) twins.drop(tensor);
+}
+
+std::function<void()> Shadow::skips(const Call& call, Skip reason) {
+  const bool escapes = reason == Skip::kFiltered || reason == Skip::kBudget || reason == Skip::kSideEffects;
+  if (!escapes && (!call.op().writes || reason == Skip::kView)) return nullptr;
+  exclusively([&] {
+    for_each_operand(
+        call, [&](const Argument& argument, const at::Tensor& each) { bypass(argument, each, escapes); });
+    if (call.op().is(Family::kScalerUpdates)) observer->scaler_updated();
+  });
+  if (!call.op().is(Family::kScalerChecks)) return nullptr;
+  return [this, found = call.values()[1].toTensor(), inverse_scale = call.values()[2].toTensor()] {
+    exclusively([&] { observer->scaler_checked(found.gt(0).logical_and(inverse_scale.lt(1))); });
+  };
+}
+
+void Shadow::abandon(const intercept::Replay& replay) {
+  exclusively([&] {
+    for (const intercept::Operand& operand : replay.operands())
+      bypass(*operand.argument, operand.tensor, /*escapes=*/true);
+  });
+}
+
+void Shadow::send(const at::Tensor& tensor) {
+  Twin* twin = twins.peek(tensor);
+  if (twin == nullptr) return;
+  if (!twin->is_gradient) return observer->escapes(*twin);
+  sent_gradients_.push_back(std::make_shared<Twin>(Twin{.real = twin->real, .state = twin->state}));
+}
+
+void Shadow::transfers(const intercept::Transfer& transfer) {
+  exclusively([&] {
+    for (const at::Tensor& tensor : transfer.sent) send(tensor);
+    for (const at::Tensor& tensor : transfer.received) twins.drop(tensor);
+    if (transfer.sums && in_backward_) observer->gradients_summed_over_ranks();
+  });
+}
+
+void Shadow::end_backward() {
+  std::vector<TwinRef> gradients = std::exchange(sent_gradients_, {});
+  twins.for_each([&](const TwinRef& twin) {
+    if (!twin->is_gradient) return;
+    gradients.push_back(twin);
+    twin->is_gradient = !context.handler.substitutes;
+  });
+  twins.drop_if([](const Twin& twin) { return twin.is_gradient; });
+  observer->gradients_done(gradients);
+}
+
+void Shadow::end_step(c10::function_ref<void()> judge) {
+  if (in_backward_.exchange(false) || !sent_gradients_.empty()) end_backward();
+  judge();
+  owners.clear();
+  if (context.handler.substitutes) return twins.drop_if([](const Twin& twin) { return twin.is_copy; });
+  twins.start_afresh(/*keep_memory=*/context.options.steps.empty() && context.options.budget.value == 0);
+}
+
+at::Tensor Shadow::wide_value(const at::Tensor& tensor) {
+  at::Tensor value;
+  exclusively([&] {
+    const TwinRef twin = intercept::skip_reason(tensor) ? nullptr : twins.find(tensor);
+    value = (twin ? twin->view_for(tensor) : tensor).clone();
+  });
+  return value;
+}
+
+}  // namespace freebench::perturb

@@ -1,0 +1,79 @@
+// The layer "shadow": each kernel runs a second time on the wider twins of its tensors.
+//
+// Note [The shadow works on kernels]
+// The hook sees calls as users know them, and findings are named after those. But the twins follow the
+// kernels within each call: autocast's casts and a composite's parts. So whatever autograd saves has a twin,
+// and backward is as wide as forward.
+#pragma once
+
+#include <thread>
+#include <unordered_map>
+
+#include "perturb/runner.h"
+#include "perturb/shadow/twins.h"
+
+namespace freebench::perturb {
+
+/// Hears, within Shadow::exclusively, what becomes of the twins outside their second runs.
+class TwinObserver {
+ public:
+  virtual ~TwinObserver() = default;
+
+  /// The program reads the tensor's values.
+  virtual void is_read(Twin& /*twin*/) {}
+  /// The tensor goes into a call that runs only once, so nothing more can be known of its error.
+  virtual void escapes(Twin& /*twin*/) {}
+  /// A backward pass has given these. They start afresh, so the optimizer answers for its own arithmetic
+  /// alone.
+  virtual void gradients_done(std::span<const TwinRef> /*gradients*/) {}
+  virtual void gradients_summed_over_ranks() {}
+  /// `skips` is true if the loss scaler has found an overflow while it scales up.
+  virtual void scaler_checked(const at::Tensor& /*skips*/) {}
+  virtual void scaler_updated() {}
+  virtual void dropped(std::int64_t /*twins*/) {}
+};
+
+class Shadow final : public Runner {
+ public:
+  explicit Shadow(const RunnerContext& given);
+
+  void exclusively(c10::function_ref<void()> work) override;
+  std::optional<Skip> prepare(Trial& trial) override;
+  void run(Trial& trial, c10::function_ref<void()> handle) override;
+  [[nodiscard]] std::optional<Skip> ignores(const Operator& op) const override;
+  [[nodiscard]] bool looks_within(const intercept::Call& call) const override;
+  bool updates_chosen_weight(const intercept::Call& call) override;
+  void call_begins() override;
+  void call_ends(const intercept::Call& call, bool made_nodes, bool looked_within) override;
+  void sees(const intercept::Call& call) override;
+  std::function<void()> skips(const intercept::Call& call, Skip reason) override;
+  void abandon(const intercept::Replay& replay) override;
+  void transfers(const intercept::Transfer& transfer) override;
+  /// Starts all twins afresh, so that errors do not pile up over the steps; unless results are substituted.
+  void end_step(c10::function_ref<void()> judge) override;
+  at::Tensor wide_value(const at::Tensor& tensor) override;
+
+  /// The twins' dtype. Unless the options name one, the first floating tensor that the program uses settles
+  /// it.
+  at::ScalarType dtype(at::Device device, at::ScalarType first_seen);
+
+  const RunnerContext context;
+  Twins twins;
+  /// Where forward used each weight in this step: its update is made elsewhere, by the optimizer.
+  std::unordered_map<const c10::StorageImpl*, const Place*> owners;
+  TwinObserver* observer = &nobody_;
+
+ private:
+  void bypass(const Argument& argument, const at::Tensor& tensor, bool escapes);
+  void send(const at::Tensor& tensor);
+  void end_backward();
+
+  TwinObserver nobody_;
+  std::mutex mutex_;                     // never held during the program's own work
+  std::vector<TwinRef> sent_gradients_;  // they are judged with the others
+  std::optional<at::ScalarType> dtype_;
+  std::atomic<bool> in_backward_ = false;
+  std::atomic<std::thread::id> graph_thread_ = std::this_thread::get_id();  // the last to add to the graph
+};
+
+}  // namespace freebench::perturb

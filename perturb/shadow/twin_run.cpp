@@ -1,0 +1,219 @@
+
+#include "perturb/shadow/twin_run.h"
+
+#include <algorithm>
+
+#include "compare/precision.h"
+#include "intercept/tensors.h"
+#include "perturb/shadow/conventions.h"
+
+namespace freebench::perturb {
+namespace {
+
+using intercept::is_floating;
+using intercept::Operand;
+using Use = Argument::Use;
+
+/// Indices and masks. Other integers, such as the pivots of a factorisation, belong with the values beside
+/// them.
+bool is_choice(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kBool;
+}
+
+bool is_weight(const at::Tensor& tensor) {
+  return tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf();
+}
+
+}  // namespace
+
+std::optional<at::ScalarType> TwinRun::floating_dtype() const {
+  const Precision* precision = nullptr;
+  for (const Operand& operand : replay_.operands()) {
+    if (is_floating(operand.tensor))
+      precision = coarser(precision, compare::find_precision(operand.tensor.scalar_type()));
+  }
+  if (precision != nullptr) return compare::dtype_of(*precision);
+  for (std::size_t i = 0; i < replay_.arguments().size(); ++i) {
+    const c10::IValue& value = replay_.arguments()[i];
+    if (!replay_.op().arguments[i].is_dtype) continue;
+    if (value.isInt() && compare::find_precision(value.toScalarType()) != nullptr)
+      return value.toScalarType();
+    const bool has_fraction = std::ranges::any_of(replay_.arguments(), &c10::IValue::isDouble);
+    if (value.isNone() && replay_.op().is(Family::kComputedFactory) && replay_.operands().empty() &&
+        has_fraction)
+      return at::kFloat;
+  }
+  return std::nullopt;
+}
+
+void TwinRun::gather(std::size_t index) {
+  const Operand& operand = replay_.operands()[index];
+  const at::Tensor& real = operand.tensor;
+  const Operator& op = replay_.op();
+  Input& input =
+      inputs.emplace_back(Input{.is_overwritten = operand.is_written() && op.is(Family::kOverwrites)});
+  TwinRef& twin = input.twin;
+  const at::ScalarType own =
+      is_floating(real) ? c10::promoteTypes(real.scalar_type(), dtype) : real.scalar_type();
+  if (operand.argument->use == Use::kOut) {
+    wide.push_back(real.new_empty(real.sizes(), own));
+    return;
+  }
+  const bool packs =
+      op.is(Family::kPacks) || (op.is(Family::kPacksByMask) && real.scalar_type() == at::kBool);
+  const bool takes_programs =
+      is_backward() ? operand.argument->chooses_branch || is_choice(real) : packs && is_choice(real);
+  if (!takes_programs || operand.is_written()) twin = shadow_.twins.find(real);
+  const bool uses_weight = operand.required_grad && !is_backward() && is_weight(real);
+  if (uses_weight && replay_.records_graph())
+    shadow_.owners.try_emplace(intercept::storage_of(real), trial_.label.place);
+  input.had_twin = twin != nullptr;
+  if (!twin && operand.is_written() && is_floating(real)) {
+    twin = shadow_.twins.create(real, own);
+    twin->is_state = !input.is_overwritten || real.requires_grad();
+  }
+
+  if (twin) {
+    wide.push_back(twin->view_for(real));
+  } else if (index > 0 && !operand.is_written() && !inputs[index - 1].twin &&
+             !replay_.operands()[index - 1].is_written() &&
+             replay_.operands()[index - 1].tensor.is_same(real)) {
+    wide.push_back(wide.back());  // as in x * x
+  } else {
+    wide.push_back(operand.is_written() ? intercept::copy_of(real)
+                                        : shadow_.twins.wide_copy(real, own, uses_weight));
+  }
+}
+
+std::optional<Skip> TwinRun::prepare() {
+  const auto operands = replay_.operands();
+  const std::optional<at::ScalarType> floating = floating_dtype();
+  const auto has_twin = [&](const Operand& operand) { return shadow_.twins.peek(operand.tensor) != nullptr; };
+  if (!floating && (is_backward() || std::ranges::none_of(operands, has_twin))) return Skip::kNotFloating;
+  trial_.precision = &compare::precision_of(floating.value_or(at::kFloat));
+  trial_.may_substitute = true;
+  dtype = shadow_.dtype(replay_.device(), floating.value_or(at::kFloat));
+  shadow_.context.queue.note(replay_.device());
+
+  std::int64_t bytes = 0;
+  for (const Operand& operand : operands) {
+    const bool needs_whole = operand.is_written() && !has_twin(operand);
+    const std::size_t elements = needs_whole
+                                     ? operand.tensor.storage().nbytes() / operand.tensor.itemsize()
+                                     : std::min(operand.tensor.numel(), intercept::extent_of(operand.tensor));
+    bytes += static_cast<std::int64_t>(elements * c10::elementSize(dtype));
+  }
+  shadow_.observer->dropped(shadow_.twins.make_room(bytes, replay_.device()));
+
+  wide.reserve(operands.size());
+  for (std::size_t i = 0; i < operands.size(); ++i) gather(i);
+  replay_.prepare(/*keep_operands=*/false);
+  return std::nullopt;
+}
+
+bool TwinRun::has_own_choices() const {
+  return std::ranges::any_of(
+      inputs, [](const Input& each) { return each.twin && !c10::isFloatingType(each.twin->real_dtype); });
+}
+
+std::vector<at::Tensor> TwinRun::wide_results() const {
+  const std::vector<at::Tensor>& results = trial_.results;
+  if (auto masked = with_programs_mask(replay_, wide, results)) return std::move(*masked);
+  std::vector<at::Tensor> twins;
+  try {
+    twins = replay_.run(wide, {.widen_to = dtype});
+  } catch (const c10::Error&) {
+    if (has_own_choices()) throw Skipped{Skip::kOutsideDomain};  // of the twin's own indices
+    throw;
+  }
+  if (twins.size() != results.size()) throw Skipped{Skip::kOtherShape};
+  for (std::size_t i = 0; i < twins.size(); ++i) {
+    const bool is_measured = results[i].defined() && twins[i].defined() && results[i].is_floating_point() &&
+                             (i == 0 || !replay_.op().is(Family::kFirstResultOnly));
+    if (is_measured && twins[i].sizes() != results[i].sizes()) throw Skipped{Skip::kOtherShape};
+  }
+  align_signs(replay_.op(), results, twins);
+  if (probe) probe(twins);
+  return twins;
+}
+
+void TwinRun::store(ResultPair& pair) {
+  const at::Tensor& real = pair.actual;
+  TwinRef& twin = pair.twin = pair.written ? inputs[*pair.written].twin : nullptr;
+  if (!twin) {
+    const bool may_adopt = pair.written || std::ranges::none_of(wide, [&](const at::Tensor& operand) {
+                             return intercept::storage_of(operand) == intercept::storage_of(pair.reference);
+                           });
+    const at::ScalarType own =
+        real.is_floating_point() ? c10::promoteTypes(real.scalar_type(), dtype) : real.scalar_type();
+    twin = shadow_.twins.put(real, pair.reference, own, may_adopt);
+    twin->is_internal = trial_.is_internal && !pair.written;
+  }
+  twin->is_gradient = is_backward();
+  twin->is_loss = !is_backward() && real.numel() == 1 && real.requires_grad() && !twin->is_state;
+}
+
+bool TwinRun::add_integers(ResultPair pair) {
+  const at::Tensor& real = pair.actual;
+  if (pair.reference.scalar_type() != real.scalar_type()) return false;
+  const bool is_pivots = real.scalar_type() == at::kInt && replay_.op().is(Family::kSolvers);
+  pair.sort = is_pivots ? ResultPair::Sort::kPivots : ResultPair::Sort::kChoices;
+  if (shadow_.context.handler.substitutes) {  // the program then takes the twin's
+    const bool is_workspace = real.scalar_type() == at::kByte;
+    if (!is_workspace) trial_.others.push_back(std::move(pair));
+    return false;
+  }
+  const auto reads_twin = [](const Input& each) { return each.had_twin && !each.is_overwritten; };
+  if (!is_pivots && (is_backward() || std::ranges::none_of(inputs, reads_twin))) return false;
+  if (!shadow_.context.queue.defers() && real.equal(pair.reference)) return false;
+  pair.flips = real.ne(pair.reference).sum();
+  // An index beyond what the program had could fail a device's assertion, which ends the program.
+  if (!real.is_cpu() && !is_pivots && real.scalar_type() != at::kBool)
+    pair.reference.clamp_(real.min(), real.max());
+  store(trial_.others.emplace_back(std::move(pair)));
+  return true;
+}
+
+bool TwinRun::add(ResultPair pair) {
+  if (trial_.only_weights && !shadow_.owners.contains(intercept::storage_of(pair.actual))) return false;
+  if (!pair.reference.defined() || pair.reference.sizes() != pair.actual.sizes()) return false;
+  if (!pair.actual.is_floating_point()) return add_integers(std::move(pair));
+  const bool is_statistic = pair.index > 0 && replay_.op().is(Family::kFirstResultOnly);
+  if (is_statistic) pair.sort = ResultPair::Sort::kStatistic;
+  store(is_statistic ? trial_.others.emplace_back(std::move(pair))
+                     : trial_.pairs.emplace_back(std::move(pair)));
+  return true;
+}
+
+void TwinRun::run(c10::function_ref<void()> handle) {
+  std::vector<at::Tensor> twins = wide_results();
+  const auto operands = replay_.operands();
+  c10::SmallVector<std::size_t, 4> targets;  // the operand that each of the first results is
+  c10::SmallVector<std::size_t, 4> hidden;
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    if (operands[i].is_written())
+      (operands[i].argument->use == Use::kHiddenWrite ? hidden : targets).push_back(i);
+  }
+  for (std::size_t i = 0; i < twins.size(); ++i) {
+    const at::Tensor& real = trial_.results[i];
+    const std::optional<std::size_t> written = i < targets.size() ? std::optional(targets[i]) : std::nullopt;
+    if (!real.defined() || real.numel() == 0 || (!written && !replay_.is_new(real))) continue;
+    if (!add({.actual = real, .reference = std::move(twins[i]), .index = i, .written = written}))
+      shadow_.twins.drop(real);
+  }
+  for (const std::size_t i : hidden) {
+    if (inputs[i].twin)
+      store(trial_.others.emplace_back(ResultPair{.actual = operands[i].tensor,
+                                                  .reference = wide[i],
+                                                  .sort = ResultPair::Sort::kStatistic,
+                                                  .written = i}));
+  }
+  handle();
+  const auto keep_or_drop = [&](const ResultPair& pair) {
+    pair.twin ? pair.twin->checksum.renew(pair.actual) : shadow_.twins.drop(pair.actual);
+  };
+  std::ranges::for_each(trial_.pairs, keep_or_drop);
+  std::ranges::for_each(trial_.others, keep_or_drop);
+}
+
+}  // namespace freebench::perturb

@@ -1,0 +1,48 @@
+// One kernel's second run, on the twins.
+#pragma once
+
+#include "perturb/shadow/shadow.h"
+
+namespace freebench::perturb {
+
+/// Use it within Shadow::exclusively.
+class TwinRun {
+ public:
+  struct Input {
+    TwinRef twin;                 ///< null if the operand is exact and not written
+    bool had_twin = false;        ///< before this call
+    bool is_overwritten = false;  ///< so its old values play no part
+  };
+
+  TwinRun(Shadow& shadow, Trial& trial) : shadow_(shadow), trial_(trial), replay_(*trial.replay) {}
+
+  /// Before the real call: gathers the twins. Returns why there is to be no second run, or throws Skipped.
+  std::optional<Skip> prepare();
+  /// After it: runs the kernel, and stores the results' twins. Throws Skipped.
+  void run(c10::function_ref<void()> handle);
+
+  /// Whether an operand holds integers of its own in its twin.
+  [[nodiscard]] bool has_own_choices() const;
+
+  at::ScalarType dtype = at::kDouble;
+  c10::SmallVector<Input, 4> inputs;  ///< one per operand, like the next
+  std::vector<at::Tensor> wide;       ///< what the twin runs on
+  /// If a handler sets it, it may replace the twin's results before they are stored.
+  std::function<void(std::vector<at::Tensor>&)> probe;
+
+ private:
+  [[nodiscard]] bool is_backward() const { return trial_.label.stage == Stage::kBackward; }
+  [[nodiscard]] std::optional<at::ScalarType> floating_dtype() const;
+  void gather(std::size_t index);
+  [[nodiscard]] std::vector<at::Tensor> wide_results() const;
+  /// Each returns false if the result is to have no twin.
+  bool add(ResultPair pair);
+  bool add_integers(ResultPair pair);
+  void store(ResultPair& pair);
+
+  Shadow& shadow_;
+  Trial& trial_;
+  intercept::Replay& replay_;
+};
+
+}  // namespace freebench::perturb

@@ -1,0 +1,103 @@
+// The wider twins. There is one per storage, with the same layout, so views share it as they share the
+// storage.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <vector>
+
+#include "compare/deferred_queue.h"
+#include "intercept/tensors.h"
+#include "perturb/shadow/storage_checksum.h"
+
+namespace freebench::rules {
+struct ErrorState;
+}
+
+namespace freebench::perturb {
+
+struct Twin {
+  c10::weak_intrusive_ptr<c10::StorageImpl> real;
+  at::ScalarType real_dtype;
+  at::Tensor values;  ///< flat; wide if floating
+  StorageChecksum checksum;
+  std::uint64_t last_use = 0;
+  std::shared_ptr<rules::ErrorState> state;  ///< the handler's
+  bool was_refreshed = false;  ///< a part was written behind the dispatcher's back; the handler resets it
+  bool is_copy = false;        ///< it is no twin, but a weight in the wide dtype, kept for its next use
+  bool is_spare = false;       ///< a copy whose memory is all that is left of use
+  bool is_gradient = false;    ///< last written in backward
+  bool is_internal = false;    ///< made within a composite, so only autograd can hold it
+  bool is_state = false;       ///< older than its twin, and written in place
+  bool is_loss = false;
+
+  /// The part that corresponds to a view of the real storage.
+  [[nodiscard]] at::Tensor view_for(const at::Tensor& tensor) const {
+    return intercept::plain_view(values, tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  }
+};
+
+/// Twins are shared so that a call in progress keeps its own, whatever the store drops.
+using TwinRef = std::shared_ptr<Twin>;
+
+/// A tensor with no twin is exact: its twin would only be a copy.
+class Twins {
+ public:
+  /// `limit` is in bytes; 0 means a quarter of what the device has free at first use.
+  Twins(std::int64_t limit, const compare::DeferredQueue& queue)
+      : queue_(queue), limit_(limit), is_automatic_(limit == 0) {}
+
+  /// Null if there is none. Any part of `tensor` that was written behind the dispatcher's back is refreshed.
+  TwinRef find(const at::Tensor& tensor);
+
+  /// Without looking at any values.
+  Twin* peek(const at::Tensor& tensor);
+
+  /// Makes one from the storage's present values. The caller renews its checksum once it has written
+  /// `tensor`.
+  TwinRef create(const at::Tensor& tensor, at::ScalarType dtype);
+
+  /// Makes `values` the twin of `tensor`. It takes their memory if `may_adopt` and the layout allows.
+  TwinRef put(const at::Tensor& tensor, const at::Tensor& values, at::ScalarType dtype, bool may_adopt);
+
+  /// For a tensor without a twin: itself in `dtype`. With `keep`, that is reused until the tensor changes.
+  at::Tensor wide_copy(const at::Tensor& tensor, at::ScalarType dtype, bool keep);
+
+  void drop(const at::Tensor& tensor);
+
+  /// Drops the twins of dead tensors, and those for which `unwanted` is true.
+  void drop_if(c10::function_ref<bool(const Twin&)> unwanted);
+
+  /// Drops them all. With `keep_memory`, that of state on the host waits for the next step, which would
+  /// otherwise have to fault it in again.
+  void start_afresh(bool keep_memory);
+
+  /// Visits the twins of live tensors.
+  void for_each(c10::function_ref<void(const TwinRef&)> visit);
+
+  /// Drops the least recently used until `bytes` more fit, and returns how many that took.
+  /// Throws Skipped if they never would.
+  std::int64_t make_room(std::int64_t bytes, at::Device device);
+
+  /// Memory has run out, and the program's need comes first: drops them all, keeps within half as much from
+  /// now on, and returns how many there were.
+  std::int64_t give_way();
+
+ private:
+  TwinRef insert(const at::Tensor& tensor, at::Tensor values);
+  /// A twin or a copy, refreshed.
+  TwinRef current(const at::Tensor& tensor, bool is_copy);
+
+  ska::flat_hash_map<const c10::StorageImpl*, TwinRef> twins_;  // flat, since it is swept often
+  const compare::DeferredQueue& queue_;
+  std::int64_t limit_;
+  bool is_automatic_;
+  bool knows_device_ = false;
+  std::int64_t bytes_ = 0;
+  std::int64_t next_sweep_ = 0;  // in bytes_
+  std::uint64_t clock_ = 0;
+};
+
+}  // namespace freebench::perturb

@@ -1,0 +1,5 @@
+"""The `freebench` command."""
+
+from .commands import main
+
+__all__ = ["main"]

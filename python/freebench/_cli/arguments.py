@@ -1,0 +1,71 @@
+"""The commands' arguments."""
+
+import argparse
+import pathlib
+
+from .._engine import __version__, native
+from .._report.changes import SEVERITIES
+
+
+def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="freebench", description="Find the unstable operators of a PyTorch run.")
+    parser.add_argument("--version", action="version", version=f"freebench {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    commands = {
+        name: subparsers.add_parser(
+            name,
+            allow_abbrev=False,
+            usage=f"freebench {name} [options] (script.py | -m module) [its arguments]",
+            help=text,
+        )
+        for name, text in {
+            "run": "run a Python script and check its operators",
+            "rescue": "find the fewest modules or lines that must be kept wide in one step of a script",
+        }.items()
+    }
+
+    run = commands["run"]
+    run.add_argument("--config", metavar="FILE", help="a YAML or JSON file of options, which flags override")
+    for name, text, is_switch in native.option_help():
+        flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+        action = "store_true" if is_switch else "append"
+        run.add_argument(*flags, action=action, default=argparse.SUPPRESS, help=text.replace("%", "%%"))
+
+    run.add_argument("--fail-on", choices=SEVERITIES, help="exit 3 if there is a finding of this severity or above")
+    run.add_argument("--baseline", metavar="REPORT", help="an earlier report or its folder; its findings do not fail")
+
+    rescue = commands["rescue"]
+    rescue.add_argument("--step", type=int, default=0, help="the optimizer step to rescue, counted from 0 (default: 0)")
+    rescue.add_argument("--tolerance", type=float, help="the relative error allowed (default: by the dtype)")
+    rescue.add_argument("--out", default="freebench-out", help="the folder for plan.yaml (default: freebench-out)")
+
+    for command in commands.values():
+        command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+        command.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    report = commands["report"] = subparsers.add_parser(
+        "report", help="merge a run's ranks, and write its page and tables"
+    )
+    report.add_argument("folder", type=pathlib.Path, help="the run's `out`")
+    replay = commands["replay"] = subparsers.add_parser(
+        "replay", help="run a reproducer; exit 3 if the fault is still there"
+    )
+    replay.add_argument("file")
+    replay.add_argument("--device", help="run it there instead, such as cpu or cuda:0")
+    replay.add_argument(
+        "--import", dest="modules", action="append", default=[], metavar="MODULE", help="for a custom operator"
+    )
+    replay.add_argument("--script", dest="source", metavar="FILE", help="also write a plain PyTorch script")
+    compare = commands["compare"] = subparsers.add_parser(
+        "compare", help="find where two records part; or what appeared, went or got worse between two reports"
+    )
+    compare.add_argument(
+        "a", metavar="A", type=pathlib.Path, help="a run's `out`, msprobe's dump_path, or a part of one"
+    )
+    compare.add_argument(
+        "b", metavar="B", type=pathlib.Path, help="of records, the reference; of reports, the later one"
+    )
+    compare.add_argument("--mapping", metavar="FILE", type=pathlib.Path, help="YAML, from A's module paths to B's")
+    compare.add_argument(
+        "--out", type=pathlib.Path, help="the folder for the table and the page (default: freebench-comparison)"
+    )
+    return parser, commands

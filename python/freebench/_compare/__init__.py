@@ -1,0 +1,1 @@
+"""`freebench compare` on two records."""

@@ -1,0 +1,230 @@
+"""Reads records: freebench's, and msprobe's from PyTorch and MindSpore. Nothing in them is trusted."""
+
+import codecs
+import json
+import math
+import mmap
+import pathlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+
+_FORMAT = 1
+_FILES = ("dump.json", "debug.json")
+_LARGEST_ENTRY = 64 << 20
+_DEEPEST = 64
+
+_STATISTICS = ("Max", "Min", "Mean", "Norm")
+_INPUTS = {"input_args": "input", "input": "input", "input_kwargs": "kwargs", "parameters": "parameters"}
+
+Place = tuple[int, int, str]
+"""A step, a rank, and the name of a file."""
+
+
+class BadTensor(Exception):
+    """Why one tensor's file cannot be used."""
+
+
+def find(path: pathlib.Path) -> dict[Place, pathlib.Path]:
+    """The files of a record, of one of its steps or ranks, or one file. Empty if it is none of these."""
+
+    def number(folder: pathlib.Path, prefix: str) -> int:
+        found = re.fullmatch(rf"{prefix}(\d{{1,18}})", folder.name)
+        return int(found[1]) if found else 0
+
+    patterns = [f"{within}{name}" for within in ("step*/rank*/", "rank*/", "") for name in _FILES]
+    files = [path] if path.name in _FILES else [file for pattern in patterns for file in path.glob(pattern)]
+    located = ((file, file.absolute().parent) for file in files if file.is_file())
+    return {(number(folder.parent, "step"), number(folder, "rank"), file.name): file for file, folder in located}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    slot: str
+    """Such as "input.0"."""
+    dtype: str
+    shape: tuple[int, ...]
+    statistics: tuple[float, ...] | None
+    """Max, Min, Mean and Norm; the first two of the finite values, where the record has those."""
+    checksum: str | None
+    file: str | None
+
+    @property
+    def size(self) -> int:
+        return min(math.prod(self.shape), 2**62)
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    constants: tuple[str, ...]
+    module: str | None
+    """None if the record does not say."""
+    where: str
+    marks: str
+
+
+def _tensor(slot: str, fields: dict[str, Any]) -> Tensor:
+    def text(key: str) -> str | None:
+        return value if isinstance(value := fields.get(key), str) and value != "-1" else None
+
+    try:
+        statistics = tuple(float(fields.get(f"{key}_except_inf_nan", fields[key])) for key in _STATISTICS)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        statistics = None
+    sizes = fields["shape"] if isinstance(fields["shape"], list) else []
+    shape = tuple(size if isinstance(size, int) and size >= 0 else 0 for size in sizes[:_DEEPEST])
+    dtype = str(fields["dtype"]).rpartition(".")[2].lower()  # torch.bfloat16, or MindSpore's BFloat16
+    return Tensor(slot or "value", dtype, shape, statistics, text("md5"), text("data_name"))
+
+
+def _gather(slot: str, value: object, tensors: list[Tensor], constants: list[str] | None, depth: int = 0) -> None:
+    """Without `constants`, a number counts as a tensor of one value."""
+    if isinstance(value, dict) and isinstance(value.get("type"), str):
+        if "shape" in value and "dtype" in value:
+            tensors.append(_tensor(slot, value))
+        elif constants is None and isinstance(number := value.get("value"), int | float):
+            tensors.append(_tensor(slot, {"dtype": value["type"], "shape": []} | dict.fromkeys(_STATISTICS, number)))
+        elif constants is not None and value["type"] != "torch.device":
+            constants.append(str(value.get("value")))
+    elif isinstance(value, dict | list) and depth < _DEEPEST:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _gather(f"{slot}.{key}" if slot else str(key), item, tensors, constants, depth + 1)
+
+
+def module_path(call: str) -> str | None:
+    """ "layers.0" for "Module.layers.0.Linear.forward.3". None for an operator."""
+    found = re.fullmatch(r"(?:Module|Cell)\.(?:(.*)\.)?[^.]+\.(?:forward|backward|parameters_grad)(?:\.\w+)*", call)
+    return (found[1] or "") if found else None
+
+
+class Dump:
+    """One dump.json or debug.json. Only the places of its entries are held in memory."""
+
+    def __init__(self, file: pathlib.Path) -> None:
+        self.file = file
+        self.damage = ""
+        self.is_ours = False
+        self._spans: list[tuple[str, int, int]] = []
+        self._bytes = self._mapped(file)
+        try:
+            self._index()
+        except EOFError:
+            self.damage = f"{file} is cut off or damaged after {len(self._spans)} calls"
+        # msprobe 8 reserves their places in forward, where they would seem to differ before their causes do.
+        self._spans.sort(key=lambda span: ".parameters_grad" in span[0])
+        self._parents = self._read_parents()
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def __getitem__(self, index: int) -> Call:
+        name, start, end = self._spans[index]
+        entry = json.loads(self._bytes[start:end].decode(errors="replace"))
+        inputs: list[Tensor] = []
+        outputs: list[Tensor] = []
+        constants: list[str] = []
+        is_call = isinstance(entry, dict) and self.file.name != "debug.json" and ".parameters_grad" not in name
+        fields = entry if is_call else {}
+        for key, slot in _INPUTS.items():
+            _gather(slot, fields.get(key), inputs, constants)
+        slot, given = ("output", fields.get("output")) if is_call else ("", entry)
+        _gather(slot, given, outputs, None)
+        module = fields.get("module", module_path(name))
+        if module is None and name in self._parents:
+            module = module_path(self._parents[name]) or ""
+        where = f"{fields['file']}:{fields.get('line')}" if fields.get("file") else ""
+        marks = ["recomputed"] * (fields.get("is_recompute") is True) + [str(fields.get("phase", ""))]
+        path = None if module is None else str(module)
+        return Call(name, inputs, outputs, tuple(constants), path, where, " ".join(marks).strip())
+
+    def __iter__(self) -> Iterator[Call]:
+        return (self[index] for index in range(len(self)))
+
+    def load(self, tensor: Tensor) -> torch.Tensor:
+        """Mapped, not read. Raises BadTensor."""
+        folder = self.file.parent.resolve() / "dump_tensor_data"
+        try:
+            file = (folder / (tensor.file or "")).resolve()
+            if not file.is_relative_to(folder):
+                raise BadTensor(f"refused: {tensor.file!r} leaves the folder of the record")
+            if not file.is_file():
+                raise BadTensor(f"missing: {file}")
+            if file.suffix == ".npy":
+                values = torch.from_numpy(numpy.load(file, mmap_mode="c", allow_pickle=False))
+            else:  # this loader builds nothing but tensors and plain containers
+                values = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        except BadTensor:
+            raise
+        except Exception as error:
+            raise BadTensor(f"unreadable: {tensor.file} is truncated, or holds more than a tensor") from error
+        if not isinstance(values, torch.Tensor) or values.layout != torch.strided or values.is_nested:
+            raise BadTensor(f"unreadable: {tensor.file} holds no dense tensor")
+        if values.shape != tensor.shape:
+            raise BadTensor(f"wrong shape: {tensor.file} has {list(values.shape)}, not {list(tensor.shape)}")
+        return torch.view_as_real(values.detach().resolve_conj()) if values.is_complex() else values.detach()
+
+    @staticmethod
+    def _mapped(file: pathlib.Path) -> mmap.mmap | bytes:
+        with file.open("rb") as stream:
+            return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if file.stat().st_size else b""
+
+    def _value_at(self, start: int) -> tuple[object, int]:
+        """Latin-1 keeps one character for each byte, and JSON's own signs as they are."""
+        window = 4096
+        while True:
+            try:
+                value, length = json.JSONDecoder().raw_decode(self._bytes[start : start + window].decode("latin-1"))
+                return value, start + length
+            except (ValueError, RecursionError):
+                if start + window >= len(self._bytes) or window >= _LARGEST_ENTRY:
+                    raise EOFError from None
+                window *= 4
+
+    def _sign_at(self, position: int) -> tuple[bytes, int]:
+        """The next byte that is no white space, and the position after it."""
+        while (sign := self._bytes[position : position + 1]).isspace():
+            position += 1
+        return sign, position + 1
+
+    def _key_at(self, position: int, opening: bytes = b",") -> tuple[str, int] | None:
+        """The key of an object's next member, and where its value begins. None at the object's end."""
+        sign, position = self._sign_at(position)
+        following, start = self._sign_at(position)
+        if sign == b"}" or (sign, following) == (b"{", b"}"):
+            return None
+        if (sign, following) != (opening, b'"'):
+            raise EOFError
+        colon, end = self._sign_at(self._value_at(start - 1)[1])
+        if colon != b":":
+            raise EOFError
+        return json.loads(self._bytes[start - 1 : end - 1].decode(errors="replace")), self._sign_at(end)[1] - 1
+
+    def _index(self) -> None:
+        key = self._key_at(len(codecs.BOM_UTF8) if self._bytes[:3] == codecs.BOM_UTF8 else 0, b"{")
+        while key and key[0] != "data":
+            value, position = self._value_at(key[1])
+            self.is_ours |= key[0] == "freebench_record"
+            if key[0] == "freebench_record" and value != _FORMAT:
+                raise ValueError(f"'{self.file}' has format {value}, which needs a newer freebench")
+            key = self._key_at(position)
+        if key is None:
+            raise ValueError(f"'{self.file}' has no `data`, so it is no record; name the `out` or dump_path of one")
+        key = self._key_at(key[1], b"{")
+        while key:
+            self._spans.append((*key, self._value_at(key[1])[1]))
+            key = self._key_at(self._spans[-1][2])
+
+    def _read_parents(self) -> dict[str, str]:
+        """freebench's entries name their modules themselves."""
+        try:
+            tree = {} if self.is_ours else json.loads(self.file.with_name("construct.json").read_bytes())
+            return {name: parent if isinstance(parent, str) else "" for name, parent in tree.items()}
+        except (OSError, ValueError, RecursionError, AttributeError):
+            return {}

@@ -1,0 +1,1 @@
+"""The gradient monitor, and the comparison of two of its runs."""

@@ -1,0 +1,63 @@
+"""The gradient monitor: hands a model's gradients to the engine before each optimizer step."""
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from .._engine import native
+from .._watch.host import Models, by_path, current_rank, warn
+from .._watch.models import ModelFinder
+from .._watch.options import updated
+
+
+class GradientMonitor:
+    """Within a `with` block, writes a summary of the gradients before each optimizer step.
+
+    The options are `level`, `parameters`, `bounds`, `steps`, `ranks` and `out`; see docs/gradients.md.
+    Without `model`, it takes the outermost module that the program calls. `step` numbers the next step.
+    """
+
+    def __init__(self, model: Models = None, **options: object) -> None:
+        self._start(model, updated(native.MonitorOptions(), options))
+
+    @classmethod
+    def _with(cls, model: Models, options: native.MonitorOptions) -> "GradientMonitor":
+        monitor = cls.__new__(cls)
+        monitor._start(model, options)
+        return monitor
+
+    def _start(self, model: Models, options: native.MonitorOptions) -> None:
+        self.step = 0
+        self._models = by_path(model)
+        self._engine = native.GradientMonitor(options)
+        self._hooks: list[RemovableHandle] = []
+        self._search: ModelFinder | None = None
+        self._warned = False
+
+    def __enter__(self) -> "GradientMonitor":
+        self._hooks.append(register_optimizer_step_pre_hook(lambda *_: self._record()))
+        if not self._models:
+            self._search = ModelFinder()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        if self._search is not None:
+            self._search.stop()
+        if self.step == 0:
+            warn("the gradient monitor recorded nothing, since no torch.optim optimizer took a step")
+
+    def _record(self) -> None:
+        if self._search is not None:
+            self._search.stop()
+            self._models = {str(index or ""): model for index, model in enumerate(self._search.models)}
+        gradients = {}
+        for path, model in self._models.items():
+            for name, parameter in model.named_parameters(prefix=path):
+                main = getattr(parameter, "main_grad", None)  # Megatron accumulates there
+                gradients[name] = parameter.grad if main is None else main
+        problems = self._engine.record(gradients, self.step, current_rank() or 0)
+        self.step += 1
+        if problems and not self._warned:
+            self._warned = True
+            warn(problems[0] + (f", and {len(problems) - 1} more" if len(problems) > 1 else ""))

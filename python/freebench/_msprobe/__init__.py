@@ -1,0 +1,1 @@
+"""msprobe's names for calls, and its table of findings."""

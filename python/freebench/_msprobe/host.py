@@ -1,0 +1,53 @@
+"""A host that names calls as msprobe does and writes its free_benchmark.csv."""
+
+import csv
+import pathlib
+import sys
+
+from .._engine import native
+from .._watch.host import Host, Models, current_rank
+from .names import Names
+
+_COLUMNS = ["rank", "pert_mode", "stage", "step", "api_name", "max_rel", "dtype", "shape", "output_index"]
+
+
+class MsprobeHost(Host):
+    def __init__(self, model: Models, options: native.Options) -> None:
+        super().__init__(model)
+        self._names = Names()
+        self._step: int | None = None
+        self._folder = pathlib.Path(options.out).absolute()
+        self._layer = options.perturb
+
+    def alias(self, op: str, step: int) -> str:
+        if step != self._step:
+            self._step = step
+            self._names.end_step()
+        frame = sys._getframe().f_back
+        return self._names.of(frame, op) if frame else ""
+
+    def flagged(
+        self, call: str, step: int, index: int, error: float, sign_flipped: bool, dtype: str, shape: list[int]
+    ) -> None:
+        rank = current_rank()
+        file = self._folder / f"step{step}" / f"rank{'' if rank is None else rank}" / "free_benchmark.csv"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("a", newline="") as stream:
+            table = csv.writer(stream)
+            if stream.tell() == 0:
+                table.writerow(_COLUMNS)
+            ratio = "" if self._layer == "to_cpu" else "symbol_flipping" if sign_flipped else error
+            stage = call.rpartition(".")[2]
+            table.writerow(
+                [
+                    rank or 0,
+                    self._layer,
+                    stage,
+                    step,
+                    call,
+                    ratio,
+                    f"torch.{dtype}",
+                    f"torch.Size({shape})",
+                    index or "",
+                ]
+            )

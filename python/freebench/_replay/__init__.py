@@ -1,0 +1,1 @@
+"""`freebench replay`."""

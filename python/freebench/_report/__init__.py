@@ -1,0 +1,1 @@
+"""A report as Python objects, on the terminal and as a page."""

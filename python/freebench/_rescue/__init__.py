@@ -1,0 +1,1 @@
+"""`rescue` and `apply`: the search for the smallest repair, and its plan."""

@@ -1,0 +1,201 @@
+"""Precision rescue: the search for the smallest repair, and its confirmation."""
+
+import dataclasses
+import glob
+import math
+import pathlib
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from .._engine import native
+from .._report.results import Finding
+from .._watch.host import print_text
+from .._watch.options import Path
+from .plan import WHOLE_MODEL, Plan, PlannedModule, named_modules
+from .result import Errors, Rescue
+from .search import Unit, Units, narrow, shrink, source_line, widening_sets
+from .steps import ModelStep, Step
+from .trials import Trial
+
+_NOT_REPEATABLE = (
+    "rescue: two runs of the step from the same weights, buffers and generator state differ ({}), so trials cannot "
+    "be compared. Look for a generator of the program's own, state outside parameters and buffers, or a "
+    "nondeterministic kernel: torch.use_deterministic_algorithms(True) names those"
+)
+
+_SECONDS_FOR_TIMING = 1.0
+_MOST_TIMINGS = 5
+
+
+class _Search:
+    def __init__(self, step: Step, scratch: pathlib.Path, progress: "tqdm[Any]") -> None:
+        self._step, self.scratch, self._progress = step, scratch, progress
+        self._known: dict[frozenset[Unit], Errors] = {}
+        self.trials = 0
+
+    def run(self, what: str, note_returns: bool = False, casts: Plan | None = None, **settings: object) -> Trial:
+        self._progress.set_postfix_str(what)
+        trial = Trial({"out": self.scratch, **settings} if settings else None, casts)
+        self._step.run(trial, note_returns)
+        self.trials += 1
+        self._progress.update()
+        return trial
+
+    def seconds(self, first: Trial, casts: Plan | None = None, **settings: object) -> float:
+        """The best of `first` and of as many repeats as are quickly had; those are for the clock alone."""
+        times, deadline = [first.seconds], time.perf_counter() + _SECONDS_FOR_TIMING
+        while len(times) < _MOST_TIMINGS and time.perf_counter() + first.seconds < deadline:
+            trial = Trial({"out": self.scratch, **settings} if settings else None, casts)
+            self._step.run(trial)
+            times.append(trial.seconds)
+        return min(times)
+
+    def errors(self, trial: Trial) -> Errors:
+        return Errors(*native.deviation(trial.values, self.wide.values)[:-1])
+
+    def errors_with(self, units: Units) -> Errors:
+        if frozenset(units) not in self._known:
+            modules = [
+                unit.name if unit.name == WHOLE_MODEL else glob.escape(unit.name) for unit in units if not unit.is_line
+            ]
+            lines = [unit.name for unit in units if unit.is_line]
+            trial = self.run(f"{len(units)} kept wide", handler="fix", modules=modules, lines=lines)
+            self._known[frozenset(units)] = self.errors(trial)
+        return self._known[frozenset(units)]
+
+    def survey(self) -> None:
+        self.checked = self.run("checking", note_returns=True, handler="check")
+        self.plain = self.run("repeating")
+        apart = native.deviation(self.plain.values, self.checked.values)
+        is_identical = apart[-1]
+        if not is_identical:
+            raise ValueError(_NOT_REPEATABLE.format(Errors(*apart[:-1])))
+        if not self.plain.values.outputs:
+            raise ValueError("rescue: the step gave no floating tensor to compare; let `step` return the loss")
+        self.wide = self.run("all wide", handler="fix")
+
+    def smallest(
+        self, suspects: Sequence[Finding], before: Errors, tolerance: float, is_chosen: bool
+    ) -> tuple[Units, float]:
+        def is_enough(units: Units) -> bool:
+            return self.errors_with(units).within(tolerance)
+
+        extra = (
+            () if before.keeps_updates else tuple(source_line(file, line) for file, line in self.checked.update_sites)
+        )
+        candidates = [extra + candidate for candidate in widening_sets(suspects) if candidate + extra]
+        for candidate in [*candidates, (*extra, Unit(WHOLE_MODEL))]:
+            left = self.errors_with(candidate)
+            if not is_chosen and candidate in candidates and left.keeps_updates:
+                tolerance = native.rescue_tolerance(tolerance, before.worst, left.worst)
+            if is_enough(candidate):
+                break
+        else:
+            return (), tolerance
+        paths = list(named_modules(("", model) for model in self.checked.models))
+        return narrow(shrink(candidate, is_enough), paths, candidates[0] if candidates else (), is_enough), tolerance
+
+    def plan_for(self, units: Units, dtype: str) -> Plan:
+        names = [unit.name for unit in units if not unit.is_line]
+        returns = self.checked.returns
+        return Plan(
+            tuple(PlannedModule(name, dtype, returns.get("" if name == WHOLE_MODEL else name, ())) for name in names),
+            tuple(unit.name for unit in units if unit.is_line),
+        )
+
+    def with_casts(self, units: Units, tolerance: float) -> tuple[Plan, Trial | None]:
+        """The plan in the narrowest dtype in which casts rescue the step, and the trial that shows it."""
+        for dtype in () if any(unit.is_line for unit in units) else ("float32", "float64"):
+            plan = self.plan_for(units, dtype)
+            try:
+                trial = self.run(f"casts to {dtype}", casts=plan)
+            except (RuntimeError, TypeError, ValueError, SystemExit):  # the module mixes in tensors that casts miss
+                continue
+            if self.errors(trial).within(tolerance):
+                return plan, trial
+        return self.plan_for(units, "float32"), None
+
+
+def _conclude(search: _Search, tolerance: float | None, out: pathlib.Path) -> Rescue:
+    search.survey()
+    run = search.checked.run
+    assert run is not None
+    before = search.errors(search.plain)
+    shared = tuple(finding for finding in run.findings if finding.wide_run_shares_it)
+    limit = tolerance or native.ordinary_deviation(run._report()["dtype"] or "float32")
+    result = Rescue("not needed", None, before, before, limit, search.trials, shared)
+    assert search.wide.run is not None
+    if shared or (lasting := tuple(each for each in search.wide.run.findings if math.isinf(each.error))):
+        return dataclasses.replace(result, outcome="beyond precision", findings=shared or lasting)
+    if before.within(limit):
+        return dataclasses.replace(result, findings=tuple(run.findings))
+
+    suspects = run.findings or [note for note in run.notes if not note.wide_run_shares_it]
+    units, limit = search.smallest(suspects, before, limit, is_chosen=tolerance is not None)
+    result = dataclasses.replace(result, outcome="not confirmed", tolerance=limit, findings=tuple(run.findings))
+    if not units:
+        return dataclasses.replace(result, trials=search.trials)
+
+    plan, cast = search.with_casts(units, limit)
+    plan.save(search.scratch / "plan.yaml")
+    confirming = search.run("confirming", plan=search.scratch / "plan.yaml")
+    result = dataclasses.replace(result, after=search.errors(confirming), trials=search.trials)
+    if not result.after.within(limit):
+        return result
+    plan.save(out / "plan.yaml")
+    plain_seconds = search.seconds(search.plain)
+    assert confirming.run is not None
+    return dataclasses.replace(
+        result,
+        outcome="rescued",
+        plan=plan,
+        file=out / "plan.yaml",
+        widened_calls=confirming.run.coverage.checked / search.wide.run.coverage.checked,
+        engine_cost=search.seconds(confirming, plan=out / "plan.yaml") / plain_seconds,
+        casts_cost=None if cast is None else search.seconds(cast, casts=plan) / plain_seconds,
+    )
+
+
+def rescue_step(step: Step, tolerance: float | None, out: Path, quiet: bool) -> Rescue:
+    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 < tolerance < math.inf):
+        raise ValueError(f"tolerance: expected a relative error above 0, such as 0.01, got {tolerance!r}")
+    try:
+        pathlib.Path(out).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise ValueError(f"out: cannot write in {str(out)!r} ({error.strerror}); choose another folder") from None
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        tqdm(desc="freebench rescue", unit=" trials", leave=False, disable=quiet or None) as progress,
+    ):
+        result = _conclude(_Search(step, pathlib.Path(scratch), progress), tolerance, pathlib.Path(out))
+    if not quiet:
+        print_text(result.summary())
+    return result
+
+
+def rescue(
+    model: torch.nn.Module,
+    batch: Any,
+    *,
+    step: Callable[[Any, Any], Any] | None = None,
+    tolerance: float | None = None,
+    out: Path = "freebench-out",
+    quiet: bool = False,
+) -> Rescue:
+    """Find a smallest set of modules or lines that, kept wide, brings a step close to the fully wide step.
+
+    The step is `step(model, batch)`, which returns the outputs or the loss, and may call backward and an optimizer.
+    By default it is `model(**batch)` for a dict, `model(*batch)` for a tuple and `model(batch)` otherwise. If it
+    calls no backward and its result holds a scalar loss, backward follows. `tolerance` is the relative error allowed
+    in outputs, loss and gradients. The model, its optimizers and the generators are left as they were. A confirmed
+    plan is also written to `out`/plan.yaml.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise ValueError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    return rescue_step(ModelStep(model, batch, step), tolerance, out, quiet)

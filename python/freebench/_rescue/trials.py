@@ -1,0 +1,135 @@
+"""One trial of a rescue: runs a training step under some settings, and keeps what it left behind."""
+
+import functools
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .._engine import native
+from .._watch.host import Host, users_lines
+from .._watch.options import updated
+from .._watch.run import Run
+from .casts import apply, floating_tensors
+from .plan import Plan, named_modules
+
+Tensors = list[torch.Tensor | None]
+
+
+class StepEnded(BaseException):
+    """Stops the program. It is no Exception, so that the program's own handlers let it through."""
+
+
+@dataclass
+class Values:
+    outputs: Tensors = field(default_factory=list)
+    gradients: Tensors = field(default_factory=list)
+    weights_before: Tensors = field(default_factory=list)
+    weights_after: Tensors = field(default_factory=list)
+
+
+class _QuietHost(Host):
+    """A trial's filters may well match nothing; that is no news for the user."""
+
+    @staticmethod
+    def warn(message: str) -> None:
+        pass
+
+
+class _LossRecorder(TorchFunctionMode):
+    def __init__(self, trial: "Trial") -> None:
+        super().__init__()
+        self.trial = trial
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.backward, torch.autograd.backward):
+            self.trial.ran_backward = True
+            self.trial.keep_outputs(args[0])
+        if func is torch._amp_update_scale_:
+            self.trial.scaler_updates()
+        return func(*args, **(kwargs or {}))
+
+
+class Trial:
+    """Runs under the engine with `settings`, or with `casts` applied, or plainly. The step calls the methods."""
+
+    def __init__(self, settings: Mapping[str, object] | None = None, casts: Plan | None = None) -> None:
+        self._settings = settings
+        self._casts = casts
+        self._stack = ExitStack()
+        self._weights: list[torch.Tensor] = []
+        self.values = Values()
+        self.ran_backward = False
+        self.run: Run | None = None
+        self.models: list[torch.nn.Module] = []
+        self.returns: dict[str, tuple[str, ...]] = {}
+        """The dtypes of each module's floating results."""
+        self.update_sites: list[tuple[str, int]] = []
+        """Where the optimizer was told to step. One step is too few for a finding to say so."""
+        self.seconds = 0.0
+
+    def begin(self, model: torch.nn.Module, note_returns: bool) -> None:
+        self.models.append(model)
+        if self._casts is not None:
+            self._stack.callback(apply(model, self._casts))
+        for path, module in named_modules([("", model)]).items() if note_returns else ():
+            self._stack.enter_context(module.register_forward_hook(functools.partial(self._note_returns, path)))
+        if self._settings is not None:
+            options = updated(native.Options(), {"quiet": True, **self._settings})
+            self.run = self._stack.enter_context(Run(options, _QuietHost(model), is_users=False))
+        self._stack.enter_context(_LossRecorder(self))
+        self.seconds = -time.perf_counter()
+
+    def _note_returns(self, path: str, _module: object, _arguments: object, output: object) -> None:
+        self.returns[path] = tuple(str(each.dtype).removeprefix("torch.") for each in floating_tensors(output))
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """For the trial's own work, which is neither widened nor timed."""
+        self.seconds += time.perf_counter()
+        with self.run._paused() if self.run else nullcontext():
+            yield
+        self.seconds -= time.perf_counter()
+
+    def _copies(self, tensors: Iterable[torch.Tensor | None]) -> Tensors:
+        with self.unwatched():
+            return [None if each is None else each.detach().to_dense().to("cpu", copy=True) for each in tensors]
+
+    def keep_outputs(self, output: object) -> None:
+        tensors = floating_tensors(output)
+        if self.run is not None:
+            for tensor in tensors:
+                tensor.resolve_conj()  # tells the engine that the program reads it
+        self.values.outputs += self._copies(tensors)
+
+    def keep_gradients(self, weights: Iterable[torch.Tensor]) -> None:
+        self.values.gradients += self._copies(weight.grad for weight in weights)
+
+    def before_update(self, weights: list[torch.Tensor]) -> None:
+        self._weights = weights
+        self.update_sites += users_lines()[:1]
+        self.keep_gradients(weights)
+        self.values.weights_before += self._copies(weights)
+
+    def after_update(self) -> None:
+        """An update that a weight's dtype cannot hold yet is in its twin."""
+        is_fixed = self.run is not None and self._settings is not None and self._settings.get("handler") != "check"
+        wide = self.run._session.wide_value if self.run and is_fixed else lambda weight: weight
+        self.values.weights_after += self._copies(map(wide, self._weights))
+
+    def scaler_updates(self) -> None:
+        """With a loss that is not finite, a scaler skips this optimizer step and every later one."""
+        with self.unwatched():
+            is_lost = any(
+                each is not None and each.numel() == 1 and not each.isfinite() for each in self.values.outputs
+            )
+        if is_lost:
+            raise StepEnded
+
+    def end(self) -> None:
+        self.seconds += time.perf_counter()
+        self._stack.close()

@@ -1,0 +1,1 @@
+"""`watch` and `check`: a session around a Python program."""

@@ -1,0 +1,142 @@
+"""What the engine asks of the Python program around it."""
+
+import linecache
+import os
+import sys
+import sysconfig
+import tempfile
+import traceback
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+import torch
+
+from .._report.terminal import coloured
+from .scope import compiled_graphs, let_higher_order_operators_pass, processes_made
+from .subclasses import SubclassMode
+
+Models = torch.nn.Module | Sequence[torch.nn.Module] | Mapping[str, torch.nn.Module] | None
+_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+class FreebenchWarning(UserWarning):
+    """freebench could not do something that it was asked to. The program goes on."""
+
+
+@dataclass(frozen=True)
+class StackMarkers:
+    """How to read Python's stack."""
+
+    module_call: CodeType
+    backward_call: CodeType
+    folders: list[tuple[str, bool]]
+    """Path prefixes, and whether their code is the user's. The first that fits decides; by default it is."""
+
+    def is_users(self, file: str) -> bool:
+        return next((is_users for path, is_users in self.folders if file.startswith(path)), True)
+
+
+def _stack_markers() -> StackMarkers:
+    standard = sysconfig.get_path("stdlib")
+    folders = [
+        (os.path.dirname(torch.__file__), False),
+        (os.path.dirname(os.path.dirname(__file__)), False),
+        (os.path.join(standard, "site-packages"), True),
+        (standard, False),
+    ]
+    compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or os.path.join(tempfile.gettempdir(), "torchinductor_")
+    generated = ["<frozen ", "<eval_with_key>", compiled]
+    return StackMarkers(
+        module_call=torch.nn.Module._call_impl.__code__,
+        backward_call=torch.autograd.graph._engine_run_backward.__code__,
+        folders=[(folder + os.sep, is_users) for folder, is_users in folders] + [(each, False) for each in generated],
+    )
+
+
+def users_lines() -> list[tuple[str, int]]:
+    """The user's frames on the stack, innermost first."""
+    markers = _stack_markers()
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
+    return [each for each in frames if markers.is_users(each[0])]
+
+
+def describe_stack(frame: FrameType) -> tuple[list[str], str]:
+    """The user's frames as msprobe spells them, and the phase of training that they are in."""
+    markers, frames, phases = _stack_markers(), [], []
+    for each, line in traceback.walk_stack(frame):
+        file, function = each.f_code.co_filename, each.f_code.co_name
+        if markers.is_users(file):
+            frames.append(f"File {file}, line {line}, in {function}, \n {linecache.getline(file, line).strip()}")
+        if each.f_code in (markers.module_call, markers.backward_call):
+            phases.append("")  # as in an optimizer's closure
+        elif file == torch.nn.utils.clip_grad.__file__:
+            phases.append("clipping")
+        elif (file, function) == (_OPTIMIZER_STEP.co_filename, _OPTIMIZER_STEP.co_name):
+            phases.append("optimizer")
+    return [text.encode(errors="backslashreplace").decode() for text in frames], next(iter(phases), "")
+
+
+def by_path(model: Models) -> dict[str, torch.nn.Module]:
+    models: dict[str, object]
+    if model is None:
+        models = {}
+    elif isinstance(model, Mapping):
+        models = {str(path): each for path, each in model.items()}
+    elif isinstance(model, list | tuple):
+        models = {str(index): each for index, each in enumerate(model)}
+    else:
+        models = {"": model}
+    modules = {}
+    for path, each in models.items():
+        if not isinstance(each, torch.nn.Module):
+            raise ValueError(f"model: expected a torch.nn.Module, or a list or dict of them, got {type(each).__name__}")
+        modules[path] = each
+    return modules
+
+
+def current_rank() -> int | None:
+    """None outside a distributed job."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else None
+
+
+def print_text(text: str) -> None:
+    sys.stdout.flush()
+    print(coloured(text), end="", file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    try:
+        warnings.warn_explicit(message, FreebenchWarning, "freebench", 0)
+    except FreebenchWarning:  # the program has made warnings errors, and this one must not end it
+        print_text(f"freebench: warning: {message}\n")
+
+
+class Host:
+    warn = staticmethod(warn)
+    print = staticmethod(print_text)
+    describe_stack = staticmethod(describe_stack)
+    subclass_mode = SubclassMode()
+
+    def __init__(self, model: Models) -> None:
+        self.models = by_path(model)
+        self.markers = _stack_markers()
+        self.was_in_job = False
+        let_higher_order_operators_pass()
+        self._processes_before = processes_made()
+
+    def unseen(self) -> dict[str, int]:
+        counts = {
+            "child processes": processes_made() - self._processes_before,
+            "graphs of torch.compile (the option `eager` checks what they fuse)": compiled_graphs(),
+        }
+        return {what: count for what, count in counts.items() if count > 0}
+
+    def rank(self) -> int | None:
+        rank = current_rank()
+        self.was_in_job |= rank is not None
+        return rank

@@ -1,0 +1,46 @@
+"""Hands keywords and files to the engine's one parser of options."""
+
+import itertools
+import json
+import os
+from collections.abc import Mapping
+from typing import TypeVar
+
+from .._engine import native
+
+Path = str | os.PathLike[str]
+AnyOptions = native.Options | native.MonitorOptions
+_Options = TypeVar("_Options", bound=AnyOptions)
+_ENOUGH_TO_REFUSE = 100_001
+
+
+def _plain(value: object) -> object:
+    """What json lacks a spelling for."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, range) and value.step == 1 and value:
+        return f"{value.start}-{value.stop - 1}"
+    if isinstance(value, range | set | frozenset):
+        return list(itertools.islice(value, _ENOUGH_TO_REFUSE))
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value).removeprefix("torch.")
+
+
+def load(config: Path | None) -> AnyOptions:
+    if config is None:
+        return native.Options()
+    if not isinstance(config, str | os.PathLike):
+        raise ValueError(f"config: expected the path of a YAML or JSON file, got {config!r}")
+    return native.load_msprobe_config(config, None) if native.is_msprobe_config(config) else native.load_options(config)
+
+
+def updated(options: _Options, settings: Mapping[str, object]) -> _Options:
+    for name, value in settings.items():
+        try:
+            text = json.dumps(value, default=_plain, ensure_ascii=False)
+        except (RecursionError, TypeError, ValueError) as error:
+            raise ValueError(f"{name}: expected a number, a text or a flat list, but: {error}") from None
+        options.set(name, text)
+    options.validate()
+    return options

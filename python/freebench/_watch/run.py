@@ -1,0 +1,154 @@
+"""`watch`, and the run that it returns."""
+
+import html
+import json
+import os
+import pathlib
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from .._engine import native
+from .._gradients.monitor import GradientMonitor
+from .._msprobe.host import MsprobeHost
+from .._report import page
+from .._report.results import Coverage, Finding, read_finding
+from .._report.terminal import next_steps
+from .._rescue.plan import Plan, named_modules, require_modules
+from .host import Host, Models, by_path, print_text
+from .module_hooks import ModuleHooks, records_modules, save
+from .options import Path, load, updated
+from .scope import new_threads_watched
+
+
+class Run:
+    """One watch over a program. Its results can be read at any time after it was entered."""
+
+    def __init__(self, options: native.Options, host: Host, is_users: bool = True) -> None:
+        """A run that is not the user's, but a trial of a rescue, ends no steps and writes no page."""
+        self._is_users = is_users
+        self._program: Sequence[str] = ()
+        self._options = options
+        self._host = host
+        self._entered: native.Session | None = None
+        self._leaving = ExitStack()
+        self._process = os.getpid()
+        self._hook: RemovableHandle | None = None
+
+    def __enter__(self) -> "Run":
+        if self._entered is not None:
+            raise RuntimeError("a run can be entered once; call freebench.watch again for another")
+        self._out = pathlib.Path(self._options.out).absolute()
+        session = self._entered = native.Session(self._options, self._host)
+
+        self._host.models.clear()  # named by now; a run that is kept must not keep the model alive
+        self._leaving.callback(session.finish)
+        self._leaving.enter_context(new_threads_watched())
+        if records_modules(self._options):
+            self._leaving.enter_context(ModuleHooks(session).on_every_module())
+        if self._options.eager:
+            self._leaving.enter_context(torch.compiler.set_stance("force_eager"))
+        if self._is_users:
+            end_step = _disable_dynamo(lambda *_: session.optimizer_stepped())
+            self._hook = self._leaving.enter_context(register_optimizer_step_post_hook(end_step))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._leaving.close()
+        if self._is_users and os.getpid() == self._process:  # a forked child may leave the block too
+            self._write_page()
+
+    def step(self) -> None:
+        """End the current step. In a program that never calls this, each optimizer step ends one."""
+        self._session.step()
+
+    def save(self, variable: object, name: str, save_backward: bool = True) -> None:
+        """Under handler "record": put a tensor, or a nest of them, into debug.json, and later its gradient too."""
+        if self._options.handler != "record":
+            raise ValueError(f"save: it is for handler 'record', and the handler is {self._options.handler!r}")
+        save(self._session, variable, name, save_backward)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One per site, worst first. The shadow adds a step's findings when that step ends."""
+        return [read_finding(record) for record in self._report()["findings"]]
+
+    @property
+    def notes(self) -> list[Finding]:
+        """Errors that are no alarm; the `advice` of each says why."""
+        return [read_finding(record) for record in self._report()["notes"]]
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage(**self._report()["coverage"])
+
+    def summary(self) -> str:
+        """The text that is printed when the run ends."""
+        return self._session.summary()
+
+    def _repr_html_(self) -> str:
+        """The page, within a notebook."""
+        source = html.escape(page.render(self._report()))
+        return f'<iframe sandbox="allow-scripts" style="width:100%;height:640px;border:0" srcdoc="{source}"></iframe>'
+
+    def _write_page(self) -> None:
+        report, root = self._report(), self._session.out()
+        out = self._options.out / root.relative_to(self._out)
+        folder = f"rank{report['rank']}" if self._host.was_in_job else ""
+        try:
+            page.write(report, root / folder)
+        except OSError as error:
+            if not any(warning.startswith("out: ") for warning in report["warnings"]):
+                self._host.warn(f"out: cannot write report.html ({error.strerror})")
+            return
+        if not self._options.quiet:
+            print_text(next_steps(self.findings, out / folder / "report.html", out, self._program))
+            if report["handler"] == "record" and report["coverage"]["checked"]:
+                print_text(f"  find where another run parts from it: freebench compare OTHER {shlex.quote(str(out))}\n")
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        self._session.pause()
+        try:
+            yield
+        finally:
+            self._session.resume()
+
+    @property
+    def _session(self) -> native.Session:
+        if self._entered is None:
+            raise RuntimeError("this run has not begun; use `with freebench.watch(...) as run:`")
+        return self._entered
+
+    def _report(self) -> Any:
+        return json.loads(self._session.report())
+
+
+def observer(model: Models, config: Path | None, settings: dict[str, object]) -> Run | GradientMonitor:
+    """What a file of options asks for, be it freebench's or msprobe's."""
+    options = updated(load(config), settings)
+    if isinstance(options, native.MonitorOptions):
+        return GradientMonitor._with(model, options)
+    if options.plan and model is not None:
+        require_modules(Plan.load(options.plan), named_modules(by_path(model).items()))
+    is_msprobes = config is not None and native.is_msprobe_config(config)
+    return Run(options, MsprobeHost(model, options) if is_msprobes else Host(model))
+
+
+def watch(model: Models = None, *, config: Path | None = None, **options: object) -> Run:
+    """Watch the PyTorch operators within a `with` block.
+
+    `model` names the modules in findings; without it, they are named from the outermost module that is called.
+    `config` is a YAML or JSON file of options, which keywords override. docs/options.md and `freebench run --help`
+    list the options. A bad one raises ValueError.
+    """
+    run = observer(model, config, options)
+    if not isinstance(run, Run):
+        raise ValueError(f"config: {config} has the task grad_probe; use freebench.compat or `freebench run` for it")
+    return run

@@ -1,0 +1,146 @@
+#include "report/output_folder.h"
+
+#include "common/files.h"
+#include "report/findings.h"
+
+namespace freebench {
+namespace {
+
+namespace fs = std::filesystem;
+
+const fs::file_time_type kProcessStart = fs::file_time_type::clock::now();
+
+/// `rank` is its number, or empty for a process in no job.
+fs::path folder_for(const fs::path& root, const std::string& rank) {
+  return rank.empty() ? root : root / ("rank" + rank);
+}
+
+std::string text_of(std::optional<int> rank) { return rank ? std::to_string(*rank) : ""; }
+
+bool is_in_use(const fs::path& folder) { return FileLock(folder / kJournal).is_taken_by_another(); }
+
+void add_files_of(const fs::path& root, const std::string& rank, std::vector<fs::path>& paths) {
+  const auto add = [&](const fs::path& folder, const std::string& glob) {
+    std::ranges::move(entries_of(folder, glob), std::back_inserter(paths));
+  };
+  add(folder_for(root, rank), "@(report.json|report.html|apis.csv|modules.csv|steps.csv)");
+  add(folder_for(root, rank), kJournal);
+  if (fs::exists(folder_for(root, rank) / "report.json"))
+    add(root / "reproducers", "rank" + (rank.empty() ? "0" : rank) + "-*");
+  for (const fs::path& step : entries_of(root, "step+([0-9])")) {
+    if (fs::exists(step / ("rank" + rank))) paths.push_back(step / ("rank" + rank));
+  }
+}
+
+/// The ranks of a job start at different times, so a rank touches another's files only if it has found its
+/// own from an earlier run, and the other's are older than this process.
+void set_earlier_runs_aside(const fs::path& root, const std::string& rank) {
+  std::vector<fs::path> paths;
+  add_files_of(root, rank, paths);
+  if (rank.empty() || !paths.empty()) {
+    for (const fs::path& other : entries_of(root, "rank+([0-9])")) {
+      std::error_code absent;
+      const fs::file_time_type written = fs::last_write_time(other / "report.json", absent);
+      if (!absent && (rank.empty() || written < kProcessStart) && !is_in_use(other))
+        add_files_of(root, other.filename().string().substr(4), paths);
+    }
+  }
+  if (!rank.empty() && !is_in_use(root)) add_files_of(root, "", paths);  // one process's, or a merge
+  std::ranges::sort(paths);
+  paths.erase(std::ranges::unique(paths).begin(), paths.end());
+  set_aside(root, paths, /*may_join=*/!rank.empty() && !fs::exists(root / "report.json"));
+}
+
+}  // namespace
+
+OutputFolder::OutputFolder(const fs::path& out, ReportBuilder& builder)
+    : given_(out), out_(prepare_folder(out)), root_(out_), builder_(builder) {}
+
+std::optional<int> OutputFolder::rank() const {
+  const std::scoped_lock lock(mutex_);
+  return rank_;
+}
+
+fs::path OutputFolder::root() const {
+  const std::scoped_lock lock(mutex_);
+  return root_;
+}
+
+fs::path OutputFolder::folder() const {
+  const std::scoped_lock lock(mutex_);
+  return folder_for(root_, text_of(rank_));
+}
+
+fs::path OutputFolder::folder_of_step(std::int64_t step) const {
+  const std::scoped_lock lock(mutex_);
+  return root_ / ("step" + std::to_string(step)) / ("rank" + text_of(rank_));
+}
+
+void OutputFolder::claim(std::optional<int> rank) {
+  expire();
+  try_writing([&] {
+    const std::scoped_lock lock(mutex_);
+    const std::optional<int> before = std::exchange(rank_, rank);
+    const FileLock turn(out_, kLockTimeout);
+    if (claim_) {
+      for (const char* file : {kJournal, "report.json"})
+        fs::remove(folder_for(root_, text_of(before)) / file);
+      std::error_code not_empty;
+      if (root_ != out_) fs::remove(root_, not_empty);
+    }
+    claim_.reset();
+    root_ = out_;
+    for (int number = 1; is_in_use(folder_for(root_, text_of(rank))); ++number)
+      root_ = out_ / ("concurrent" + std::to_string(number));
+    set_earlier_runs_aside(root_, text_of(rank));
+    const fs::path journal = folder_for(root_, text_of(rank)) / kJournal;
+    fs::create_directories(journal.parent_path());
+    journal_ = std::ofstream(journal, std::ios::binary | std::ios::app);
+    claim_.emplace(journal);
+  });
+}
+
+bool OutputFolder::is_stale() const {
+  return builder_.site_changes() != saved_sites_ || std::chrono::steady_clock::now() >= next_save_;
+}
+
+bool OutputFolder::save(const Report& report) {
+  next_save_ = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+  saved_sites_ = builder_.site_changes();
+  const fs::path target = folder();
+  const bool saved = try_writing([&] {
+    write_file(target / "report.json", to_json(report));
+    std::error_code absent;
+    if (report.complete) {
+      journal_.close();
+      fs::remove(target / kJournal);
+      write_tables(report, target);
+    } else {
+      fs::resize_file(target / kJournal, 0, absent);
+    }
+  });
+  if (report.complete) claim_.reset();
+  return saved;
+}
+
+void OutputFolder::add_to_journal(const Report& progress) {
+  try_writing([&] {
+    journal_.clear();
+    if (!(journal_ << to_json_line(progress) << std::flush))
+      throw std::system_error(errno, std::generic_category());
+  });
+}
+
+bool OutputFolder::try_writing(const std::function<void()>& work) {
+  try {
+    work();
+    return true;
+  } catch (const std::system_error& error) {
+    if (!has_failed_.exchange(true))
+      builder_.warn("out: cannot write in " + out_.string() + " (" + error.code().message() +
+                    "). The program goes on");
+    return false;
+  }
+}
+
+}  // namespace freebench

@@ -1,0 +1,196 @@
+#include "report/report_builder.h"
+
+#include <algorithm>
+
+#include "rules/exemptions.h"
+
+namespace freebench {
+
+void ReportBuilder::called(const Label& label) {
+  const std::scoped_lock lock(mutex_);
+  statistics_.called(label);
+}
+
+void ReportBuilder::checked(Label label, const Measurement& measured) {
+  if (label.place == nullptr) label.place = callbacks_.locate();
+  const std::scoped_lock lock(mutex_);
+  ++checked_;
+  statistics_.checked(label, measured);
+  if (measured.is_suspect()) suspects_[label.op].insert(label.place);
+}
+
+void ReportBuilder::recorded() {
+  const std::scoped_lock lock(mutex_);
+  ++checked_;
+}
+
+void ReportBuilder::failed(const std::string& op, std::string_view what) {
+  // Messages may hold sizes or addresses, so both their length and their number are bounded.
+  constexpr std::size_t kLongest = 200;
+  constexpr std::size_t kMostReasons = 100;
+  std::string reason = op + ": " + std::string(what.substr(0, std::min(what.find('\n'), kLongest)));
+  bool is_first = false;
+  {
+    const std::scoped_lock lock(mutex_);
+    is_first = failed_.empty();
+    if (failed_.size() >= kMostReasons && !failed_.contains(reason)) reason = "other";
+    ++failed_[reason];
+  }
+  if (is_first) {
+    warn("could not check a call (" + reason +
+         "). The program goes on; coverage counts this and any later failure");
+  }
+}
+
+void ReportBuilder::learnt(const LearntLimit& limit) {
+  const std::scoped_lock lock(mutex_);
+  limits_[{limit.api, limit.stage, limit.dtype}] = limit;
+}
+
+void ReportBuilder::unseen(const std::string& what, std::int64_t count) {
+  const std::scoped_lock lock(mutex_);
+  if (count > 0) unseen_[what] += count;
+}
+
+ReportBuilder::Entry* ReportBuilder::find(const Label& label) {
+  for (const bool is_note : {false, true}) {
+    const auto found = sites_.find({label.op, label.stage, label.place, label.layer, is_note});
+    if (found != sites_.end()) return &found->second;
+  }
+  return nullptr;
+}
+
+bool ReportBuilder::recur(const Label& label) {
+  const std::scoped_lock lock(mutex_);
+  Entry* entry = find(label);
+  if (entry == nullptr) return false;
+  ++entry->finding.count;
+  entry->has_changed = true;
+  if (entry->finding.severity != "note") statistics_.flagged(label, entry->dtype);
+  return true;
+}
+
+void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const Label* replaces) {
+  for (const Verdict& each : verdicts) {
+    if (!label.alias.empty()) callbacks_.flagged(label, each);
+  }
+  const Verdict& verdict = *std::ranges::max_element(verdicts, {}, &Verdict::error);
+  if (label.place == nullptr) label.place = callbacks_.locate();
+  const std::string ignored_by = callbacks_.ignored_by(label, verdict.kind);
+  std::string excuse = ignored_by.empty() ? verdict.excuse : "ignore has '" + ignored_by + "'";
+  if (is_partial_ && !verdict.path.empty()) {
+    if (recur(label)) return;
+    if (excuse.empty()) excuse = rules::kNotFollowed;
+  }
+  const std::string reproducer = excuse.empty() && verdict.record ? callbacks_.reproduce(label, verdict) : "";
+  const std::scoped_lock lock(mutex_);
+  if (excuse.empty()) statistics_.flagged(label, verdict.dtype);
+  suspects_[label.op].insert(label.place);
+  const auto replaced = replaces == nullptr ? decltype(sites_)::node_type()
+                                            : sites_.extract({replaces->op, replaces->stage, replaces->place,
+                                                              replaces->layer, !excuse.empty()});
+  const auto [entry, is_new] =
+      sites_.try_emplace({label.op, label.stage, label.place, label.layer, !excuse.empty()});
+  Finding& finding = entry->second.finding;
+  if (is_new) {
+    entry->second.order = ++site_changes_;
+    if (excuse.empty()) ++finding_changes_;
+    finding.stage = name_of(label.stage);
+    finding.module = label.place->module;
+    finding.file = label.place->file;
+    finding.line = label.place->line;
+    finding.step = label.step;
+    finding.layer = label.layer;
+  }
+  if (!reproducer.empty()) finding.reproducer = reproducer;
+  ++finding.count;
+  entry->second.has_changed = true;
+  if (replaced) {
+    finding.count += replaced.mapped().finding.count;
+    finding.step = std::min(finding.step, replaced.mapped().finding.step);
+  }
+  if (!is_new && verdict.error <= finding.error) return;
+  finding.kind = name_of(verdict.kind);
+  finding.severity = excuse.empty() ? severity_of(verdict.error) : "note";
+  finding.api = label.api();
+  finding.error = verdict.error;
+  finding.limit = verdict.limit;
+  finding.dtype = entry->second.dtype = verdict.dtype;
+  finding.shape = verdict.shape;
+  finding.input = verdict.input;
+  finding.evidence = verdict.evidence;
+  finding.advice =
+      excuse.empty() ? advice_for(verdict.kind, *label.op, verdict.dtype) : "No alarm: " + excuse + '.';
+  finding.path = verdict.path;
+  finding.reached = verdict.reached;
+  finding.wide_run_shares_it = verdict.is_shared;
+}
+
+void ReportBuilder::warn(const std::string& message) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (std::ranges::find(warnings_, message) != warnings_.end()) return;
+    warnings_.push_back(message);
+  }
+  callbacks_.warn(message);
+}
+
+void ReportBuilder::renumber(std::int64_t step) {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [site, entry] : sites_) entry.finding.step = step;
+}
+
+Suspects ReportBuilder::suspects() const {
+  const std::scoped_lock lock(mutex_);
+  return suspects_;
+}
+
+Report ReportBuilder::build(int rank) const {
+  const std::scoped_lock lock(mutex_);
+  Report report;
+  report.rank = rank;
+
+  report.warnings = warnings_;
+  for (const auto& [key, limit] : limits_) report.limits.push_back(limit);
+
+  std::vector<const Entry*> entries;
+  entries.reserve(sites_.size());
+  for (const auto& [site, entry] : sites_) entries.push_back(&entry);
+  std::ranges::sort(entries, {},
+                    [](const Entry* entry) { return std::pair(-entry->finding.error, entry->order); });
+  for (const Entry* entry : entries) {
+    (entry->finding.severity == "note" ? report.notes : report.findings).emplace_back(entry->finding).rank =
+        rank;
+  }
+
+  statistics_.write(report);
+  report.coverage = coverage();
+  return report;
+}
+
+Report ReportBuilder::progress(int rank) {
+  const std::scoped_lock lock(mutex_);
+  Report report{.rank = rank, .coverage = coverage()};
+  for (auto& [site, entry] : sites_) {
+    if (std::exchange(entry.has_changed, false))
+      (entry.finding.severity == "note" ? report.notes : report.findings).emplace_back(entry.finding).rank =
+          rank;
+  }
+  return report;
+}
+
+Coverage ReportBuilder::coverage() const {
+  Coverage coverage{.seen = checked_, .checked = checked_};
+  coverage.failed = failed_;
+  coverage.unseen = unseen_;
+  coverage.twins_dropped = twins_dropped_;
+  for (const auto& [reason, count] : failed_) coverage.seen += count;
+  for (std::size_t reason = 0; reason < skipped_.size(); ++reason) {
+    const std::int64_t count = skipped_.at(reason).load();
+    if (count > 0) coverage.skipped.emplace(kSkipNames.at(reason), count);
+    coverage.seen += count;
+  }
+  return coverage;
+}
+
+}  // namespace freebench

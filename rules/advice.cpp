@@ -1,0 +1,105 @@
+// The one table of advice.
+
+#include <fnmatch.h>
+
+#include <array>
+
+#include "rules/thresholds.h"
+#include "rules/verdict.h"
+
+namespace freebench {
+namespace {
+
+struct Advice {
+  Kind kind;
+  const char* ops;  // an extended glob over the operator's name
+  std::string_view text;
+};
+
+constexpr const char* kReductions = "@(allreduce*|*reduce_scatter*)";
+
+// The first row that fits is used. "{wide}" stands for the next wider dtype.
+constexpr auto kAdvice = std::to_array<Advice>({
+    {Kind::kOverflow, kReductions, "Divide by the number of ranks before the sum, or reduce in {wide}."},
+    {Kind::kAbsorption, kReductions, "Reduce in {wide} (in FSDP, set reduce_dtype), and round afterwards."},
+    {Kind::kCancellation, kReductions, "Keep the values in {wide} until they have been reduced."},
+    {Kind::kOverflow, "@(exp|expm1|sinh|cosh)?(_)",
+     "Subtract the maximum or clamp the argument before the exponential, also in a branch that where() "
+     "discards."},
+    {Kind::kOverflow, "@(pow|square|*norm|var*|std*)?(_)",
+     "Cast to {wide} before squaring, and cast back only after normalising."},
+    {Kind::kOverflow, "@(*matmul|*mm|linear|einsum|*conv*)",
+     "Scale an operand down before the product instead of the result after it, or compute it in {wide}."},
+    {Kind::kOverflow, "@(to|type_as|copy_)",
+     "The value does not fit this dtype: keep it wider, or clamp it to torch.finfo(dtype) before the cast."},
+    {Kind::kOverflow, "@(*det|*prod)",
+     "Work with logarithms (slogdet, a sum of logs) instead of the product."},
+    {Kind::kOverflow, "*",
+     "Compute this in {wide}, or rescale its inputs so that the result fits the dtype."},
+    {Kind::kUnderflow, "@(*softmax|sigmoid|exp)?(_)",
+     "Stay in log space (log_softmax, logsigmoid, logsumexp) instead of using the vanished probability."},
+    {Kind::kUnderflow, "@(*det|*prod)",
+     "Work with logarithms (slogdet, a sum of logs) instead of the product."},
+    {Kind::kUnderflow, "@(to|type_as|copy_)",
+     "Scale the values up before the cast (apply the loss scale first), or keep them in {wide}."},
+    {Kind::kUnderflow, "*",
+     "Keep these small values in {wide}, or scale them up, and use an epsilon that the dtype can hold."},
+    {Kind::kNan, "@(*softmax|*attention*)",
+     "Leave at least one position unmasked in every row, and zero such rows afterwards."},
+    {Kind::kNan, "@(acos|asin|atanh|acosh|arccos|arcsin)?(_)",
+     "Clamp the argument strictly inside the domain, where the slope is finite, or use atan2."},
+    {Kind::kNan, "@(sqrt|rsqrt|pow|log*|*norm|std*)?(_)",
+     "Keep the argument above zero with a clamp or an epsilon placed before this call."},
+    {Kind::kNan, "*",
+     "Guard the inputs against 0/0, inf - inf and 0 * inf before this call; masking the result is too late."},
+    {Kind::kCancellation, "*dist*",
+     "Centre the points first, or take differences directly "
+     "(compute_mode=\"donot_use_mm_for_euclid_dist\")."},
+    {Kind::kCancellation, "*",
+     "Nearly equal values cancel here: centre the data first, use var, expm1 or log1p, or compute the "
+     "operands in {wide}."},
+    {Kind::kAbsorption, "@(embedding*|index*|scatter*|cumsum*|gather)",
+     "Accumulate in {wide} and round once at the end."},
+    {Kind::kAbsorption, "*",
+     "The increments are too small for the total's dtype: keep the total (a master copy) in {wide}, or use "
+     "Kahan summation."},
+    {Kind::kRounding, "@(to|type_as|copy_|arange|linspace)",
+     "Keep this value in {wide} until the operator that magnifies its rounding has used it."},
+    {Kind::kRounding, "*", "Compute this, and what uses its result, in {wide}, and round afterwards."},
+    {Kind::kIllConditioned, "*@(svd|eig)*",
+     "Vectors of nearly equal singular values or eigenvalues are unstable: avoid them, separate the values, "
+     "or use {wide}."},
+    {Kind::kIllConditioned, "*@(lstsq|solve|inv|cholesky)*",
+     "Centre and scale the columns, add a ridge or set the rank cut-off yourself, or solve in {wide}."},
+    {Kind::kIllConditioned, "*",
+     "The result magnifies tiny changes of its inputs: reformulate it, or keep inputs and result in {wide}."},
+    {Kind::kInaccurateKernel, "*",
+     "This kernel is less accurate than its inputs allow: use another formulation, layout or backend, or "
+     "{wide}."},
+    {Kind::kNondeterministic, "*",
+     "Equal inputs gave different results: use torch.use_deterministic_algorithms(True), or accumulate in "
+     "{wide}."},
+});
+
+}  // namespace
+
+const char* severity_of(double error) {
+  if (error < rules::kMediumSeverity) return "low";
+  return error < rules::kHighSeverity ? "medium" : "high";
+}
+
+std::string advice_for(Kind kind, const std::string& op, std::string_view dtype) {
+  constexpr std::string_view kSlot = "{wide}";
+  const std::string name = op.substr(op.find('.') + 1);
+  for (const Advice& advice : kAdvice) {
+    if (advice.kind != kind || fnmatch(advice.ops, name.c_str(), FNM_EXTMATCH) != 0) continue;
+    std::string text(advice.text);
+    if (const std::size_t at = text.find(kSlot); at != std::string::npos) {
+      text.replace(at, kSlot.size(), dtype.ends_with("16") ? "float32" : "float64");
+    }
+    return text;
+  }
+  return {};
+}
+
+}  // namespace freebench

@@ -1,0 +1,233 @@
+#include "rules/diagnosis.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "common/text.h"
+#include "rules/exemptions.h"
+#include "rules/kinds.h"
+#include "rules/tolerance.h"
+
+namespace freebench::rules {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+std::optional<Distance> on_real_inputs(const Observation& seen) {
+  return seen.inputs.empty() ? seen.distance : seen.experiments.on_real_inputs();
+}
+
+/// Where an input underflowed, if that is what makes this result wrong.
+KernelRef underflow_behind(const Observation& seen) {
+  const auto flushed =
+      std::ranges::find_if(seen.inputs, [](const ErrorState* input) { return input->flushed_at != nullptr; });
+  if (flushed == seen.inputs.end()) return nullptr;
+  const std::optional<Distance> with_same_zeros = seen.experiments.with_same_underflow();
+  const auto wrong = static_cast<double>(mismatches(seen.distance.non_finite));
+  if (!with_same_zeros) return wrong > 0 ? (*flushed)->flushed_at : nullptr;
+  const double left = wrong > 0 ? static_cast<double>(mismatches(with_same_zeros->non_finite)) / wrong
+                                : with_same_zeros->error / seen.distance.error;
+  const bool explains = left <= kMajority;
+  return explains ? (*flushed)->flushed_at : nullptr;
+}
+
+Cause cause_at(const Observation& seen, const Symptoms& symptoms, double error, std::string evidence,
+               KernelRef origin = nullptr) {
+  return {.kind = classify(symptoms),
+          .origin = origin ? std::move(origin) : seen.kernel,
+          .grew = seen.kernel,
+          .error = error,
+          .gain = error,
+          .shape = {seen.shape.begin(), seen.shape.end()},
+          .evidence = std::move(evidence),
+          .is_unexplained = !seen.experiments.has_tensors()};
+}
+
+/// The kernel's name, which within a composite or in backward differs from the call's.
+std::string name_of(const Kernel& kernel) { return kernel.op->name->substr(kernel.op->name->find('.') + 1); }
+
+std::string share_of(const Observation& seen, std::int64_t count) {
+  return std::to_string(count) + " of " + std::to_string(seen.distance.count) + " values of " +
+         name_of(*seen.kernel);
+}
+
+bool belongs_to(const Observation& seen, Family family) { return seen.kernel->op->is(family); }
+
+bool is_solver(const Observation& seen) {
+  return belongs_to(seen, Family::kSolvers) || seen.kernel->outer->is(Family::kSolvers);
+}
+
+/// Whether terms of opposite signs cancel in this kernel.
+bool cancels(const Observation& seen) {
+  if (belongs_to(seen, Family::kProducts)) return true;
+  if (!belongs_to(seen, Family::kAdds) && !belongs_to(seen, Family::kSums)) return false;
+  double largest = 0;
+  for (const ErrorState* input : seen.inputs) largest = std::max(largest, input->norm);
+  return seen.inputs.empty() ? belongs_to(seen, Family::kAdds)
+                             : seen.distance.reference < kCancelled * largest;
+}
+
+/// Whether the error both arose and grew within one call of an operator that is no sum, product or solver
+/// itself.
+bool is_within_formula(const Observation& seen, const ErrorState& source) {
+  const Kernel& here = *seen.kernel;
+  if (!source.origin || here.op == here.outer || source.origin->precision != here.precision ||
+      is_solver(seen))
+    return false;
+  const Label& there = source.origin->label;
+  const bool is_arithmetic = here.outer->is(Family::kAdds) || here.outer->is(Family::kSums) ||
+                             here.outer->is(Family::kProducts) || here.op->is(Family::kSums) ||
+                             here.op->is(Family::kProducts);
+  return !is_arithmetic && there.op == here.label.op && there.ordinal == here.label.ordinal &&
+         there.stage == here.label.stage;
+}
+
+Symptoms of_own_error(const Observation& seen) {
+  return {.varies = seen.varies,
+          .moved_by_noise = &seen.wide == &seen.own,
+          .loses_increments = belongs_to(seen, Family::kAccumulates),
+          .amplifies = is_solver(seen),
+          .cancels = cancels(seen),
+          .is_own = true};
+}
+
+InputValues input_values_of(const Observation& seen) {
+  InputValues given = seen.experiments.input_values();
+  for (const ErrorState* input : seen.inputs) {
+    given.nan = given.nan || input->has_nan;
+    given.infinity = given.infinity || input->has_infinity;
+  }
+  return given;
+}
+
+/// For NaNs and infinities that the twin has too.
+std::optional<Cause> diagnose_shared(const Observation& seen) {
+  const NonFinite& counts = seen.distance.non_finite;
+  const InputValues given = input_values_of(seen);
+  if (given.as_constant) {
+    if (seen.kernel->op != seen.kernel->outer) return std::nullopt;  // an operator's own mask
+    Cause cause = cause_at(seen, {.exceeds_range = true}, kInfinity,
+                           share_of(seen, counts.shared_nan + counts.shared_infinite) + " are not finite.");
+    cause.excuse = kAskedFor;
+    return cause;
+  }
+  if (counts.shared_nan > 0) {
+    if (std::ranges::any_of(seen.inputs, &ErrorState::has_nan)) return std::nullopt;
+    Cause cause =
+        cause_at(seen, {.is_non_finite = true}, kInfinity,
+                 share_of(seen, counts.shared_nan) + (given.nan ? " are NaN, as an input already held NaN."
+                                                                : " are NaN, in a wider run too."));
+    cause.may_be_deliberate = given.nan;
+    cause.came_in_non_finite =
+        given.nan || (seen.kernel->op->writes && seen.inputs.size() < seen.experiments.operand_count());
+    cause.needs_non_finite_input = given.nan || given.infinity || cause.came_in_non_finite;
+    return cause;
+  }
+  if (given.infinity) return std::nullopt;
+  return cause_at(seen, {.exceeds_range = !given.zero, .is_non_finite = true}, kInfinity,
+                  share_of(seen, counts.shared_infinite) + " are infinite, in a wider run too.");
+}
+
+}  // namespace
+
+bool is_own_error(const Observation& seen) {
+  const std::optional<Distance> own = on_real_inputs(seen);
+  return own ? own->error > kMajority * seen.distance.error : belongs_to(seen, Family::kAccumulates);
+}
+
+Cause diagnose_jump(const Observation& seen, const ErrorState* source, double error, double came_in) {
+  const std::string here = name_of(*seen.kernel);
+  const std::string growth = "the relative error from " + brief(came_in) + " to " + brief(error) + '.';
+  const bool is_backward = seen.kernel->label.stage == Stage::kBackward;
+  Cause cause;
+  if (seen.experiments.is_mostly_underflow(seen.distance)) {
+    cause =
+        cause_at(seen, {.underflows = true}, error,
+                 "The values of " + here + " lie below the normal range; " +
+                     std::to_string(seen.distance.flushed) + " of " + std::to_string(seen.distance.count) +
+                     " became 0, and the relative error is " + brief(error) + '.');
+    cause.is_own = is_own_error(seen);
+  } else if (is_own_error(seen)) {
+    cause = cause_at(seen, of_own_error(seen), error,
+                     "On the inputs that it had, " + here + " is off by " + brief(error) +
+                         ", where rounding explains " + brief(came_in) + '.');
+    cause.is_own = true;
+  } else if (KernelRef flushed_at = underflow_behind(seen)) {
+    cause = cause_at(seen, {.underflows = true}, error,
+                     "Values underflow here, and " + here + " then raises " + growth, std::move(flushed_at));
+  } else if (source != nullptr && source->decision) {
+    cause = cause_at(seen, {}, error,
+                     "Rounding here flips " + brief(100 * source->error) + "% of the choices of " +
+                         name_of(*source->decision) + ", which raises " + growth,
+                     source->origin ? source->origin : source->decision);
+    cause.decision = source->decision;
+  } else if (source != nullptr && is_within_formula(seen, *source)) {
+    cause = cause_at(seen, {.is_own = true}, error,
+                     "The operator's own formula rounds a value, and its " + here + " then raises " + growth);
+    cause.is_gradient_noise = is_backward;
+  } else if (is_solver(seen) || cancels(seen)) {
+    cause = cause_at(seen, {.amplifies = is_solver(seen), .cancels = true}, error,
+                     "Its inputs are rounded, and " + here + " raises " + growth);
+    cause.is_gradient_noise = !is_solver(seen) && is_backward;
+  } else {
+    const bool cancelled = source != nullptr && source->origin_cancels;
+    cause = cause_at(seen, {.cancels = cancelled}, error,
+                     (cancelled ? "Some values cancel here, and " : "The result is rounded here, and ") +
+                         here + " then raises " + growth,
+                     source != nullptr ? source->origin : nullptr);
+    cause.is_gradient_noise = is_backward;
+  }
+  cause.gain = error / came_in;
+  return cause;
+}
+
+Cause diagnose_drift(const Observation& seen, const Loop& loop, double error) {
+  const std::string growth = "Over " + std::to_string(loop.iterations) +
+                             " turns of a loop the relative error grows to " + brief(error);
+  if (loop.absorbed_at) {
+    Cause cause =
+        cause_at(seen, {.loses_increments = true}, error, growth + ", as increments are rounded away.");
+    cause.origin = cause.grew = loop.absorbed_at;
+    return cause;
+  }
+  // Roundings that only add up stay below one per iteration; beyond that, the recurrence multiplies them.
+  const bool multiplies = error > kJump * loop.iterations * seen.kernel->precision->roundoff;
+  return cause_at(seen, {.amplifies = multiplies}, error, growth + '.');
+}
+
+std::optional<Cause> diagnose_non_finite(const Observation& seen, const ErrorState* tainted) {
+  const NonFinite& counts = seen.distance.non_finite;
+  if (counts.nan + counts.infinite == 0) {
+    std::optional<Cause> cause = diagnose_shared(seen);
+    if (cause) cause->is_shared = true;
+    return cause;
+  }
+
+  const std::string what = counts.nan > 0 ? share_of(seen, counts.nan) + " are NaN"
+                                          : share_of(seen, counts.infinite) + " are infinite";
+  const Precision& precision = seen.own;
+  const double largest = seen.distance.largest;
+  const bool overflows = largest > precision.largest;
+  const bool lost_range = tainted != nullptr && tainted->cause->kind == Kind::kUnderflow;
+  if (lost_range || (tainted != nullptr && !overflows)) return std::nullopt;
+  if (KernelRef flushed_at = overflows ? nullptr : underflow_behind(seen)) {
+    return cause_at(seen, {.underflows = true}, kInfinity,
+                    "Values underflow to 0 here, and then " + what + '.', std::move(flushed_at));
+  }
+  if (overflows) {
+    return cause_at(seen, {.exceeds_range = true}, kInfinity,
+                    what + ": the largest is " + brief(largest) + ", and " + std::string(precision.name) +
+                        " ends at " + brief(precision.largest) + '.');
+  }
+  const std::optional<Distance> own = on_real_inputs(seen);
+  if (own && mismatches(own->non_finite) > 0) {
+    return cause_at(
+        seen, {.exceeds_range = counts.infinite > 0, .is_non_finite = true}, kInfinity,
+        what + ", from a value inside it that leaves the range of " + std::string(precision.name) + '.');
+  }
+  return cause_at(seen, {.is_non_finite = true}, kInfinity,
+                  what + ": rounding put an input on a pole or outside the domain.");
+}
+
+}  // namespace freebench::rules

@@ -1,0 +1,111 @@
+// What a twin knows about the error of its tensor.
+#pragma once
+
+#include <limits>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "common/label.h"
+#include "common/operator.h"
+#include "common/precision.h"
+#include "rules/verdict.h"
+
+namespace freebench::handlers {
+struct Update;
+}
+
+namespace freebench::rules {
+
+/// One kernel call. `label` names the user's call that it was part of.
+struct Kernel {
+  Label label;
+  const Operator* op;
+  const Operator* outer;  ///< the operator that `label` names
+  const Precision* precision;
+};
+using KernelRef = std::shared_ptr<const Kernel>;
+
+/// An error beyond ordinary rounding. Every tensor that it taints points to it.
+struct Cause {
+  Kind kind = Kind::kRounding;
+  KernelRef origin;
+  KernelRef decision;  ///< where it flipped a choice, if it did
+  KernelRef grew;      ///< where it was first beyond ordinary
+  double error = 0;    ///< there
+  double gain = 0;     ///< the factor by which it grew there
+  double peak = 0;     ///< the largest that it has been
+  std::vector<std::int64_t> shape;
+  std::string evidence;
+
+  bool is_own = false;     ///< the kernel shows it on its real inputs, with no error coming in
+  bool is_shared = false;  ///< a wider run has it too
+  /// It comes from rounded inputs cancelling in backward, as happens in every gradient that is nearly zero.
+  bool is_gradient_noise = false;
+  /// Keeping it is not enough to count: it is an infinity that was used harmlessly, or a NaN from outside.
+  bool may_be_deliberate = false;
+  bool came_in_non_finite = false;      ///< it is, or may be, a NaN that was there before this step
+  bool needs_non_finite_input = false;  ///< the call was handed a NaN or an infinity that has no cause
+  bool is_unexplained = false;  ///< its tensors were gone, so no experiment could tell its kind and origin
+  std::string excuse;           ///< why it is a note, whatever it reaches
+
+  std::shared_ptr<const CallSnapshot> snapshot;  ///< of `origin`, if the fault lies in that call alone
+
+  std::set<std::string> reached;
+  double effect = 0;  ///< the largest error that it left in what it reached
+  double limit = 0;
+};
+
+/// A line that keeps coming back on the error's path.
+struct Loop {
+  KernelRef mark;
+  int iterations = 0;
+  int since_mark = 0;
+  int patience =
+      2;  ///< calls to wait for the mark before trying another; it doubles, as in Brent's cycle search
+  double first_error = 0;
+  KernelRef absorbed_at;
+};
+
+struct ErrorState {
+  /// A step that defers cannot drop a twin by what it measures, and marks it instead.
+  enum class Status : std::uint8_t {
+    kTracked,
+    kSame,  ///< the twin holds the program's own integers
+    kLost,  ///< the twin went over an edge that the program did not
+  };
+  Status status = Status::kTracked;
+  double error = 0;  ///< relative to the twin, over the finite values; for integers, the share that differs
+  double absolute = 0;  ///< the norm of the difference
+  double norm = 0;      ///< of the twin
+  std::int64_t count = 0;
+  /// The largest error on the way here that plain rounding explains.
+  double ordinary = 0;
+  const Precision* precision = nullptr;  ///< the coarsest on the way here
+  bool has_nan = false;
+  bool has_infinity = false;
+  /// It is nearly zero, so its relative error means nothing; on the scale of its operands the error is
+  /// ordinary.
+  bool is_noise = false;
+
+  std::shared_ptr<Cause> cause;
+  KernelRef origin;             ///< the rounding that most of the error comes from
+  bool origin_cancels = false;  ///< it is no rounding but a sum that magnified earlier ones
+  KernelRef flushed_at;         ///< where its wrongly zero values underflowed
+  KernelRef decision;           ///< for integers: where they came to differ
+  Loop loop;
+  std::shared_ptr<const handlers::Update> update;
+  KernelRef moved_at;  ///< the call of the update that added the most error
+  double moved_error = 0;
+
+  /// What the result adds to its operator's totals.
+  [[nodiscard]] double reported_error() const {
+    if (cause && !is_finite()) return std::numeric_limits<double>::infinity();
+    return is_noise ? 0 : error;
+  }
+
+  [[nodiscard]] bool is_finite() const { return !has_nan && !has_infinity; }
+};
+
+}  // namespace freebench::rules

@@ -1,0 +1,68 @@
+// The causes of one step. They are judged when it ends, by what they reached.
+#pragma once
+
+#include <freebench/options.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "rules/error_state.h"
+
+namespace freebench::rules {
+
+class PendingFindings {
+ public:
+  /// Gets each cause that matters, as a finding or a note.
+  using Sink = std::function<void(const Cause&, const Verdict&)>;
+
+  /// With `substitutes`, the program goes on with the twins' values.
+  PendingFindings(const Options& options, bool substitutes, Sink sink)
+      : options_(options), substitutes_(substitutes), sink_(std::move(sink)) {}
+
+  std::shared_ptr<Cause> add(Cause cause);
+
+  /// For a fault that was judged by itself. Unless the verdict says otherwise, it has reached the call's
+  /// result.
+  void add_verdict(const Label& label, const Operator& op, const Precision& precision,
+                   const Verdict& verdict);
+
+  /// For the rest of the step, a NaN or an infinity that no call made may have come from another rank.
+  void received_gradients() { has_received_ = true; }
+
+  /// The user's tolerance for the operator, if there is one.
+  [[nodiscard]] std::optional<double> chosen_tolerance(const Kernel& kernel) const;
+
+  /// The error from which a tensor with this state, which must have a cause, matters.
+  [[nodiscard]] double tolerance(const ErrorState& state) const;
+
+  /// A tensor with this state became `what`: "loss", "gradient", and so on. `scale` is the norm against which
+  /// an error that is only gradient noise is judged, where that exceeds the tensor's own.
+  void reach(const ErrorState& state, const char* what, double scale = 0) const;
+
+  /// A loss scaler has found an overflow and will skip this step: what overflowed in backward was meant to.
+  void scaler_skips();
+  void scaler_updated() { scaler_skips_ = false; }
+
+  /// Whether a NaN or an infinity has been reported; later steps inherit it through the weights.
+  [[nodiscard]] bool has_reported_non_finite() const { return reported_non_finite_; }
+
+  /// Hands every cause to the sink.
+  void flush();
+
+ private:
+  void enter(const Cause& cause);
+
+  const Options& options_;
+  bool substitutes_;
+  Sink sink_;
+  std::vector<std::shared_ptr<Cause>> causes_;
+
+  std::size_t next_clearing_ = 0;
+  bool scaler_skips_ = false;
+  bool has_received_ = false;
+  bool reported_non_finite_ = false;
+};
+
+}  // namespace freebench::rules

@@ -1,0 +1,51 @@
+// Judges the extra runs, on a sample of calls, that find the faults which a twin shares with the program.
+#pragma once
+
+#include <optional>
+
+#include "common/text.h"
+#include "rules/kinds.h"
+#include "rules/tolerance.h"
+#include "rules/verdict.h"
+
+namespace freebench::rules {
+
+/// For a repeat on the same inputs, which differs by `variation`.
+inline std::optional<Verdict> assess_repeat(double variation, const Precision& precision,
+                                            std::optional<double> tolerance) {
+  const double limit = tolerance.value_or(std::max(one_rounding(precision), kLeastVariation));
+  if (variation <= limit) return std::nullopt;
+  return Verdict{
+      .kind = classify({.varies = true}),
+      .error = variation,
+      .limit = limit,
+      .evidence = "A repeat on the same inputs and random state differs by " + brief(variation) + '.'};
+}
+
+/// Whether a few roundings of the inputs have moved the twin so far that the moved one is as good a twin.
+inline bool is_moved_by_noise(const Distance& moved, bool may_amplify) {
+  return moved.reference > 0 && moved.relative() > kLeastTolerance * chance_shrinking(moved.count) &&
+         mismatches(moved.non_finite) == 0 && (may_amplify || moved.relative() < kDiscontinuity);
+}
+
+/// Whether a central difference, whose terms have the norm `size`, can show that a gradient is `gap` off.
+/// `bend` is the norm of the second differences, and `rounding` what float64 itself leaves.
+inline bool is_smooth(double gap, double size, double bend, double rounding) {
+  return size > 0 && kSmoothness * bend <= size && gap > kSmoothness * (bend + rounding);
+}
+
+/// For a float64 gradient that is off its finite difference by `error`.
+inline std::optional<Verdict> assess_gradient(double error, const Precision& precision,
+                                              std::optional<double> tolerance) {
+  const double limit = tolerance.value_or(std::max(default_tolerance(precision), kLeastGradientError));
+  if (error <= limit) return std::nullopt;
+  return Verdict{
+      .kind = classify({.is_own = true}),
+      .error = error,
+      .limit = limit,
+      .evidence = "Even in float64, its gradient is off the slope of its result by " + brief(error) + '.',
+      .reached = {"gradient"},
+      .is_shared = true};
+}
+
+}  // namespace freebench::rules

@@ -1,0 +1,228 @@
+#include "rules/propagation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "rules/diagnosis.h"
+#include "rules/exemptions.h"
+#include "rules/tolerance.h"
+
+namespace freebench::rules {
+namespace {
+
+/// The most calls in one iteration of a loop that is recognised.
+constexpr int kLongestIteration = 512;
+
+/// The inputs that matter most.
+struct Sources {
+  explicit Sources(std::span<const ErrorState* const> inputs) {
+    const auto worse = [](const ErrorState* held, const ErrorState* other) {
+      return held == nullptr || other->error > held->error ? other : held;
+    };
+    for (const ErrorState* input : inputs) {
+      ordinary = std::max(ordinary, input->ordinary);
+      precision = coarser(precision, input->precision);
+      if (input->is_noise) {
+        noise = worse(noise, input);
+      } else if (input->cause && !input->is_finite() && std::isinf(input->cause->peak)) {
+        if (non_finite == nullptr || (input->has_nan && !non_finite->has_nan)) non_finite = input;
+      } else if (input->cause) {
+        tainted = worse(tainted, input);
+      }
+      if (input->decision) decision = worse(decision, input);
+      if (!input->is_noise) largest = worse(largest, input);
+    }
+    // A grave error is judged by the precision of the data that it taints, not by that in which it arose.
+    const auto is_sound = [](const ErrorState* input) {
+      return !input->cause && static_cast<double>(input->count) >= kLeastData;
+    };
+    if (tainted == nullptr || tainted->error <= default_tolerance(*tainted->precision) ||
+        std::ranges::none_of(inputs, is_sound))
+      return;
+    ordinary = 0;
+    precision = nullptr;
+    for (const ErrorState* input : inputs) {
+      if (input->cause) continue;
+      ordinary = std::max(ordinary, input->ordinary);
+      precision = coarser(precision, input->precision);
+    }
+  }
+
+  double ordinary = 0;
+  const Precision* precision = nullptr;
+  const ErrorState* largest = nullptr;     // error
+  const ErrorState* tainted = nullptr;     // with a cause, and finite
+  const ErrorState* non_finite = nullptr;  // with a cause for that
+  const ErrorState* noise = nullptr;
+  const ErrorState* decision = nullptr;
+};
+
+Loop advance(const Observation& seen, double error) {
+  const Loop* oldest = nullptr;
+  for (const ErrorState* input : seen.inputs) {
+    const auto age = [](const Loop& each) {
+      return std::tuple(each.iterations, each.patience, each.since_mark);
+    };
+    if (input->loop.mark && (oldest == nullptr || age(input->loop) > age(*oldest))) oldest = &input->loop;
+  }
+  Loop loop = oldest != nullptr ? *oldest : Loop();
+  const Kernel& here = *seen.kernel;
+  if (loop.mark && loop.mark->op == here.op && loop.mark->label.place == here.label.place &&
+      loop.mark->label.stage == here.label.stage) {
+    ++loop.iterations;
+    loop.since_mark = 0;
+  } else if (!loop.mark || ++loop.since_mark > loop.patience) {
+    loop = {.mark = seen.kernel,
+            .patience = std::min(2 * loop.patience, kLongestIteration),
+            .first_error = error};
+  }
+  if (seen.absorbs) loop.absorbed_at = seen.kernel;
+  return loop;
+}
+
+void propagate_non_finite(const Observation& seen, const Sources& sources, PendingFindings& pending,
+                          ErrorState& state) {
+  if (sources.non_finite != nullptr) {
+    state.cause = sources.non_finite->cause;
+    return;
+  }
+  const bool is_grave =
+      sources.tainted != nullptr && sources.tainted->error > pending.tolerance(*sources.tainted);
+  if (std::optional<Cause> cause = diagnose_non_finite(seen, is_grave ? sources.tainted : nullptr)) {
+    if (cause->came_in_non_finite && pending.has_reported_non_finite()) return;
+    const bool is_excused = !cause->excuse.empty();
+    cause->is_own = !is_excused && !cause->came_in_non_finite && cause->origin == seen.kernel;
+    std::shared_ptr<Cause> added = pending.add(std::move(*cause));
+    if (!is_excused) state.cause = std::move(added);
+  } else if (is_grave && seen.distance.non_finite.nan + seen.distance.non_finite.infinite > 0) {
+    state.cause = sources.tainted->cause;
+    state.cause->peak = std::numeric_limits<double>::infinity();
+  }
+}
+
+/// Whether a result has only shrunk since an earlier step, and not out of its dtype's range.
+bool has_shrunk(const Observation& seen, double expected) {
+  const Distance& distance = seen.distance;
+  const double least_normal =
+      seen.kernel->precision->smallest_normal * std::sqrt(static_cast<double>(distance.count));
+  return distance.reference < kShrunk * seen.earlier_norm &&
+         distance.error <= kJump * expected * seen.earlier_norm && distance.flushed == 0 &&
+         distance.reference > least_normal;
+}
+
+void propagate_finite(const Observation& seen, const Sources& sources, PendingFindings& pending,
+                      ErrorState& state) {
+  const double expected = std::max(sources.ordinary, one_rounding(*seen.kernel->precision));
+  const ErrorState* carrier = sources.non_finite != nullptr ? sources.non_finite : sources.tainted;
+  if (carrier == nullptr && state.error > kOrdinaryGrowth * expected && has_shrunk(seen, expected)) {
+    state.error = state.absolute / seen.earlier_norm;
+  }
+  const double error = state.error;
+  const std::optional<double> chosen = pending.chosen_tolerance(*seen.kernel);
+  const bool is_jump = error > std::max(kJump * expected, kLeastJump) ||
+                       (chosen && error > *chosen && error > kHealed * sources.ordinary);
+  const bool was_carried_in =
+      carrier != nullptr && (!carrier->is_finite() || error <= kJump * carrier->error);
+  if (is_jump && !was_carried_in &&
+      exemption_for({seen, error, expected, sources.noise, carrier != nullptr}) != nullptr) {
+    state.is_noise = true;
+    return;
+  }
+
+  if (carrier != nullptr && (error > kHealed * expected || error > pending.tolerance(*carrier))) {
+    const bool grows_again = is_jump && !was_carried_in;
+    const bool outgrows =
+        error > carrier->cause->gain * carrier->error && carrier->cause->peak < pending.tolerance(*carrier);
+    if (!grows_again || !(outgrows || is_own_error(seen))) {
+      state.cause = carrier->cause;
+      return;
+    }
+  } else if (sources.non_finite != nullptr && state.is_finite()) {
+    sources.non_finite->cause->may_be_deliberate = true;
+  }
+
+  if (is_jump) {
+    const ErrorState* source = sources.decision != nullptr ? sources.decision : sources.largest;
+    state.cause = pending.add(diagnose_jump(seen, source, error, expected));
+  } else if (const Loop& loop = state.loop; loop.iterations >= kLeastIterations &&
+                                            error > kLeastDrift * default_tolerance(*state.precision) &&
+                                            error > kJump * loop.first_error) {
+    state.cause = pending.add(diagnose_drift(seen, loop, error));
+    state.ordinary = std::max(loop.first_error, one_rounding(*state.precision));
+  } else {
+    state.ordinary = std::max(sources.ordinary, std::min(error, kOrdinaryGrowth * expected));
+  }
+}
+
+/// A mask that is cast, as for an accuracy, stays a decision: among few ones, a few flips would look large.
+bool is_rare_flip_made_floating(const Observation& seen, const Sources& sources) {
+  return sources.decision != nullptr && !sources.decision->cause &&
+         !seen.experiments.has_floating_operand() &&
+         sources.decision->error < kRareFlips * default_tolerance(*sources.precision);
+}
+
+}  // namespace
+
+ErrorState propagate(const Observation& seen, PendingFindings& pending) {
+  const Distance& distance = seen.distance;
+  const NonFinite& counts = distance.non_finite;
+  const Sources sources(seen.inputs);
+  ErrorState state{.error = finite_error(distance),
+                   .absolute = distance.error,
+                   .norm = distance.reference,
+                   .count = distance.count,
+                   .ordinary = sources.ordinary,
+                   .precision = coarser(sources.precision, seen.kernel->precision),
+                   .has_nan = counts.nan + counts.shared_nan > 0,
+                   .has_infinity = counts.infinite + counts.shared_infinite > 0};
+  // An infinite relative error is kept for NaNs and infinities.
+  state.error = std::min(state.error, static_cast<double>(std::numeric_limits<float>::max()));
+  const bool is_inherited = sources.largest != nullptr && kMajority * state.error <= sources.largest->error;
+  state.origin = is_inherited ? sources.largest->origin : seen.kernel;
+  // Its own rounding cannot double an error that is as large as a rounding already.
+  state.origin_cancels = is_inherited ? sources.largest->origin_cancels
+                                      : seen.kernel->op->is(Family::kAdds) && sources.largest != nullptr &&
+                                            kJump * sources.largest->error > seen.kernel->precision->roundoff;
+  if (distance.flushed > 0 || seen.kernel->op->is(Family::kScales)) {
+    const auto earlier = std::ranges::find_if(
+        seen.inputs, [](const ErrorState* input) { return input->flushed_at != nullptr; });
+    if (distance.flushed > 0) state.flushed_at = seen.kernel;
+    if (earlier != seen.inputs.end()) state.flushed_at = (*earlier)->flushed_at;
+  }
+  state.loop = advance(seen, state.error);
+
+  if (is_rare_flip_made_floating(seen, sources)) {
+    state.error = sources.decision->error;
+    state.origin = sources.decision->origin;
+    state.decision = sources.decision->decision;
+    return state;
+  }
+  if (!state.is_finite()) propagate_non_finite(seen, sources, pending, state);
+  if (!state.cause) propagate_finite(seen, sources, pending, state);
+  if (state.cause) {
+    state.cause->peak = std::max(state.cause->peak, state.error);
+    // What rounding adds can no longer be measured, so it is reckoned.
+    if (state.loop.iterations < kLeastIterations)
+      state.ordinary = std::hypot(state.ordinary, one_rounding(*seen.kernel->precision));
+  }
+  return state;
+}
+
+bool are_near_ties(std::int64_t flips) { return static_cast<double>(flips) < kLeastFlips; }
+
+ErrorState propagate_decision(const KernelRef& kernel, std::span<const ErrorState* const> inputs,
+                              double share) {
+  const Sources sources(inputs);
+  const ErrorState* carrier = sources.non_finite != nullptr ? sources.non_finite : sources.tainted;
+  const ErrorState* source = sources.decision != nullptr ? sources.decision : sources.largest;
+  return {.error = share,
+          .ordinary = sources.ordinary,
+          .precision = coarser(sources.precision, kernel->precision),
+          .is_noise = sources.noise != nullptr && carrier == nullptr,
+          .cause = carrier != nullptr ? carrier->cause : nullptr,
+          .origin = source != nullptr ? source->origin : nullptr,
+          .decision = sources.decision != nullptr ? sources.decision->decision : kernel};
+}
+
+}  // namespace freebench::rules

@@ -1,0 +1,76 @@
+// Every threshold behind a verdict, with its reason. Errors are relative L2 distances unless stated
+// otherwise, and u is a dtype's unit roundoff. tests/rules/ has a case on each side of each.
+#pragma once
+
+namespace freebench::rules {
+
+// The default tolerance, max(kToleratedRoundings u, kLeastTolerance).
+inline constexpr double kToleratedRoundings = 8;  ///< healthy 16-bit models stay within it
+inline constexpr double kLeastTolerance = 5e-4;   ///< smaller errors do not show in a loss curve
+inline constexpr double kBlockDiscount = 8;  ///< the worst block of a sound tensor is a few times its average
+inline constexpr double kChanceOdds = 1000;  ///< sums may be as small as chance makes them once in this many
+inline constexpr double kMediumSeverity = 0.02;  ///< from here an error can change how a model trains
+inline constexpr double kHighSeverity = 0.25;    ///< from here a result is plainly wrong
+
+// Following an error from twin to twin. Factors are of the error that rounding explains.
+inline constexpr double kJump = 8;              ///< a new cause; sound kernels stay within 2 or 3
+inline constexpr double kLeastJump = 3.125e-5;  ///< jumps this far below any tolerance need no diagnosis
+inline constexpr double kOrdinaryGrowth = 1.5;  ///< per kernel; faster growth builds up until it is a jump
+inline constexpr double kHealed = 2;            ///< a cause is forgotten once its error is back within this
+inline constexpr double kAboveOrdinary = 3;     ///< below this, rounding may be all that is left of a cause
+inline constexpr double kMajority = 0.5;        ///< what explains this share of an error is blamed for it
+inline constexpr double kCancelled = 0.5;       ///< a sum below this share of its terms has cancelled
+inline constexpr double kShrunk = 0.5;      ///< a result below this share of its earlier size has converged
+inline constexpr double kAllNoise = 0.5;    ///< beyond this error a value has no digit left to compare
+inline constexpr double kLeastData = 512;   ///< fewer values are a constant, not data that an error taints
+inline constexpr double kFewValues = 8;     ///< fewer values may be small, or cancel, by chance
+inline constexpr double kLeastFlips = 8;    ///< a few near-ties flip in any run
+inline constexpr double kRareFlips = 0.25;  ///< tolerances; fewer flips only look large among few ones
+inline constexpr double kLeastIterations = 8;  ///< a line that comes back this often is a loop
+inline constexpr double kLeastDrift = 1.5;     ///< tolerances; the layers of a deep model reach about one
+
+// Increments that are rounded away.
+inline constexpr double kAbsorbedShare =
+    0.25;  ///< rounding to nearest loses this only by dropping increments
+inline constexpr double kLeastAbsorbingSteps = 2;  ///< the first step of a warm-up is tiny on purpose
+inline constexpr double kChanceShortfall = 2;      ///< standard deviations of what random rounding loses
+inline constexpr double kCompensated = 0.75;  ///< Kahan's second tensor holds this much of the first's error
+
+// Probes, for the faults that a twin shares with the program.
+inline constexpr double kLeastVariation = 1e-4;  ///< the order of atomic additions moves float32 this far
+inline constexpr double kDiscontinuity = 0.1;    ///< noise that moves a plain kernel further has met a step
+inline constexpr double kLeastGradientError = 0.01;  ///< one random direction measures no finer
+inline constexpr double kSmoothness = 16;            ///< a finite difference must outweigh its doubts by this
+
+// One operator at a time. Those of the ratio and of the CPU reference are msprobe's, by kPrecisions.
+inline constexpr double kAmplification = 16;  ///< of a perturbation, which is rougher than a rounding
+inline constexpr double kRatioLimit[] = {1.002, 1.004, 1.0002, 1.0002};         ///< of the worst value
+inline constexpr double kCpuTolerance[] = {0x1p-11, 0x1p-8, 0x1p-14, 0x1p-14};  ///< of the worst value
+inline constexpr double kCpuBiasLimit = 1e-4;       ///< of the mean error, upwards only
+inline constexpr double kBackwardFloor = 1e-3;      ///< smaller gradients count as this in the ratio
+inline constexpr double kFirstPreheatLimit = 2.05;  ///< the ratio from which preheat starts
+
+// Sites that a budget returns to.
+inline constexpr double kNearOverflow = 0.125;  ///< of the dtype's largest value: three doublings are left
+inline constexpr double kSteep = 4;             ///< half of a jump
+
+// Rescue. Ordinary rounding may leave a deep model further from the wide run than the tolerance.
+inline constexpr double kStepTolerances = 2;    ///< a whole step gathers more rounding than one call
+inline constexpr double kNextToNothing = 1e-3;  ///< of a typical gradient: zero but for rounding
+inline constexpr double kRescueGain = 4;      ///< a repair that gains this much leaves only ordinary rounding
+inline constexpr double kRescueMargin = 1.5;  ///< over that rest, so that a smaller repair can pass
+inline constexpr double kMostAllowance = 4;   ///< tolerances; a larger rest is not ordinary
+
+// Comparing two runs. Those of cosines, absolute errors and signs are msprobe's.
+inline constexpr double kMuchWorse = 2;          ///< a finding's error varies less than this between runs
+inline constexpr double kLeastDivergence = 128;  ///< roundings; two sound kernels differ by a few
+inline constexpr double kMaskFrom = 1e38;        ///< such values are masks, and would hide all others
+inline constexpr double kSummingError = 1e-14;   ///< what another order leaves in a float64 sum
+inline constexpr double kLeastCosine = 0.9;      ///< below it, tensors differ whatever their size
+inline constexpr double kGoodCosine = 0.99;      ///< below it, they differ unless all errors are small
+inline constexpr double kSmallAbsoluteError = 0.001;   ///< which is up to this
+inline constexpr double kLargestAbsoluteError = 1;     ///< beyond it, they differ whatever their cosine
+inline constexpr double kLeastSignAgreement = 0.97;    ///< of two runs' gradients at their first step
+inline constexpr double kLargestAgreementFall = 0.03;  ///< from one step to the next
+
+}  // namespace freebench::rules

@@ -1,0 +1,38 @@
+// How large an error is, and from where it matters.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/measures.h"
+#include "common/precision.h"
+#include "rules/thresholds.h"
+
+namespace freebench::rules {
+
+/// The relative L2 error that one rounding leaves, a little generously: it is 0.42 u on average.
+inline double one_rounding(const Precision& precision) { return precision.roundoff / 2; }
+
+/// The relative error that matters: 3.1% in bfloat16, 0.39% in float16, 0.05% above.
+inline double default_tolerance(const Precision& precision) {
+  return std::max(kToleratedRoundings * precision.roundoff, kLeastTolerance);
+}
+
+/// The relative error of the finite values: that of the whole, or an eighth of the worst block's.
+inline double finite_error(const Distance& distance) {
+  return std::max(distance.relative(), distance.worst_block / kBlockDiscount);
+}
+
+/// Whether the exact result is zero, so that both runs give only their own rounding noise. That makes the
+/// reference smaller than the error by the ratio of their roundoffs; half of those digits are asked for.
+inline bool is_exactly_zero(const Distance& distance, const Precision& actual, const Precision& reference) {
+  return reference.roundoff < actual.roundoff &&
+         distance.reference < distance.error * std::sqrt(reference.roundoff / actual.roundoff);
+}
+
+/// By how much the norm of `count` sums of random signs may fall short of its usual size, once in a thousand.
+inline double chance_shrinking(std::int64_t count) {
+  return std::pow(kChanceOdds, 1 / static_cast<double>(std::max<std::int64_t>(count, 1)));
+}
+
+}  // namespace freebench::rules

@@ -1,0 +1,44 @@
+// What was wrong with one call.
+#pragma once
+
+#include <freebench/report.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/kind.h"
+#include "common/label.h"
+
+namespace freebench {
+
+class CallSnapshot;
+
+struct Verdict {
+  Kind kind = Kind::kRounding;
+  double error = 0;
+  double limit = 0;
+  std::string_view dtype;  ///< static text
+  std::vector<std::int64_t> shape;
+  std::string evidence;
+  std::size_t index = 0;  ///< which result it was
+  std::string input;
+  bool sign_flipped = false;
+  std::vector<PathStep> path;
+  std::vector<std::string> reached;
+  std::string excuse;      ///< if not empty, it is only a note, for this reason
+  bool is_shared = false;  ///< see Finding::wide_run_shares_it
+  /// Gives the inputs of the call, if the fault lies in that call alone.
+  std::function<std::shared_ptr<const CallSnapshot>(const Label&)> record;
+};
+
+/// "low", "medium" or "high".
+const char* severity_of(double error);
+
+/// One sentence on what to change, for a fault of this kind in an operator such as "aten.softmax".
+std::string advice_for(Kind kind, const std::string& op, std::string_view dtype);
+
+}  // namespace freebench

@@ -1,0 +1,26 @@
+// Tells config/ what the registries hold.
+#include "config/registered.h"
+
+#include "compare/route.h"
+#include "handlers/handler.h"
+
+namespace freebench::registered {
+
+std::vector<std::string> layer_names() { return perturb::layer_names(); }
+
+std::vector<std::string> handler_names() {
+  std::vector<std::string> names;
+  for (const auto& [name, type] : handlers::handler_types()) names.push_back(name);
+  return names;
+}
+
+LayerTraits layer(const std::string& name) {
+  const std::shared_ptr<const Layer> found = perturb::find_layer(name).layer;
+  return {found->expectation(), dynamic_cast<const perturb::CarryingLayer*>(found.get()) != nullptr};
+}
+
+HandlerTraits handler(const std::string& name) { return handlers::handler_types().at(name).traits; }
+
+void check_environment() { compare::default_route(); }
+
+}  // namespace freebench::registered

@@ -1,0 +1,52 @@
+// Names each call, and decides by the filters and the budget whether it is checked.
+#pragma once
+
+#include "perturb/runner.h"
+#include "session/step_scheduler.h"
+
+namespace freebench {
+
+struct Selection {
+  Label label;                      ///< without an operator if the call was not named
+  const Operator* named = nullptr;  ///< the operator that `label` names
+  std::optional<Skip> skip = Skip::kFiltered;
+  bool wants_vjp = false;     ///< even if the call itself is skipped
+  bool only_weights = false;  ///< see Trial
+};
+
+/// Safe to use from several threads.
+class Selector {
+ public:
+  Selector(handlers::Context& context, const StepScheduler& scheduler);
+
+  /// For a layer that takes one operator at a time. Autograd's own calls are left to the vjps. The user's
+  /// backward code may have side effects, so it gets no vjp: the operators within it are checked one by one.
+  void select_call(const Operator& op, Selection& selection);
+  /// For a layer that carries errors. Autograd's own calls take the name of the forward call that they serve.
+  void select_kernels(const intercept::Call& call, perturb::Runner& runner, Selection& selection);
+  std::optional<Label> select_collective(const Operator& op);
+
+  /// Why every call that is named after this operator is left out, where that can be told without looking at
+  /// it.
+  std::optional<Skip> excludes(const Operator& op);
+  /// Whether a call of this step has been selected.
+  [[nodiscard]] bool has_selected() const { return has_selected_; }
+  void begin_step();
+
+ private:
+  enum class Choice : std::uint8_t { kUnknown, kNever, kMaybe };
+
+  Label label(const Operator& op);
+  /// May fill in the label's place.
+  std::optional<Skip> excludes(Label& label);
+
+  handlers::Context& context_;
+  const StepScheduler& scheduler_;
+  std::string_view layer_;
+  std::atomic<bool> has_selected_ = false;
+  std::array<std::atomic<Choice>, 4096> choices_{};  // of the filter, by operator
+  std::mutex mutex_;
+  Suspects suspects_;  // in a step that checks only those
+};
+
+}  // namespace freebench

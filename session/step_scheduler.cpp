@@ -1,0 +1,84 @@
+#include "session/step_scheduler.h"
+
+#include <cmath>
+
+#include "common/lock.h"
+#include "intercept/capture.h"
+#include "intercept/tensors.h"
+
+namespace freebench {
+
+StepScheduler::StepScheduler(handlers::Context& context) : context_(context) {
+  if (context.options.budget.value == 0) return;
+  budget_.emplace(context.options.budget.value);
+  intercept::watch_losses();
+}
+
+void StepScheduler::set_depth(Depth depth) {
+  depth_ = depth;
+  context_.step_is_selected = depth != Depth::kNone;
+  context_.report.set_partial(depth == Depth::kSuspects);
+}
+
+void StepScheduler::begin_step(bool is_selected) {
+  const auto lock = lock_unblocking_host(mutex_, *context_.host);
+  is_selected_ = is_selected;
+  const Depth chosen = is_selected ? Depth::kFull : Depth::kNone;
+  set_depth(is_selected && budget_ ? budget_->next(is_urgent_ || must_explain_, has_suspects_) : chosen);
+  if (budget_ && depth_ == Depth::kFull && !stopwatch_) stopwatch_.emplace();
+  context_.queue.defer(has_checked_ && !must_explain_);
+}
+
+void StepScheduler::end_step() {
+  const auto lock = lock_unblocking_host(mutex_, *context_.host);
+  const ReportBuilder& report = context_.report;
+  if (depth_ != Depth::kNone) {
+    const bool has_new_site = std::exchange(site_changes_, report.site_changes()) != report.site_changes();
+    const bool has_new_finding =
+        std::exchange(finding_changes_, report.finding_changes()) != report.finding_changes();
+    must_explain_ = context_.queue.defers() && has_new_finding;
+    is_urgent_ = depth_ == Depth::kSuspects && has_new_site;
+    has_checked_ = true;
+    has_suspects_ = budget_ && !report.suspects().empty();
+  }
+  is_urgent_ = loss_has_turned({}) || is_urgent_;
+  const auto now = paused_at_.value_or(std::chrono::steady_clock::now());
+  const std::chrono::duration<double> elapsed = now - std::exchange(start_, now);
+  if (budget_ && is_selected_)
+    budget_->ended(depth_, elapsed.count(), stopwatch_ ? stopwatch_->seconds() : 0);
+  stopwatch_.reset();
+}
+
+void StepScheduler::pause() {
+  const auto lock = lock_unblocking_host(mutex_, *context_.host);
+  paused_at_ = paused_at_.value_or(std::chrono::steady_clock::now());
+}
+
+void StepScheduler::resume() {
+  const auto lock = lock_unblocking_host(mutex_, *context_.host);
+  if (const auto since = std::exchange(paused_at_, std::nullopt))
+    start_ += std::chrono::steady_clock::now() - *since;
+}
+
+bool StepScheduler::loss_has_turned(at::Tensor next) {
+  const at::Tensor last = std::exchange(loss_, std::move(next));
+  if (!last.defined()) return false;
+  const intercept::InternalOpsGuard internal;
+  const bool is_finite = std::isfinite(last.item<double>());
+  return std::exchange(was_finite_, is_finite) && !is_finite;
+}
+
+bool StepScheduler::backward_begins(const at::Tensor& loss) {
+  if (!budget_ || intercept::skip_reason(loss) || intercept::is_capturing(loss.device())) return false;
+  const auto lock = lock_unblocking_host(mutex_, *context_.host);
+  if (!loss_has_turned(loss.tensor_data()) || !is_selected_) return false;
+  set_depth(Depth::kFull);
+  return true;
+}
+
+Sampling StepScheduler::totals() const {
+  const auto lock = lock_unblocking_host(mutex_, *context_.host);
+  return budget_ ? budget_->totals() : Sampling();
+}
+
+}  // namespace freebench

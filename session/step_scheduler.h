@@ -1,0 +1,65 @@
+// How deeply each step is checked.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <chrono>
+#include <mutex>
+#include <optional>
+
+#include "handlers/context.h"
+#include "intercept/internal_ops_guard.h"
+#include "session/budget.h"
+
+namespace freebench {
+
+/// Without a budget every selected step is checked in full. It also says which steps defer. Safe to use from
+/// several threads.
+class StepScheduler {
+ public:
+  explicit StepScheduler(handlers::Context& context);
+
+  /// May be called again for the same step.
+  void begin_step(bool is_selected);
+  /// After the step has been judged.
+  void end_step();
+
+  /// The time between the two belongs to no step.
+  void pause();
+  void resume();
+
+  /// Returns true if the rest of this step is to be checked after all: the loss before this one turned
+  /// non-finite, and a loss scaler has kept the optimizer from ending the step.
+  bool backward_begins(const at::Tensor& loss);
+
+  [[nodiscard]] Depth depth() const { return depth_; }
+  /// Why the calls of a step that is not checked are left out.
+  [[nodiscard]] Skip skip() const { return is_selected_ ? Skip::kBudget : Skip::kFiltered; }
+  [[nodiscard]] Sampling totals() const;
+
+ private:
+  void set_depth(Depth depth);
+  /// Takes the place of the last loss, and says whether that had turned non-finite.
+  bool loss_has_turned(at::Tensor next);
+
+  handlers::Context& context_;
+  std::atomic<Depth> depth_ = Depth::kNone;
+  std::atomic<bool> is_selected_ = false;
+  mutable std::mutex mutex_;  // for all below
+  std::optional<Budget> budget_;
+  std::optional<intercept::InternalOpsGuard::Stopwatch> stopwatch_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  std::optional<std::chrono::steady_clock::time_point> paused_at_;
+
+  bool is_urgent_ = false;
+  bool has_checked_ = false;
+  bool must_explain_ = false;
+  std::int64_t site_changes_ = 0;
+  std::int64_t finding_changes_ = 0;
+  bool has_suspects_ = false;
+
+  at::Tensor loss_;
+  bool was_finite_ = true;
+};
+
+}  // namespace freebench

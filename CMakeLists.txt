@@ -3,6 +3,7 @@ project(freebench VERSION 0.1.0 LANGUAGES CXX)
 
 option(FREEBENCH_DEVELOP "Offer the targets freebench_tests and freebench_bench, and make warnings errors" OFF)
 option(FREEBENCH_SANITIZE "With clang: build under ASan and UBSan, and offer the target freebench_fuzz" OFF)
+option(FREEBENCH_THREAD_SANITIZER "Build under ThreadSanitizer, for the target freebench_threads" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -38,6 +39,11 @@ if(FREEBENCH_SANITIZE)
 else()
   find_package(OpenMP REQUIRED)  # at::parallel_for is a template over it
 endif()
+if(FREEBENCH_THREAD_SANITIZER)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1 -DNDEBUG")
+  add_compile_options(-fsanitize=thread -Wno-error)
+  add_link_options(-fsanitize=thread)
+endif()
 find_package(Eigen3 QUIET NO_MODULE)
 find_package(Boost QUIET NO_MODULE)
 find_package(yaml-cpp QUIET)
@@ -69,12 +75,7 @@ file(READ intercept/rules.yaml RULES_TEXT)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS intercept/rules.yaml)
 configure_file(cmake/rules_text.h.in generated/rules_text.h @ONLY)
 
-# These need no torch, so they and their tests build in seconds.
-file(GLOB rules_sources CONFIGURE_DEPENDS common/*.cpp rules/*.cpp)
-add_library(freebench_rules STATIC ${rules_sources})
-freebench_unite_folders(freebench_rules)
-target_include_directories(freebench_rules PUBLIC . include)
-target_link_libraries(freebench_rules PUBLIC Boost::headers)
+include(cmake/Rules.cmake)
 
 # The engine's objects go into the shared library, and into the tests, which also reach its private parts.
 file(GLOB engine_sources CONFIGURE_DEPENDS intercept/*.cpp compare/*.cpp report/*.cpp config/*.cpp perturb/*.cpp

@@ -13,7 +13,7 @@ SANITIZED := $(BUILD)/sanitized
 MSPROBE := $(VENV)/msprobe
 SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo build test sweep sanitize fuzz bench lint format
+.PHONY: demo build test test-rules test-threads  sweep sanitize fuzz bench lint format
 
 demo: build
 	$(BIN)/freebench run examples/demo.py
@@ -22,10 +22,23 @@ build: $(VENV)/.build
 	@echo "Building freebench; the first time takes a few minutes."
 	$(BIN)/pip install -q --no-build-isolation -e . -Cbuild-dir=$(BUILD) -Ccmake.define.FREEBENCH_DEVELOP=ON
 
-test: build $(VENV)/.test
+test: build $(VENV)/.test test-rules
 	cmake --build $(BUILD) --target freebench_tests
 	$(BUILD)/tests/freebench_tests --gtest_brief=1
 	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q
+
+test-rules:
+	cmake -S tests/rules -B $(BUILD)/rules --log-level=WARNING
+	cmake --build $(BUILD)/rules
+	$(BUILD)/rules/freebench_rules_tests --gtest_brief=1
+
+# torch is not instrumented, so races are looked for in freebench's code alone. setarch fixes the address layout.
+test-threads: | $(VENV)/.build
+	cmake -B $(BUILD)/threads -G Ninja -Wno-dev -DPython_EXECUTABLE=$(BIN)/python -DFREEBENCH_DEVELOP=ON \
+	  -DFREEBENCH_THREAD_SANITIZER=ON
+	cmake --build $(BUILD)/threads --target freebench_threads
+	TSAN_OPTIONS="ignore_noninstrumented_modules=1 suppressions=tests/threads/torch.supp" \
+	  setarch -R $(BUILD)/threads/tests/freebench_threads $(BUILD)/threads/out
 
 sweep: build $(VENV)/.test
 	$(BIN)/python tests/python/catalogues.py
@@ -57,6 +70,7 @@ lint: build $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	@clang-format-22 --dry-run --Werror $(SOURCES)
+	$(BIN)/python cmake/includes.py $(BUILD) $(JOBS)
 	$(BIN)/python cmake/tidy.py $(BUILD) $(JOBS)
 
 format: $(VENV)/.lint

@@ -1,7 +1,5 @@
 #include "compare/deferred_queue.h"
 
-#include "common/attempt.h"
-
 namespace freebench::compare {
 
 void DeferredQueue::enqueue(const std::string& op, std::function<void()> work) {

@@ -23,4 +23,13 @@ inline Distance distance(const at::Tensor& actual, const at::Tensor& reference,
 std::pair<at::Tensor, Lazy<Measures>> with_noise(const at::Tensor& tensor, Noise noise,
                                                  Readout* readout = nullptr, Route route = default_route());
 
+/// Whether most of the squared error lies where the reference is below the normal range of actual's dtype. If
+/// the tensors are undefined, whether most of the values do. For explaining a finding: it makes several
+/// passes.
+bool is_mostly_underflow(const Distance& distance, const at::Tensor& actual, const at::Tensor& reference);
+
+/// The sum is `result` times `scale`.
+Lazy<ReductionLoss> reduction_loss(const at::Tensor& share, const at::Tensor& result, int ranks, double scale,
+                                   Readout* readout);
+
 }  // namespace freebench::compare

@@ -1,6 +1,5 @@
-#include "compare/range.h"
-
 #include "compare/chunks.h"
+#include "compare/measures.h"
 #include "compare/precision.h"
 
 namespace freebench::compare {

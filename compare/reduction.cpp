@@ -1,10 +1,9 @@
-#include "compare/reduction.h"
-
 #include <ATen/ops/stack.h>
 
 #include <cmath>
 
 #include "compare/chunks.h"
+#include "compare/measures.h"
 #include "compare/precision.h"
 
 namespace freebench::compare {

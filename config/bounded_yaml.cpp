@@ -1,11 +1,11 @@
-#include "config/bounded_yaml.h"
-
 #include <yaml-cpp/eventhandler.h>
 
 #include <map>
 #include <sstream>
 #include <stdexcept>
 #include <vector>
+
+#include "config/settings.h"
 
 namespace freebench {
 namespace {

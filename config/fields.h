@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <boost/hana/for_each.hpp>
 #include <boost/hana/tuple.hpp>
-#include <cmath>
 #include <limits>
 #include <stdexcept>
 #include <utility>

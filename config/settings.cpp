@@ -14,7 +14,6 @@
 #include <sstream>
 #include <stdexcept>
 
-#include "config/bounded_yaml.h"
 #include "config/spelling.h"
 
 namespace freebench {

@@ -3,9 +3,6 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include <map>
-
-#include "common/attempt.h"
 #include "grad/taps.h"
 #include "intercept/internal_ops_guard.h"
 #include "intercept/tensors.h"

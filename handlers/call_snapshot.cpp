@@ -1,6 +1,5 @@
 #include "handlers/call_snapshot.h"
 
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "common/text.h"

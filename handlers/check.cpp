@@ -1,8 +1,8 @@
 #include "handlers/check.h"
 
 #include "common/patterns.h"
+#include "compare/measures.h"
 #include "compare/precision.h"
-#include "compare/range.h"
 #include "handlers/twin_check/twin_check.h"
 
 namespace freebench::handlers {
@@ -19,43 +19,37 @@ std::unique_ptr<Handler> make_check(Context& context, perturb::Runner& runner) {
 }
 
 void measure(Trial& trial, bool for_ratio, compare::Readout* readout) {
+  const auto describe = [](ResultPair& pair) {
+    pair.own = compare::find_precision(pair.actual.scalar_type());
+    pair.wide = compare::find_precision(pair.reference.scalar_type());
+    pair.shape.assign(pair.actual.sizes().begin(), pair.actual.sizes().end());
+    pair.covers_storage = pair.actual.nbytes() >= pair.actual.storage().nbytes();
+  };
+  std::ranges::for_each(trial.others, describe);
   for (ResultPair& pair : trial.pairs) {
+    describe(pair);
     compare::PairWanted wanted{.scaled_error = for_ratio && trial.expectation == Expectation::kReference};
     if (for_ratio && !wanted.scaled_error)
-      wanted.ratio_floor =
-          rules::ratio_floor(trial.label.stage, compare::precision_of(pair.reference.scalar_type()));
+      wanted.ratio_floor = rules::ratio_floor(trial.label.stage, *pair.wide);
     pair.measured = compare::measure(pair.actual, pair.reference, wanted, readout);
   }
 }
 
-MeasuredCall::MeasuredCall(const Trial& from, bool keep_tensors)
-    : trial(keep_tensors ? &from : nullptr),
-      label(from.label),
-      op(&from.replay->op()),
-      expectation(from.expectation),
-      precision(from.precision),
-      rounds_inputs(from.replay->autocast().has_value()),
-      changes(from.changes) {
-  for (const ResultPair& pair : from.pairs)
-    results.push_back({pair.index, pair.input, pair.measured,
-                       &compare::precision_of(pair.actual.scalar_type()),
-                       at::DimVector(pair.actual.sizes())});
-}
-
-rules::Comparison MeasuredCall::comparison(const Result& result) const {
-  rules::Comparison made{*op, label.stage, expectation, *precision, *result.precision, *result.measured};
-  made.rounds_inputs = rounds_inputs;
-  for (const perturb::Altered& each : changes)
+rules::Comparison CallCheck::comparison(const Trial& call, const ResultPair& result) {
+  rules::Comparison made{*call.op,        call.label.stage, call.expectation,
+                         *call.precision, *result.own,      *result.measured};
+  made.rounds_inputs = call.is_autocast;
+  for (const perturb::Altered& each : call.changes)
     made.perturbation = std::max(made.perturbation, rules::finite_error(each.change->distance));
-  for (const Result& other : op->is(Family::kListwise) ? std::span<const Result>() : results) {
+  for (const ResultPair& other :
+       call.op->is(Family::kListwise) ? std::span<const ResultPair>() : call.pairs) {
     const Distance& each = other.measured->distance;
     if (&other != &result && each.count > 0)
       made.typical_beside =
           std::max(made.typical_beside, each.reference / std::sqrt(static_cast<double>(each.count)));
   }
-  made.is_mostly_underflow = [this, &result] {
-    const ResultPair pair = trial != nullptr ? trial->pairs[&result - results.data()] : ResultPair();
-    return compare::is_mostly_underflow(result.measured->distance, pair.actual, pair.reference);
+  made.is_mostly_underflow = [&] {
+    return compare::is_mostly_underflow(result.measured->distance, result.actual, result.reference);
   };
   return made;
 }
@@ -76,15 +70,23 @@ CallCheck::CallCheck(Context& context, perturb::Runner& runner)
 }
 
 compare::Lazy<Measurement> CallCheck::handle(Trial& trial) {
-  if (!context_.queue.defers()) return judge(MeasuredCall(trial, /*keep_tensors=*/true));
-  return compare::Lazy<Measurement>([this, call = MeasuredCall(trial, /*keep_tensors=*/false)] {
+  if (!context_.queue.defers()) return judge(trial);
+  Trial kept{.label = trial.label,
+             .op = trial.op,
+             .precision = trial.precision,
+             .is_autocast = trial.is_autocast,
+             .expectation = trial.expectation,
+             .pairs = trial.pairs,
+             .changes = trial.changes};
+  std::ranges::for_each(kept.pairs, &ResultPair::drop_tensors);
+  return compare::Lazy<Measurement>([this, call = std::move(kept)] {
     if (std::ranges::any_of(call.changes, &perturb::Altered::was_too_small))
       throw Skipped{Skip::kNothingToPerturb};
     return judge(call);
   });
 }
 
-Measurement CallCheck::judge(const MeasuredCall& call) {
+Measurement CallCheck::judge(const Trial& call) {
   const std::optional<double> tolerance = tolerance_for(context_.options.tolerance, *call.label.op);
   if (!by_ratio_)
     return judge(call, [&](const rules::Comparison& each) { return assess_calibrated(each, tolerance); });
@@ -94,15 +96,15 @@ Measurement CallCheck::judge(const MeasuredCall& call) {
   return judge(call, [&](const rules::Comparison& each) { return assess_ratio(each, limit); });
 }
 
-Measurement CallCheck::judge(const MeasuredCall& call,
+Measurement CallCheck::judge(const Trial& call,
                              c10::function_ref<rules::Assessment(const rules::Comparison&)> assess) {
   Measurement measured{.dtype = call.precision->name, .roundoff = call.precision->roundoff};
   std::vector<Verdict> verdicts;
-  for (const MeasuredCall::Result& result : call.results) {
-    const rules::Comparison comparison = call.comparison(result);
-    rules::Assessment assessment = assess(comparison);
-    measured.include(measurement_of(result.measured->distance, assessment.error, comparison.perturbation,
-                                    *result.precision, *call.precision));
+  for (const ResultPair& result : call.pairs) {
+    const rules::Comparison compared = comparison(call, result);
+    rules::Assessment assessment = assess(compared);
+    measured.include(measurement_of(result.measured->distance, assessment.error, compared.perturbation,
+                                    *result.own, *call.precision));
     if (!assessment.verdict) continue;
     Verdict& verdict = verdicts.emplace_back(std::move(*assessment.verdict));
     verdict.dtype = call.precision->name;
@@ -110,9 +112,9 @@ Measurement CallCheck::judge(const MeasuredCall& call,
     verdict.index = result.index;
     verdict.input = result.input;
     if (!result.input.empty()) verdict.evidence.insert(0, "Gradient of " + result.input + ". ");
-    if (const Trial* trial = call.trial)
-      verdict.record = [this, trial](const Label& located) {
-        return context_.reproducers.record(located, *trial->replay, trial->cotangents);
+    if (call.replay != nullptr)
+      verdict.record = [&](const Label& located) {
+        return context_.reproducers.record(located, *call.replay, call.cotangents);
       };
   }
   if (!verdicts.empty()) context_.report.flag(call.label, verdicts);

@@ -12,30 +12,6 @@ std::unique_ptr<Handler> make_check(Context& context, perturb::Runner& runner);
 /// Measures each pair in one pass.
 void measure(Trial& trial, bool for_ratio, compare::Readout* readout);
 
-/// A one-operator trial, without its tensors if it is put off.
-struct MeasuredCall {
-  struct Result {
-    std::size_t index;
-    std::string input;
-    compare::Lazy<Measures> measured;
-    const Precision* precision;
-    at::DimVector shape;
-  };
-  MeasuredCall(const Trial& from, bool keep_tensors);
-
-  /// For the rules. It refers to this call.
-  [[nodiscard]] rules::Comparison comparison(const Result& result) const;
-
-  const Trial* trial;  ///< null without the tensors
-  Label label;
-  const Operator* op;
-  Expectation expectation;
-  const Precision* precision;
-  bool rounds_inputs;
-  c10::SmallVector<perturb::Altered, 1> changes;
-  c10::SmallVector<Result, 2> results;
-};
-
 /// Judges each call by itself.
 class CallCheck : public Handler {
  public:
@@ -47,18 +23,19 @@ class CallCheck : public Handler {
  protected:
   /// An operator, a stage and a dtype.
   using LimitKey = std::tuple<std::string, std::string, std::string>;
-  static LimitKey key_of(const MeasuredCall& call) {
+  static LimitKey key_of(const Trial& call) {
     return {*call.label.op, name_of(call.label.stage), std::string(call.precision->name)};
   }
 
+  /// For the rules. It refers to the trial.
+  static rules::Comparison comparison(const Trial& call, const ResultPair& result);
   /// Flags the results that fail.
-  Measurement judge(const MeasuredCall& call,
-                    c10::function_ref<rules::Assessment(const rules::Comparison&)> assess);
+  Measurement judge(const Trial& call, c10::function_ref<rules::Assessment(const rules::Comparison&)> assess);
 
   std::map<LimitKey, LearntLimit> limits_;  ///< from the option `limits`
 
  private:
-  Measurement judge(const MeasuredCall& call);
+  Measurement judge(const Trial& call);
 
   bool by_ratio_;
 };

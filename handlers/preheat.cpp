@@ -23,10 +23,9 @@ class Preheat final : public CallCheck {
   [[nodiscard]] bool needs_ratio() const override { return true; }
 
   compare::Lazy<Measurement> handle(Trial& trial) override {
-    const MeasuredCall call(trial, /*keep_tensors=*/true);
     std::unique_lock lock(mutex_);
     step_had_calls_ = true;
-    const LimitKey key = key_of(call);
+    const LimitKey key = key_of(trial);
     Learner& learner = learners_[key];
     if (learner.learnt.api.empty()) {
       learner.learnt = {.api = std::get<0>(key),
@@ -41,7 +40,7 @@ class Preheat final : public CallCheck {
 
     const std::optional<bool> agrees = is_sample ? std::optional(agrees_with_cpu(trial)) : std::nullopt;
     const Measurement measured =
-        judge(call, [&](const rules::Comparison& each) { return assess_ratio(each, limit); });
+        judge(trial, [&](const rules::Comparison& each) { return assess_ratio(each, limit); });
     if (!agrees) return measured;
     lock.lock();
     (*agrees ? learner.agreeing : learner.disagreeing).push_back(1 + measured.error);
@@ -86,9 +85,9 @@ class Preheat final : public CallCheck {
   static bool agrees_with_cpu(Trial trial) {
     trial.rerun(trial, *perturb::find_layer("to_cpu").layer, nullptr);
     measure(trial, /*for_ratio=*/true, nullptr);
-    const MeasuredCall call(trial, /*keep_tensors=*/true);
-    return std::ranges::none_of(call.results, [&](const auto& each) {
-      return assess_ratio(call.comparison(each)).verdict.has_value();
+
+    return std::ranges::none_of(trial.pairs, [&](const auto& each) {
+      return assess_ratio(comparison(trial, each)).verdict.has_value();
     });
   }
 

@@ -1,7 +1,7 @@
 // Precision lost in a 16-bit sum over ranks. See Note [Collectives are only looked at].
 #include "common/patterns.h"
+#include "compare/measures.h"
 #include "compare/precision.h"
-#include "compare/reduction.h"
 #include "handlers/handler.h"
 #include "intercept/tensors.h"
 #include "rules/criteria.h"

@@ -1,7 +1,7 @@
-#include "intercept/capture.h"
-
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
+
+#include "intercept/tensors.h"
 
 namespace freebench::intercept {
 namespace {

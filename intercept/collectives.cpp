@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "common/attempt.h"
 #include "intercept/internal_ops_guard.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"

@@ -6,7 +6,6 @@
 #include <string_view>
 
 #include "intercept/autocast.h"
-#include "intercept/capture.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
 

@@ -117,7 +117,7 @@ adds: ["aten::?(_foreach_)@(add|sub|rsub|addcmul|addcdiv|lerp)?(_)"]
 sums: ["aten::@(sum|nansum|mean|dot|vdot|trace)"]
 means: ["aten::mean"]
 products: ["aten::@(*mm|*mv|*convolution*|*dist*|*cross|*_norm_backward|*softmax_backward_data|var*|std*)"]
-accumulates: ["aten::@(embedding*backward|_embedding_bag*|index_add|?(_)index_put*|scatter_add|scatter_reduce|index_reduce|cumsum|*sample*backward|*pool*|bincount|hist*)?(_)"]
+accumulates: ["aten::@(embedding*|_embedding_bag*|index_add|?(_)index_put*|scatter_add|scatter_reduce|index_reduce|cumsum|*sample*backward|*pool*|bincount|hist*)?(_)"]
 solvers: ["aten::?(_)?(linalg_)@(svd*|eig*|lstsq|solve*|inv*|pinv*|cholesky*|lu*|qr|det|slogdet|logdet|triangular_solve|ldl*|matrix_exp)"]
 
 # Operators with steps in their graph: input noise says nothing about them.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <unordered_set>
 
 #include "intercept/hook.h"

@@ -34,6 +34,7 @@ bool apply(const Layer& layer, Rerun& rerun, at::Device device, compare::Readout
 std::optional<AlteredCall> alter(Trial& trial, const Layer& layer, compare::Readout* readout) {
   const intercept::Replay& replay = *trial.replay;
   trial.expectation = layer.expectation();
+  trial.is_autocast = replay.autocast().has_value();
   trial.pairs.clear();
   trial.others.clear();
   trial.changes.clear();

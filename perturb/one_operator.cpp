@@ -1,5 +1,4 @@
 // Runs each call again by itself, once under each layer.
-#include <algorithm>
 
 #include "common/patterns.h"
 #include "perturb/altered_call.h"

@@ -26,17 +26,30 @@ struct ResultPair {
   std::size_t index = 0;  ///< its position among the call's results, or a gradient's among the operands
   Sort sort = Sort::kValues;
   std::string input;  ///< for a gradient: the operand's name
+
+  // Filled in when it is measured.
   compare::Lazy<Measures> measured;
+  const Precision* own = nullptr;  ///< of `actual`, like the next two
+  at::DimVector shape;
+  bool covers_storage = true;
+  const Precision* wide = nullptr;  ///< of `reference`
 
   // With the shadow.
   std::optional<std::size_t> written;  ///< the operand that it is
   std::shared_ptr<Twin> twin;          ///< where `reference` is kept; a handler that resets it has it dropped
   at::Tensor flips;                    ///< how many of its integers differ
+
+  /// For a judgement that is put off, and must keep no memory alive.
+  void drop_tensors() {
+    actual = reference = flips = at::Tensor();
+    twin.reset();
+  }
 };
 
 struct Trial {
   Label label;
   const intercept::Call* call = nullptr;  ///< null for a vjp
+  const Operator* op = nullptr;
   const Operator* named = nullptr;  ///< the operator that `label` names, of which the call may be a kernel
   intercept::Replay* replay = nullptr;  ///< null if nothing runs again
   bool is_internal = false;             ///< it is a kernel within a composite
@@ -45,6 +58,7 @@ struct Trial {
   std::vector<at::Tensor> results;         ///< of the real call, as Replay::finish orders them
   std::span<const at::Tensor> cotangents;  ///< for a vjp: one per result
   const Precision* precision = nullptr;    ///< the coarsest that the real call used
+  bool is_autocast = false;
   /// Makes the pairs under a one-operator layer. False if that finds nothing to alter. Throws Skipped.
   bool (*rerun)(Trial&, const Layer&, compare::Readout*) = nullptr;
 

@@ -1,6 +1,5 @@
 // A run's folder: the files of each rank, and their merge.
 #include <algorithm>
-#include <stdexcept>
 
 #include "common/files.h"
 #include "common/text.h"

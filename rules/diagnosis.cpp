@@ -1,7 +1,6 @@
 #include "rules/diagnosis.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "common/text.h"

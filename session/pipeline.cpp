@@ -6,7 +6,6 @@
 #include "handlers/check.h"
 #include "intercept/side_effects.h"
 #include "intercept/subclasses.h"
-#include "report/outcome.h"
 
 namespace freebench {
 
@@ -14,18 +13,20 @@ using intercept::Call;
 using intercept::Interest;
 using perturb::Trial;
 
-void Pipeline::judge(Trial& trial, const auto& count) {
+void Pipeline::judge(Trial& trial, std::shared_ptr<Outcome> outcome) {
   handlers::measure(trial, handler_->needs_ratio(),
                     type_.traits.learns_ratio ? nullptr : context_->queue.readout());
   compare::Lazy<Measurement> measured = handler_->handle(trial);
   if (type_.then != nullptr) type_.then(trial);
   if (!type_.traits.runs_again) return;
+  ReportBuilder& report = context_->report;
   context_->queue.then(*trial.label.op,
-                       [count, measured = std::move(measured), is_substituted = trial.was_substituted] {
-                         count([&] {
+                       [&report, outcome = std::move(outcome), measured = std::move(measured),
+                        label = trial.label, is_substituted = trial.was_substituted] {
+                         attempt(outcome ? static_cast<SkipCounter&>(*outcome) : report, *label.op, [&] {
                            Measurement result = *measured;
                            result.is_substituted = is_substituted;
-                           return result;
+                           outcome ? outcome->checked(result) : report.checked(label, result);
                          });
                        });
 }
@@ -35,8 +36,7 @@ class CallFrame final : public intercept::Listener {
  public:
   CallFrame(Pipeline& pipeline, const Operator& op)
       : pipeline_(pipeline), context_(*pipeline.context_), runner_(*pipeline.runner_), op_(op) {
-    if (pipeline.carries_errors_ && context_.queue.may_defer())
-      outcome_ = (deferred_ = std::make_shared<Outcome>()).get();
+    if (may_defer_) outcome_ = std::make_shared<Outcome>();
   }
 
   void run(Call& call) {
@@ -48,12 +48,12 @@ class CallFrame final : public intercept::Listener {
       throw;
     }
     if (pipeline_.carries_errors_) guarded([&] { end(call); });
-    const auto count = [&report = context_.report, op = op_.name, outcome = outcome_, alive = deferred_,
+    const auto count = [&report = context_.report, op = op_.name, outcome = outcome_,
                         label = std::move(selection_.label),
                         otherwise = pipeline_.carries_errors_ ? std::optional(Skip::kView) : std::nullopt] {
       outcome->count(report, label, *op, otherwise);
     };
-    deferred_ ? runner_.exclusively([&] { context_.queue.then(*op_.name, count); }) : count();
+    may_defer_ ? runner_.exclusively([&] { context_.queue.then(*op_.name, count); }) : count();
   }
 
  private:
@@ -114,6 +114,7 @@ class CallFrame final : public intercept::Listener {
   void run_twice(Call& call, bool is_internal) {
     Trial trial{.label = selection_.label,
                 .call = &call,
+                .op = &call.op(),
                 .named = selection_.named,
                 .is_internal = is_internal,
                 .only_weights = selection_.only_weights};
@@ -151,15 +152,7 @@ class CallFrame final : public intercept::Listener {
         context_.report.skipped(Skip::kNoDerivative);
     }
     if (selection_.skip) return selection_.skip;
-    runner_.run(trial, [&] {
-      if (!pipeline_.carries_errors_)
-        return pipeline_.judge(trial, [&report = context_.report, label = trial.label](const auto& read) {
-          report.checked(label, read());
-        });
-      pipeline_.judge(trial, [op = op_.name, to = outcome_, alive = deferred_](const auto& read) {
-        attempt(*to, *op, [&] { to->checked(read()); });
-      });
-    });
+    runner_.run(trial, [&] { pipeline_.judge(trial, pipeline_.carries_errors_ ? outcome_ : nullptr); });
     has_run_twice_ = true;
     return std::nullopt;
   }
@@ -190,8 +183,9 @@ class CallFrame final : public intercept::Listener {
   const Operator& op_;
   Selection selection_;
   Outcome own_outcome_;
-  Outcome* outcome_ = &own_outcome_;
-  std::shared_ptr<Outcome> deferred_;  // the outcome, if the queue is to finish it
+  bool may_defer_ = pipeline_.carries_errors_ && context_.queue.may_defer();
+  // It owns one only if the queue may have to finish it.
+  std::shared_ptr<Outcome> outcome_{std::shared_ptr<Outcome>(), &own_outcome_};
   std::unique_ptr<intercept::Replay> for_grad_check_;
   std::uint64_t first_node_ = 0;
   bool has_looked_within_ = false;
@@ -267,14 +261,12 @@ void Pipeline::on_call(Call& call) {
 
 void Pipeline::check_backward(grad::SavedCall& call, std::span<const at::Tensor> cotangents) {
   Trial trial{.label = call.label,
+              .op = &call.replay.op(),
               .replay = &call.replay,
               .cotangents = cotangents,
               .precision = call.precision,
               .rerun = grad::rerun_vjp};
-  const auto handle = [&] {
-    judge(trial, [this, label = trial.label](const auto& read) { context_->report.checked(label, read()); });
-  };
-  carries_errors_ ? handle() : runner_->run(trial, handle);
+  carries_errors_ ? judge(trial) : runner_->run(trial, [&] { judge(trial); });
   context_->report.called(call.label);
 }
 

@@ -3,6 +3,7 @@
 
 #include "grad/grad_check.h"
 #include "handlers/handler.h"
+#include "report/outcome.h"
 #include "session/selector.h"
 
 namespace freebench {
@@ -38,8 +39,9 @@ class Pipeline final : public intercept::Listener {
  private:
   friend class CallFrame;
 
-  /// Measures a trial and hands it to the handler. `count` gets the result through the queue.
-  void judge(perturb::Trial& trial, const auto& count);
+  /// Measures a trial and hands it to the handler. It counts by itself, unless it is a kernel of `outcome`'s
+  /// call.
+  void judge(perturb::Trial& trial, std::shared_ptr<Outcome> outcome = nullptr);
   void check_backward(grad::SavedCall& call, std::span<const at::Tensor> cotangents);
 
   std::shared_ptr<SessionContext> context_;

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "common/lock.h"
-#include "intercept/capture.h"
 #include "intercept/tensors.h"
 
 namespace freebench {

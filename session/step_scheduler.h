@@ -9,7 +9,7 @@
 
 #include "handlers/context.h"
 #include "intercept/internal_ops_guard.h"
-#include "session/budget.h"
+#include "rules/budget.h"
 
 namespace freebench {
 

@@ -1,10 +1,16 @@
 find_package(GTest REQUIRED)
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
+list(FILTER test_sources EXCLUDE REGEX "/rules/[^/]*$")
 add_executable(freebench_tests ${test_sources})
 set_target_properties(freebench_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(freebench_tests PRIVATE freebench_engine GTest::gmock GTest::gtest_main)
 target_compile_options(freebench_tests PRIVATE -O0)  # the engine is optimised; its tests need only compile quickly
 target_precompile_headers(freebench_tests PRIVATE support/testing.h)
+
+add_subdirectory(rules)
+
+add_executable(freebench_threads threads/budget.cpp)
+target_link_libraries(freebench_threads PRIVATE freebench_engine)
 
 if(FREEBENCH_SANITIZE)
   add_executable(freebench_fuzz fuzz/parsers.cpp)

@@ -2,7 +2,6 @@
 
 #include "common/text.h"
 #include "handlers/record/uninitialised.h"
-#include "intercept/capture.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
 

@@ -6,7 +6,6 @@
 #include <map>
 #include <unordered_set>
 
-#include "common/attempt.h"
 #include "grad/taps.h"
 #include "intercept/internal_ops_guard.h"
 #include "intercept/tensors.h"

@@ -121,18 +121,12 @@ bool KernelCheck::varies(const at::Tensor& result) {
 
 KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
   const at::Tensor& real = pair.actual;
-  KernelErrors::Result result{.sort = pair.sort,
-                              .index = pair.index,
-                              .written = pair.written,
-                              .shape = at::DimVector(real.sizes()),
-                              .own = compare::find_precision(real.scalar_type()),
-                              .wide = compare::find_precision(pair.reference.scalar_type()),
-                              .measured = pair.measured,
-                              .covers_storage = real.nbytes() >= real.storage().nbytes()};
+  KernelErrors::Result result{pair};
+  result.drop_tensors();
   if (pair.flips.defined()) {
     compare::Readout* readout = check_.context_.queue.readout();
     result.keeps_few_flips = pair.sort == ResultPair::Sort::kPivots || run_.has_own_choices();
-    result.flips = compare::Readout::fetch<std::int64_t>(
+    result.flip_count = compare::Readout::fetch<std::int64_t>(
         readout, pair.flips,
         [](std::span<const double> numbers) { return static_cast<std::int64_t>(numbers[0]); });
     // It cannot wait to learn whether they are near-ties, so the device chooses.

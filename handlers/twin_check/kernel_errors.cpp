@@ -119,7 +119,7 @@ std::optional<rules::ErrorState> KernelErrors::state_of(const Result& result) {
   if (result.sort == Sort::kValues) return state_of_values(result);
   if (result.sort == Sort::kStatistic)
     return rules::ErrorState{.ordinary = first_ordinary_, .precision = first_precision_};
-  const std::int64_t flips = *result.flips;
+  const std::int64_t flips = *result.flip_count;
   if (flips == 0) return std::nullopt;
   if (result.sort == Sort::kPivots) return rules::ErrorState();
   if (rules::are_near_ties(flips) && !result.keeps_few_flips) return std::nullopt;

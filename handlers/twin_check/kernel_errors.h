@@ -23,17 +23,9 @@ class KernelErrors {
     [[nodiscard]] bool has_state() const { return state && !is_overwritten; }
   };
 
-  struct Result {
-    perturb::ResultPair::Sort sort;
-    std::size_t index = 0;
-    std::optional<std::size_t> written;  ///< the operand that it is
-    at::DimVector shape;
-    const Precision* own = nullptr;
-    const Precision* wide = nullptr;
-    compare::Lazy<Measures> measured;
-    compare::Lazy<std::int64_t> flips;
+  struct Result : perturb::ResultPair {
+    compare::Lazy<std::int64_t> flip_count;
     bool keeps_few_flips = false;
-    bool covers_storage = true;
     bool varies = false;
     bool absorbs = false;
   };

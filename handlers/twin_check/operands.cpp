@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "compare/precision.h"
-#include "compare/range.h"
 #include "intercept/tensors.h"
 #include "rules/thresholds.h"
 

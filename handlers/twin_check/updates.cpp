@@ -158,7 +158,6 @@ void Updates::report(const std::vector<Loss>& losses, rules::PendingFindings& pe
   const Place* line = blamed.label.place;
   blamed.label.place =
       sites_.try_emplace(line, module ? locator_.within(*line, *module) : line).first->second;
-  const auto kernel = std::make_shared<const rules::Kernel>(std::move(blamed));
 
   const double share = worst.total.shortfall.share();
   const Place* owner = state.update->owner;
@@ -166,16 +165,15 @@ void Updates::report(const std::vector<Loss>& losses, rules::PendingFindings& pe
       owner != nullptr && !owner->module.empty() ? "a weight of " + owner->module : "a tensor";
   const std::string others =
       losses.size() > 1 ? ", and " + std::to_string(losses.size() - 1) + " more lose theirs" : "";
-  pending.add({.kind = rules::classify({.loses_increments = true}),
-               .origin = kernel,
-               .grew = kernel,
-               .error = share,
-               .shape = state.update->shape,
-               .evidence = "Over " + std::to_string(worst.total.steps) + " steps, " + brief(100 * share) +
-                           "% of the update to " + tensor + " was rounded away" + others + '.',
-               .reached = {"weight"},
-               .effect = share,
-               .limit = worst.limit});
+  pending.add_verdict(
+      blamed.label, *blamed.op, *blamed.precision,
+      {.kind = rules::classify({.loses_increments = true}),
+       .error = share,
+       .limit = worst.limit,
+       .shape = state.update->shape,
+       .evidence = "Over " + std::to_string(worst.total.steps) + " steps, " + brief(100 * share) +
+                   "% of the update to " + tensor + " was rounded away" + others + '.',
+       .reached = {"weight"}});
 }
 
 void Updates::end_step(std::span<const Sampled> state, rules::PendingFindings& pending) {

@@ -1,4 +1,3 @@
-
 #include "perturb/shadow/twin_run.h"
 
 #include <algorithm>

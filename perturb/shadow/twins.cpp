@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <fstream>
 
-#include "intercept/tensors.h"
-
 namespace freebench::perturb {
 namespace {
 

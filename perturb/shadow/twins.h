@@ -6,8 +6,6 @@
 #include <c10/util/FunctionRef.h>
 #include <c10/util/flat_hash_map.h>
 
-#include <vector>
-
 #include "compare/deferred_queue.h"
 #include "intercept/tensors.h"
 #include "perturb/shadow/storage_checksum.h"

@@ -1,9 +1,9 @@
-#include "modes.h"
-
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/PyInterpreter.h>
+
+#include "binding.h"
 
 namespace freebench::python {
 

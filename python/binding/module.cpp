@@ -4,11 +4,8 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-#include "modes.h"
-#include "records.h"
-#include "rescue.h"
+#include "binding.h"
 #include "stack.h"
-#include "tensors.h"
 
 namespace freebench::python {
 namespace {

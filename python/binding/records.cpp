@@ -1,13 +1,11 @@
-#include "records.h"
-
 #include <ATen/core/ivalue.h>
 #include <ATen/core/jit_type.h>
 #include <freebench/comparison.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "binding.h"
 #include "rules/runs.h"
-#include "tensors.h"
 
 namespace freebench::python {
 namespace {

@@ -1,12 +1,10 @@
-#include "rescue.h"
-
 #include <freebench/deviation.h>
 #include <freebench/plan.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "binding.h"
 #include "rules/runs.h"
-#include "tensors.h"
 
 namespace freebench::python {
 namespace {

@@ -1,6 +1,6 @@
-#include "tensors.h"
-
 #include <torch/csrc/autograd/python_variable.h>
+
+#include "binding.h"
 
 namespace freebench::python {
 

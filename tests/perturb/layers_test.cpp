@@ -10,7 +10,7 @@ using test::values;
 
 std::vector<at::Tensor> perturbed(const std::string& layer, std::vector<at::Tensor> inputs) {
   Rerun rerun{.inputs = std::move(inputs)};
-  return find_layer(layer)->perturb(rerun) ? rerun.inputs : std::vector<at::Tensor>{};
+  return find_layer(layer).layer->perturb(rerun) ? rerun.inputs : std::vector<at::Tensor>{};
 }
 
 TEST(AddNoise, MovesOnlyValuesAboveItsRoot) {
@@ -59,7 +59,8 @@ TEST_F(Registry, RunsAUsersLayerWithoutLettingItTouchTheProgram) {
 }
 
 TEST_F(Registry, KeepsTheBuiltInNames) {
-  EXPECT_THAT([] { register_layer("to_cpu", no_change()); }, test::refuses_with("to_cpu", "built in"));
+  EXPECT_THAT([] { register_layer("to_cpu", find_layer("no_change").layer); },
+              test::refuses_with("to_cpu", "built in"));
 }
 
 }  // namespace

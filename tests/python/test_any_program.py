@@ -130,7 +130,8 @@ def test_unusual_tensors_and_transforms_pass_and_are_counted(name, options):
         watched = function()
     assert same_bits(watched, plain)
     assert (run.findings, run.coverage.failed) == ([], {})
-    assert options or (run.coverage.skipped[reason] if reason else run.coverage.checked) > 0
+    is_skipped = reason and options.get("handler") != "record"  # a record lists every call, with or without values
+    assert (run.coverage.skipped.get(reason, 0) if is_skipped else run.coverage.checked) > 0
 
 
 @pytest.mark.parametrize("options", [{}, {"perturb": "improve_precision"}])

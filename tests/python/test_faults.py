@@ -3,6 +3,7 @@
 `KIND` and the `# culprit` marks in faults/ are model-labelled. `python test_faults.py [folder]` prints the score.
 """
 
+import functools
 import importlib.util
 import sys
 import tempfile
@@ -44,6 +45,7 @@ def findings(case, function):
     return run.findings
 
 
+@functools.cache
 def score(path):
     case = load(path)
     first = next(iter(findings(case, case.faulty)), None)
@@ -70,13 +72,19 @@ SHORT = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.py")), ids=lambda path: path.stem)
-def test_the_fault_is_found_and_its_sound_twin_is_quiet(path):
+def marks_of_each_case():
+    for path in sorted(FOLDER.glob("*.py")):
+        for mark in ("found", "located", "named", "quiet"):
+            expected = pytest.mark.xfail(mark in SHORT.get(path.stem, ()), reason="listed in SHORT", strict=True)
+            yield pytest.param(path, mark, marks=expected, id=f"{path.stem}-{mark}")
+
+
+@pytest.mark.parametrize(("path", "mark"), list(marks_of_each_case()))
+def test_the_fault_is_found_and_its_sound_twin_is_quiet(path, mark):
     case = load(path)
     if error(case, case.faulty) < max(1e-3, 10 * error(case, case.healthy)):
         pytest.skip("this torch does not have the fault")
-    missed = {name for name, hit in score(path).items() if not hit}
-    assert missed <= SHORT.get(path.stem, set())
+    assert score(path)[mark]
 
 
 if __name__ == "__main__":

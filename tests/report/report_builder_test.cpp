@@ -18,7 +18,8 @@ class ReportBuilders : public testing::Test {
   }
 
   std::string op_ = "aten.pow";
-  ReportBuilder report_{{.warn = [](const std::string&) {}}};
+  ReportBuilder report_{
+      {.warn = [](const std::string&) {}, .ignored_by = [](const Label&, Kind) { return std::string(); }}};
 };
 
 TEST_F(ReportBuilders, KeepOneFindingPerSiteWithItsWorstCallAndFirstStep) {
@@ -29,7 +30,7 @@ TEST_F(ReportBuilders, KeepOneFindingPerSiteWithItsWorstCallAndFirstStep) {
   flag(grave, 4, 0.9);
   flag(grave, 5, 0.2);
 
-  const Report report = report_.report(7);
+  const Report report = report_.build(7);
 
   ASSERT_EQ(report.findings.size(), 2);
   const Finding& first = report.findings[0];
@@ -46,32 +47,26 @@ TEST_F(ReportBuilders, SummariseManyFindingsInAFewLines) {
   for (int i = 0; i < 300; ++i) {
     flag(places.emplace_back(Place{.file = "a.py", .line = i % 100, .module = std::to_string(i)}), 0, 1);
   }
-  const std::string text = summary(report_.report(0));
+  const std::string text = summary(report_.build(0));
   EXPECT_THAT(text, HasSubstr("a.py:0: overflow (high) in aten.pow.0.forward, module 0 and 2 more"));
   EXPECT_LT(std::ranges::count(text, '\n'), 24);
 }
 
 TEST_F(ReportBuilders, DoNotCallARunHealthyIfNothingWasChecked) {
   report_.skipped(Skip::kFiltered);
-  EXPECT_THAT(summary(report_.report(0)),
+  EXPECT_THAT(summary(report_.build(0)),
               testing::AllOf(HasSubstr("nothing was checked"), HasSubstr("1 filtered")));
 }
 
 TEST_F(ReportBuilders, KeepQuantilesAndABoundedTimeline) {
   const Place place{.file = "a.py", .line = 1};
   for (int step = 0; step < 1000; ++step) flag(place, step, (step + 1) * 1e-6);
-  const Report report = report_.report(0);
+  const Report report = report_.build(0);
   EXPECT_NEAR(report.apis.at(0).median_error, 500e-6, 45e-6);
   EXPECT_NEAR(report.apis.at(0).p99_error, 990e-6, 90e-6);
   EXPECT_LE(report.timeline.size(), 65);
   EXPECT_EQ(report.timeline.front().checked, report.timeline.front().last_step + 1);
   EXPECT_DOUBLE_EQ(report.timeline.back().worst_error, 1e-3);
-}
-
-TEST(Advice, ExistsForEveryKindAndAnyOperator) {
-  for (int kind = 0; kind <= static_cast<int>(Kind::kNondeterministic); ++kind) {
-    EXPECT_THAT(advice_for(static_cast<Kind>(kind), "my.kernel", "float32"), testing::EndsWith("."));
-  }
 }
 
 }  // namespace

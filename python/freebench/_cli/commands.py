@@ -18,7 +18,7 @@ from .._replay.reproducer import Reproducer
 from .._report import page
 from .._report.changes import SEVERITIES, changes, failing, findings_in
 from .._report.results import read_finding
-from .._report.terminal import next_steps
+from .._report.terminal import next_steps, shown_path
 from .._rescue.plan import Plan, named_modules, require_modules
 from .._rescue.rescue import rescue_step
 from .._rescue.script import execute
@@ -80,7 +80,7 @@ def _run(options: dict[str, Any], program: Sequence[str], as_module: bool) -> No
         severity = severity or SEVERITIES[0]
         if failed := failing(watched.findings, known, severity):
             which = f"{len(failed)} {'new ' * bool(baseline)}at severity {severity} or above"
-            print_text(f"freebench: failing on {which}, first {failed[0].file}:{failed[0].line}\n")
+            print_text(f"freebench: failing on {which}, first {shown_path(failed[0].file)}:{failed[0].line}\n")
             sys.exit(_FAULT_REMAINS)
 
 

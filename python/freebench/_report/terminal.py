@@ -21,6 +21,11 @@ def coloured(text: str) -> str:
     return text
 
 
+def shown_path(file: str) -> str:
+    """Relative to the working folder if it lies within it."""
+    return file.removeprefix(os.getcwd() + os.sep)
+
+
 def next_steps(findings: Sequence[Finding], page: pathlib.Path, out: pathlib.Path, program: Sequence[str] = ()) -> str:
     """`program` is the script and its arguments, if they are known."""
     lines = [f"  page: {page}"]

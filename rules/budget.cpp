@@ -1,4 +1,4 @@
-#include "session/budget.h"
+#include "rules/budget.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,8 @@
-#include "session/budget.h"
+#include "rules/budget.h"
 
-#include "tests/support/testing.h"
+#include <gtest/gtest.h>
+
+#include <set>
 
 namespace freebench {
 namespace {

@@ -1,0 +1,34 @@
+// What the files of the binding share.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <freebench/session.h>
+#include <pybind11/pybind11.h>
+
+namespace freebench::python {
+
+pybind11::object wrap(const at::Tensor& tensor);
+
+/// Undefined for None. Throws pybind11::type_error for anything else but a tensor.
+at::Tensor unwrap(pybind11::handle object);
+
+/// Runs `work` with `mode` as the dispatch mode, unless another is active. Python's lock need not be held.
+void under_mode(pybind11::handle mode, const std::function<void()>& work);
+
+/// Calls a Python function with the engine's dispatch key turned on again.
+pybind11::object call_watched(const pybind11::object& function, const pybind11::tuple& arguments,
+                              const pybind11::dict& keywords);
+
+// Their values are tensors, numbers, texts and None, within lists and dicts: see
+// freebench._watch.module_hooks.plain.
+void begin_module(Session& session, const std::string& type, const std::string& name,
+                  pybind11::handle arguments, pybind11::handle keywords, pybind11::handle parameters);
+void end_module(Session& session, pybind11::handle outputs);
+void save(Session& session, const std::string& name, pybind11::handle value, bool with_gradients);
+
+void bind_comparison(pybind11::module_& module);
+
+/// Plans and deviations, as tuples.
+void bind_rescue(pybind11::module_& module);
+
+}  // namespace freebench::python

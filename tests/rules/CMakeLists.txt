@@ -1,0 +1,12 @@
+# Also a project of its own, which needs no torch: `make test-rules`.
+cmake_minimum_required(VERSION 3.22)
+if(NOT TARGET freebench_rules)
+  project(freebench_rules LANGUAGES CXX)
+  set(CMAKE_CXX_STANDARD 20)
+  include(../../cmake/Rules.cmake)
+endif()
+find_package(GTest REQUIRED)
+file(GLOB rules_tests CONFIGURE_DEPENDS *_test.cpp)
+add_executable(freebench_rules_tests ${rules_tests})
+set_target_properties(freebench_rules_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(freebench_rules_tests PRIVATE freebench_rules GTest::gtest_main)

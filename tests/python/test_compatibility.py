@@ -82,6 +82,7 @@ class TestFormat1:
 
     def test_records_agree_with_todays(self, capsys):
         model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False)).half()
+        torch.nn.init.ones_(model[0].weight)
         with freebench.watch(model, out="new-record", handler="record", level="mix", quiet=True) as run:
             run.save(torch.tensor([1.0, math.inf, math.nan]), "odd")
             model(torch.ones(1, 2).half()).sum().backward()

@@ -32,7 +32,7 @@ def main(name: str) -> None:
         watched.step()
     times = []
     with tempfile.TemporaryDirectory() as out, freebench.watch(watched.model, budget="5%", out=out, quiet=True) as run:
-        run._hook.remove()  # the plain steps must end none of the run's
+        run._step_hooks.close()  # the plain steps must end none of the run's
         for step in range(STEPS):
             for fault in faults:
                 fault.is_on = step >= FIRST_FAULTY

@@ -1,9 +1,11 @@
-"""Ten times the layers or the steps: the time per call and freebench's own memory per site. Also an applied plan."""
+"""What ten times the layers, steps, table rows, parameters or backward passes cost, and what an applied plan costs."""
 
 import ctypes
 import gc
 import statistics
 import tempfile
+from collections.abc import Callable
+from functools import partial
 
 import freebench
 import torch
@@ -34,7 +36,7 @@ def measure(layers: int, steps: int) -> None:
             workload.step()  # what is made once for a process is not this run's
         before = allocated()
         with freebench.watch(workload.model, out=out, quiet=True, steps=range(steps)) as run:
-            run._hook.remove()  # the plain steps must end none of the run's
+            run._step_hooks.close()  # the plain steps must end none of the run's
             ratios = []
             for step in range(steps):
                 watched = seconds(lambda: (workload.step(), run.step()))
@@ -47,6 +49,41 @@ def measure(layers: int, steps: int) -> None:
         f"{layers:2} layers, {steps:3} steps: {statistics.median(ratios):.2f} of plain + float64, "
         f"{held / calls:4.0f} bytes for each of a step's {calls:.0f} calls"
     )
+
+
+def lookups(rows: int) -> Callable[[], object]:
+    table, index, values = torch.randn(rows, 64), torch.arange(8) * 401, torch.randn(8, 64)
+    grid = index[:, None].expand(8, 64)
+    return lambda: (
+        table.gather(0, grid),
+        torch.embedding(table, index),
+        table.index_copy_(0, index, values),
+        table[index],
+    )
+
+
+def cache(length: int) -> Callable[[], object]:
+    keys, key = torch.zeros(2, 4, length, 64), torch.randn(2, 4, 64)
+    return lambda: keys[:, :, 7].copy_(key * 2)
+
+
+def parameters(count: int, dtype: torch.dtype = torch.float32, **options: bool) -> Callable[[], object]:
+    weights = [torch.ones(64, dtype=dtype, requires_grad=True) for _ in range(count)]
+    optimizer = torch.optim.AdamW(weights, **options)
+    return lambda: (torch.stack(weights).square().sum().backward(), optimizer.step(), optimizer.zero_grad())
+
+
+def backward_passes(count: int) -> Callable[[], object]:
+    weight = torch.ones(2, requires_grad=True)
+    return lambda: [(weight.detach() * 2, (weight * 2).sum().backward()) for _ in range(count)]
+
+
+def growth(name: str, make: Callable[[int], Callable[[], object]], size: int, **options: object) -> None:
+    times = []
+    for work in (make(size), make(10 * size)):
+        with tempfile.TemporaryDirectory() as out, freebench.watch(out=out, quiet=True, **options) as run:
+            times.append(statistics.median(seconds(lambda work=work: (work(), run.step())) for _ in range(9)))
+    print(f"{name}: {10 * size} take {times[1] / times[0]:.1f} times as long as {size}")
 
 
 def applied_plan() -> None:
@@ -64,6 +101,13 @@ def applied_plan() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    growth("rows of a table", lookups, 40_000)
+    growth("rows of a table, add_noise", lookups, 40_000, perturb="add_noise")
+    growth("positions of a cache", cache, 4_000)
+    growth("parameters", parameters, 300)
+    growth("parameters, foreach", partial(parameters, foreach=True), 300)
+    growth("parameters, bfloat16", partial(parameters, dtype=torch.bfloat16), 300)
+    growth("backward passes", backward_passes, 500)
     for sizes in ((2, 70), (20, 70), (2, 700)):
         measure(*sizes)
     applied_plan()

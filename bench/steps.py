@@ -38,7 +38,7 @@ def compare(workload: Workload, mode: Mode, duration: float, msprobe: Path | Non
         def watched() -> float:
             return seconds(lambda: (work(), run.step()), repeats)
 
-        run._hook.remove()  # the plain steps must end none of the run's
+        run._step_hooks.close()  # the plain steps must end none of the run's
         timers = {"plain": lambda: unwatched(work), "watched": watched}
         if not mode.options:
             wide = Workload(workload.name, "float64")

@@ -5,12 +5,32 @@
 
 #include <cxxabi.h>
 
+#include <atomic>
 #include <exception>
 #include <string>
+#include <utility>
 
 #include "common/skip.h"
 
 namespace freebench {
+
+/// Note [Interrupts are the program's]
+/// Ctrl-C may arrive within a second run. It is kept while freebench finishes with the call, and then thrown.
+namespace interrupt {
+inline std::atomic<std::exception_ptr (*)(const std::exception&)> test = nullptr;
+inline thread_local std::exception_ptr kept;
+
+/// For the exception that is being handled. Returns whether it is an interrupt.
+inline bool keep(const std::exception& error) {
+  std::exception_ptr found = test == nullptr ? nullptr : test.load()(error);
+  if (found && !kept) kept = found;
+  return found != nullptr;
+}
+
+inline void throw_kept() {
+  if (kept) std::rethrow_exception(std::exchange(kept, nullptr));
+}
+}  // namespace interrupt
 
 /// Counts the calls that were not checked.
 class SkipCounter {
@@ -29,7 +49,7 @@ bool attempt(SkipCounter& counter, const std::string& op, const auto& work) {
   } catch (const Skipped& skipped) {
     counter.skipped(skipped.reason);
   } catch (const std::exception& error) {
-    counter.failed(op, error.what());
+    interrupt::keep(error) ? counter.skipped(Skip::kInterrupted) : counter.failed(op, error.what());
   } catch (const abi::__forced_unwind&) {
     throw;  // the thread is being ended
   } catch (...) {

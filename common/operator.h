@@ -84,7 +84,10 @@ struct Operator {
   bool private_dropout = false;             ///< see rules.yaml
   std::optional<std::size_t> dropout_rate;  ///< the argument that holds it
 
+  std::optional<std::size_t> generator;  ///< the argument that may hold one
+
   bool decomposes = false;  ///< a composite with no kernel of its own for any device
+  std::optional<std::pair<std::size_t, std::size_t>> lookup;  ///< the arguments of its table and its indices
   std::uint64_t families = 0;
 
   [[nodiscard]] bool is(Family family) const { return (families >> static_cast<unsigned>(family) & 1U) != 0; }

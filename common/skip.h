@@ -38,6 +38,7 @@ enum class Skip : std::uint8_t {
   kWithinRecorded,
   kRecordFull,
   kOtherThread,
+  kInterrupted,
   kTransformed,
 };
 
@@ -78,6 +79,7 @@ inline constexpr auto kSkipNames = std::to_array<std::string_view>({
     "within a recorded call",
     "record is full",
     "another thread",
+    "interrupted",
     "traced or transformed",
 });
 static_assert(kSkipNames.size() == static_cast<std::size_t>(Skip::kTransformed) + 1);

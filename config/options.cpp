@@ -150,6 +150,8 @@ Options load_options(const std::filesystem::path& file) {
   return options;
 }
 
+bool is_empty_config(const std::filesystem::path& file) { return Setting::load(file).is_null(); }
+
 void set_option(Options& options, std::string_view name, std::string_view value) {
   fields::read(kOptions, Setting::parse(std::string(name), value), options);
 }

@@ -19,11 +19,12 @@ std::unique_ptr<Handler> make_check(Context& context, perturb::Runner& runner) {
 }
 
 void measure(Trial& trial, bool for_ratio, compare::Readout* readout) {
-  const auto describe = [](ResultPair& pair) {
+  const auto describe = [&](ResultPair& pair) {
     pair.own = compare::find_precision(pair.actual.scalar_type());
     pair.wide = compare::find_precision(pair.reference.scalar_type());
     pair.shape.assign(pair.actual.sizes().begin(), pair.actual.sizes().end());
-    pair.covers_storage = pair.actual.nbytes() >= pair.actual.storage().nbytes();
+    const bool is_rows = pair.written == 0 && trial.replay->rows() != nullptr;
+    pair.covers_storage = !is_rows && pair.actual.nbytes() >= pair.actual.storage().nbytes();
   };
   std::ranges::for_each(trial.others, describe);
   for (ResultPair& pair : trial.pairs) {

@@ -1,5 +1,7 @@
 #include "handlers/context.h"
 
+#include "report/outcome.h"
+
 namespace freebench::handlers {
 
 Context::Context(Options chosen, std::shared_ptr<Host> given, Place fallback)
@@ -7,7 +9,11 @@ Context::Context(Options chosen, std::shared_ptr<Host> given, Place fallback)
       host(std::move(given)),
       locator(*host, std::move(fallback)),
       report({.locate = [this] { return locator.here(); },
-              .warn = [this](const std::string& message) { host->warn(message); },
+              .warn =
+                  [this](const std::string& message) {
+                    Outcome dropped;
+                    attempt(dropped, message, [&] { host->warn(message); });
+                  },
               .flagged =
                   [this](const Label& label, const Verdict& verdict) {
                     host->flagged({.call = label.alias + '.' + name_of(label.stage),

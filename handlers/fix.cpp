@@ -11,6 +11,8 @@ void substitute(Trial& trial) {
   if (!trial.may_substitute) return;
   for (const ResultPair& pair : trial.pairs) intercept::overwrite(pair.actual, pair.reference);
   for (const ResultPair& pair : trial.others) intercept::overwrite(pair.actual, pair.reference);
+  if (const intercept::Rows* rows = trial.replay->rows(); rows != nullptr && trial.op->writes)
+    rows->write(rows->table, trial.results.front());
   trial.was_substituted = true;
 }
 

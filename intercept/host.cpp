@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "common/attempt.h"
 #include "intercept/graph.h"
 
 namespace freebench {
@@ -39,6 +40,9 @@ std::optional<int> Host::rank() {
   if (std::from_chars(text.begin(), text.end(), rank).ec != std::errc() || rank < 0) return std::nullopt;
   return rank;
 }
+
+void set_interrupt_test(std::exception_ptr (*test)(const std::exception&)) { interrupt::test = test; }
+void throw_interrupt() { interrupt::throw_kept(); }
 
 void Host::warn(const std::string& message) { print("freebench: warning: " + message + '\n'); }
 

@@ -102,8 +102,7 @@ std::optional<Skip> static_skip(const c10::OperatorHandle& handle, const Operato
   });
   const bool is_factory = !reads_tensor || rule_covers("factory", name);
   // A sampler's stream depends on its dtype, so two runs of one cannot be compared.
-  if (!op.custom && op.draws &&
-      (is_factory || any_contains(schema.arguments(), c10::TypeKind::GeneratorType))) {
+  if (!op.custom && op.draws && (is_factory || op.generator)) {
     return Skip::kRandom;
   }
   return is_factory ? std::optional(Skip::kFactory) : std::nullopt;
@@ -175,6 +174,7 @@ class OperatorCache final : public c10::OpRegistrationListener {
       Use use = named_by("hidden_writes", argument) ? Use::kHiddenWrite : Use::kRead;
       if (use == Use::kRead && is_written(argument)) use = argument.is_out() ? Use::kOut : Use::kUpdate;
       if (named_by("dropout_rate", argument)) op.dropout_rate = op.arguments.size();
+      if (contains(argument.type(), c10::TypeKind::GeneratorType)) op.generator = op.arguments.size();
       op.writes = op.writes || use != Use::kRead;
       op.arguments.push_back({.name = argument.name(),
                               .use = use,
@@ -184,6 +184,11 @@ class OperatorCache final : public c10::OpRegistrationListener {
                               .is_dtype = contains(argument.real_type(), c10::TypeKind::ScalarTypeType),
                               .chooses_branch = named_by("branch_arguments", argument),
                               .is_off_when_wide = named_by("off_when_wide", argument)});
+    }
+    if (const std::vector<std::string> names = rule_arguments("lookups", schema.name()); !names.empty()) {
+      const std::optional<int> table = schema.argumentIndexWithName(names[0]);
+      const std::optional<int> indices = schema.argumentIndexWithName(names[1]);
+      if (table && indices) op.lookup.emplace(*table, *indices);
     }
     for (const c10::Argument& result : schema.returns()) op.returns_argument.push_back(is_written(result));
     op.may_alias = std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {

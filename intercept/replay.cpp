@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "common/attempt.h"
 #include "intercept/autocast.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
@@ -64,12 +65,43 @@ Replay::Replay(const Call& call) : op_(&call.op()) {
   recorded_graph_ = c10::GradMode::is_enabled() && std::ranges::any_of(operands_, &Operand::required_grad);
 }
 
+void Replay::keep_only_rows(c10::function_ref<bool(const at::Tensor&)> may_renumber) {
+  if (!op_->lookup || operands_.size() < 2 || std::ranges::any_of(op_->arguments, [](const Argument& each) {
+        return each.use == Argument::Use::kOut;
+      }))
+    return;
+  const auto [table, indices] = *op_->lookup;
+  if (operands_[0].argument != &op_->arguments[table] || operands_[1].argument != &op_->arguments[indices])
+    return;
+  std::int64_t dim = 0;
+  for (std::size_t i = 0; i < arguments_.size(); ++i) {
+    const std::string& name = op_->arguments[i].name;
+    if (name == "dim" && !arguments_[i].isInt()) return;
+    if (name == "dim") dim = arguments_[i].toInt();
+    // A bag that leaves out one row, or tells which row won, depends on the rows' numbers.
+    const bool is_bag = op_->returns_argument.size() > 1;
+    if (is_bag && ((name == "padding_idx" && arguments_[i].toInt() >= 0) ||
+                   (name == "mode" && arguments_[i].toInt() == 2)))
+      return;
+  }
+  if (arguments_[indices].isList()) {  // one entry for each dimension
+    for (const auto list = arguments_[indices].toListRef();
+         !list[dim].isTensor() || !list[dim].toTensor().defined();)
+      ++dim;
+  }
+  if (!may_renumber(operands_[1].tensor)) return;
+  if (std::optional<Rows> named = Rows::named_by(operands_[1].tensor, operands_[0].tensor, dim)) {
+    rows_ = std::make_shared<const Rows>(std::move(*named));
+    operands_[0].tensor = rows_->read(rows_->table);
+  }
+}
+
 void Replay::prepare(bool keep_operands) {
-  // Another thread may be drawing meanwhile, so generators that the call cannot use are left alone.
   const bool is_without_dropout = op_->dropout_rate && !op_->custom &&
                                   arguments_[*op_->dropout_rate].isDouble() &&
                                   arguments_[*op_->dropout_rate].toDouble() == 0;
-  if (op_->draws && !is_without_dropout) before_ = GeneratorStates(device_, arguments_);
+  if (op_->draws && !is_without_dropout)
+    before_ = GeneratorStates(device_, /*with_cpu=*/op_->custom, arguments_);
   if (!op_->writes) return;
   c10::SmallVector<const c10::StorageImpl*, 4> storages;
   for (const Operand& operand : operands_) {
@@ -85,9 +117,7 @@ void Replay::prepare(bool keep_operands) {
 }
 
 bool Replay::is_new(const at::Tensor& result) const {
-  return result.defined() && std::ranges::none_of(operands_, [&](const Operand& each) {
-           return storage_of(each.tensor) == storage_of(result);
-         });
+  return result.defined() && !std::ranges::binary_search(storages_, storage_of(result));
 }
 
 void Replay::append_made(std::span<const c10::IValue> returned, std::vector<at::Tensor>& results) const {
@@ -103,8 +133,11 @@ void Replay::append_made(std::span<const c10::IValue> returned, std::vector<at::
 
 std::vector<at::Tensor> Replay::finish(const Call& call) {
   after_ = before_.now();
-  drew_ = before_ != after_;
+  for (const Operand& operand : operands_) storages_.push_back(storage_of(operand.tensor));
+  std::ranges::sort(storages_);
+
   std::vector<at::Tensor> results = std::move(written_);
+  if (rows_ && op_->writes) results.front() = rows_->read(rows_->table);
   append_made(call.values(), results);
   for (const at::Tensor& result : results) {
     if (!skip_reason_ && result.defined()) skip_reason_ = intercept::skip_reason(result);
@@ -138,13 +171,13 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
 
 std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const Variation& variation) const {
   // An accelerator's kernels spread their draws over the elements in a way that depends on the dtype.
-  if (!device_.is_cpu() && (variation.widen_to || variation.on_cpu) && drew_) {
+  if (!device_.is_cpu() && (variation.widen_to || variation.on_cpu) && before_ != after_) {
     throw Skipped{Skip::kOtherDraws};
   }
   std::vector<c10::IValue> stack = stack_for(tensors, variation);
   {
-    std::optional<GeneratorRewindGuard> rewind;
-    if (drew_) rewind.emplace(before_);
+    std::optional<PrivateDrawsGuard> draws;
+    if (may_draw()) draws.emplace(before_, /*from_states=*/true);
     std::optional<AutocastGuard> autocast;
     if (autocast_ && !variation.widen_to) autocast.emplace(device_.type(), *autocast_);
     const c10::AutoGradMode grad_mode(variation.with_graph ||
@@ -152,12 +185,14 @@ std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const V
     try {
       op_->invoke(stack);
     } catch (const std::exception& error) {
+      if (interrupt::keep(error)) throw Skipped{Skip::kInterrupted};
       const bool may_refuse = variation.widen_to && (op_->custom || op_->is(Family::kFewDtypes));
       if (may_refuse || is_missing_kernel(error)) throw Skipped{Skip::kNoKernel};
       if (dynamic_cast<const c10::LinAlgError*>(&error) != nullptr) throw Skipped{Skip::kOutsideDomain};
       throw;
     }
-    if (drew_ && before_.now() != after_) throw Skipped{Skip::kOtherDraws};
+    // Or another thread drew during the real call, which then had other numbers.
+    if (draws && !draws->agrees_with(after_)) throw Skipped{Skip::kOtherDraws};
   }
   std::vector<at::Tensor> results;
   for (std::size_t i = 0; i < operands_.size(); ++i) {

@@ -10,6 +10,7 @@
 
 #include "intercept/generators.h"
 #include "intercept/hook.h"
+#include "intercept/rows.h"
 
 namespace freebench::intercept {
 
@@ -49,6 +50,8 @@ class Replay {
   [[nodiscard]] std::optional<at::ScalarType> autocast() const { return autocast_; }
   [[nodiscard]] const GeneratorStates& generators() const { return before_; }
 
+  [[nodiscard]] bool may_draw() const { return !before_.states().empty(); }
+
   /// Whether autograd was recording, and some operand required a gradient.
   [[nodiscard]] bool records_graph() const { return recorded_graph_; }
 
@@ -59,6 +62,16 @@ class Replay {
 
   /// Why this call cannot be run again.
   [[nodiscard]] std::optional<Skip> skip_reason() const { return skip_reason_; }
+
+  /// Before prepare(): see Note [A lookup costs its rows]. `may_renumber` is asked of the indices.
+  void keep_only_rows(c10::function_ref<bool(const at::Tensor&)> may_renumber);
+  /// If so, the first operand holds only these rows of the table; and so does the first result, if it is
+  /// written.
+  [[nodiscard]] const Rows* rows() const { return rows_.get(); }
+  /// The operand as the program has it.
+  [[nodiscard]] const at::Tensor& whole(std::size_t operand) const {
+    return operand == 0 && rows_ ? rows_->table : operands_[operand].tensor;
+  }
 
   /// Notes the generators. With `keep_operands`, operands that the call will overwrite are replaced by
   /// copies.
@@ -72,8 +85,8 @@ class Replay {
   [[nodiscard]] bool is_new(const at::Tensor& result) const;
 
   /// Runs the operator on `tensors`, one for each operand, and returns results in the order of finish().
-  /// It writes into `tensors` as the real call did into its own. Generators are left as they were found.
-  /// Throws Skipped.
+  /// It writes into `tensors` as the real call did into its own. It draws the same numbers, from copies of
+  /// the generators. Throws Skipped.
   [[nodiscard]] std::vector<at::Tensor> run(std::span<const at::Tensor> tensors,
                                             const Variation& variation) const;
 
@@ -86,12 +99,14 @@ class Replay {
   c10::SmallVector<c10::IValue, 6>
       arguments_;  // with a placeholder for each tensor, so that only operands_ holds them
   c10::SmallVector<Operand, 4> operands_;
+  c10::SmallVector<const c10::StorageImpl*, 4> storages_;  // of the operands, sorted, from finish() on
   std::vector<at::Tensor> written_;
+  std::shared_ptr<const Rows> rows_;
   at::Device device_ = at::kCPU;
   std::optional<Skip> skip_reason_;
   std::optional<at::ScalarType> autocast_;
   bool recorded_graph_ = false;
-  bool drew_ = false;
+
   GeneratorStates before_;
   GeneratorStates after_;
 };

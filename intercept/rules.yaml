@@ -42,6 +42,12 @@ hidden_writes:
   "aten::mkldnn_rnn_layer_backward": [workspace]
   "aten::@(_cudnn_rnn_backward|miopen_rnn_backward)": [reserve]
 
+# These touch only the rows of a table that their indices name, along `dim` if they have one: [table, indices].
+lookups:
+  "aten::@(embedding|_embedding_bag?(_forward_only))": [weight, indices]
+  "aten::@(gather|index_select|index_@(copy|add|fill|reduce)_|scatter_?(add_|reduce_))": [self, index]
+  "aten::@(index|index_put_|_index_put_impl_)": [self, indices]
+
 # The arguments that hold a dropout rate.
 dropout_rate:
   "aten::*dropout?(_)": [p]

@@ -5,7 +5,7 @@
 
 namespace freebench::intercept {
 
-SideEffects::SideEffects(const Call& outer) {
+SideEffects::SideEffects(const Call& outer, const Replay& replay) : drawn_(replay.generators()) {
   for (std::size_t i = 0; i < outer.values().size(); ++i) {
     const c10::IValue& value = outer.values()[i];
     if (value.isGenerator()) generators_.insert(value.toGenerator().unsafeGetGeneratorImpl());
@@ -31,6 +31,16 @@ void SideEffects::inspect(const Call& call, std::unordered_set<const c10::Storag
   }
 }
 
+/// Whoever drew since then is another thread, or code that bypasses the dispatcher: the two look alike.
+void SideEffects::expect_no_draws() {
+  if (drawn_.now() != drawn_) found_ = found_.value_or(Skip::kOtherDraws);
+}
+
+std::optional<Skip> SideEffects::found() {
+  expect_no_draws();
+  return found_;
+}
+
 void SideEffects::on_call(Call& call) {
   const bool lifts = call.op().is(Family::kLiftsLiteral);
   const auto unless_too_deep = [&](const auto& work) {
@@ -42,7 +52,10 @@ void SideEffects::on_call(Call& call) {
   };
   std::unordered_set<const c10::StorageImpl*> given;
   unless_too_deep([&] { inspect(call, given); });
+  const bool draws = call.op().draws && !call.op().custom;
+  if (draws) expect_no_draws();
   call.proceed(call.op().custom ? this : nullptr);
+  if (draws) drawn_ = drawn_.now();
   unless_too_deep([&] {
     for (const c10::IValue& result : call.values()) {
       for_each_tensor(result, [&](const at::Tensor& tensor) {

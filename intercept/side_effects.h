@@ -10,19 +10,24 @@
 namespace freebench::intercept {
 
 /// Listens to the operators that a custom one calls. It may not be run again if any of them communicates,
-/// writes a tensor that the custom operator neither made nor declared, or draws from a generator of its own.
+/// writes a tensor that the custom operator neither made nor declared, draws from a generator of its own, or
+/// moves torch's generators in any way that a copy could not follow.
 class SideEffects final : public Listener {
  public:
-  /// Before the real call.
-  explicit SideEffects(const Call& outer);
+  /// Before the real call, after `replay` has been prepared.
+  SideEffects(const Call& outer, const Replay& replay);
 
   void on_call(Call& call) override;
 
-  [[nodiscard]] std::optional<Skip> found() const { return found_; }
+  /// After the real call.
+  std::optional<Skip> found();
 
  private:
   void inspect(const Call& call, std::unordered_set<const c10::StorageImpl*>& given);
 
+  void expect_no_draws();
+
+  GeneratorStates drawn_;  // after the last kernel that drew
   std::unordered_set<const c10::StorageImpl*> writable_;
   std::unordered_set<const c10::GeneratorImpl*> generators_;
   std::optional<Skip> found_;

@@ -25,6 +25,11 @@ inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
+/// Whether some values are so few among so many that working on them alone pays.
+inline bool is_small_part(std::int64_t part, std::int64_t whole) {
+  return whole >= (1 << 16) && 8 * part <= whole;
+}
+
 /// How many elements of storage lie from the tensor's first element to its last.
 std::int64_t extent_of(const at::Tensor& tensor);
 

@@ -1,5 +1,7 @@
 #include "perturb/altered_call.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "intercept/tensors.h"
 
 namespace freebench::perturb {
@@ -11,17 +13,23 @@ bool is_floating_input(const Operand& operand) {
   return operand.is_input() && intercept::is_floating(operand.tensor);
 }
 
+bool perturb_privately(const Layer& layer, Rerun& rerun, at::Device device) {
+  if (!layer.draws()) return layer.perturb(rerun);
+  const intercept::GeneratorStates states(device, /*with_cpu=*/true);
+  const auto at_end = c10::make_scope_exit([&] { states.undo_seeding(); });
+  const intercept::PrivateDrawsGuard draws(states, /*from_states=*/false);
+  return layer.perturb(rerun);
+}
+
 bool apply(const Layer& layer, Rerun& rerun, at::Device device, compare::Readout* readout, Trial& trial) {
   if (const auto* built_in = dynamic_cast<const FirstInput*>(&layer)) {
     std::optional<Altered> altered = built_in->alter(rerun, readout);
     if (altered) trial.changes.push_back(std::move(*altered));
     return altered.has_value();
   }
-  std::optional<intercept::GeneratorRewindGuard> rewind;
-  if (layer.draws()) rewind.emplace(intercept::GeneratorStates(device));
-  if (layer.expectation() != Expectation::kNearby) return layer.perturb(rerun);
-  const std::vector<at::Tensor> before = rerun.inputs;
-  if (!layer.perturb(rerun)) return false;
+  const std::vector<at::Tensor> before =
+      layer.expectation() == Expectation::kNearby ? rerun.inputs : std::vector<at::Tensor>();
+  if (!perturb_privately(layer, rerun, device)) return false;
   for (std::size_t i = 0; i < before.size(); ++i) {
     if (!rerun.inputs.at(i).is_same(before[i]))
       trial.changes.push_back({.change = compare::measure(rerun.inputs[i], before[i], {}, readout)});

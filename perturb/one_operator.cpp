@@ -36,6 +36,7 @@ class OneOperator final : public Runner {
     intercept::Replay& replay = *trial.replay;
     context_.queue.note(replay.device());
     if (precision_of_call(replay, {}) == nullptr && !replay.op().custom) return Skip::kNotFloating;
+    if (!replay.records_graph()) replay.keep_only_rows([](const at::Tensor& /*indices*/) { return true; });
     replay.prepare(/*keep_operands=*/true);
     trial.rerun = rerun_forward;
     trial.may_substitute = trial.label.stage == Stage::kForward;

@@ -23,7 +23,8 @@ BOOST_HANA_ADAPT_STRUCT(freebench::StepTotals, first_step, last_step, rank, chec
                         worst_error);
 BOOST_HANA_ADAPT_STRUCT(freebench::LearntLimit, api, stage, dtype, limit, frozen);
 BOOST_HANA_ADAPT_STRUCT(freebench::Report, format, complete, handler, rank, steps, dtype, findings, notes,
-                        coverage, sampling, apis, modules, timeline, limits, warnings);
+                        coverage, sampling, apis, modules, timeline, limits, warnings, local_ranks, merged,
+                        gaps);
 
 namespace freebench {
 

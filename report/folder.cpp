@@ -1,10 +1,13 @@
-// A run's folder: the files of each rank, and their merge.
+// A run's folder: the files of each process, and their merge.
 #include <algorithm>
+#include <cmath>
+#include <set>
 
 #include "common/files.h"
 #include "common/text.h"
 #include "report/fields.h"
 #include "report/findings.h"
+#include "report/output_folder.h"
 
 namespace freebench {
 namespace {
@@ -41,18 +44,102 @@ void merge(Report& into, const Report& rank) {
   append(&Report::apis);
   append(&Report::modules);
   append(&Report::timeline);
+  if (into.limits.empty()) into.limits = rank.limits;
   for (const std::string& warning : rank.warnings) {
     if (std::ranges::count(into.warnings, warning) == 0) into.warnings.push_back(warning);
   }
   into.complete = into.complete && rank.complete;
+  if (into.dtype.empty()) into.dtype = rank.dtype;
+  into.local_ranks = std::max(into.local_ranks, rank.local_ranks);
   into.steps = std::max(into.steps, rank.steps);
   into.coverage.seen += rank.coverage.seen;
   into.coverage.checked += rank.coverage.checked;
   into.coverage.twins_dropped += rank.coverage.twins_dropped;
   for (const auto& [reason, count] : rank.coverage.skipped) into.coverage.skipped[reason] += count;
   for (const auto& [what, count] : rank.coverage.unseen) into.coverage.unseen[what] += count;
-  if (rank.sampling.spent > into.sampling.spent) into.sampling = rank.sampling;
+  if (rank.sampling.spent >= into.sampling.spent) into.sampling = rank.sampling;
   for (const auto& [reason, count] : rank.coverage.failed) into.coverage.failed[reason] += count;
+}
+
+/// The folders within `out` that hold the report of one process of several.
+inline constexpr const char* kProcessFolders = "@(main|rank+([0-9])|process+([0-9]))";
+
+struct Process {
+  std::string folder;
+  Report report;
+
+  [[nodiscard]] bool is_rank() const { return folder.find("rank") != std::string::npos; }
+};
+
+/// A process that began without a rank may have taken one since.
+std::vector<fs::path> process_folders(const fs::path& path) {
+  std::vector<fs::path> found = entries_of(path, kProcessFolders);
+  for (const fs::path& each : entries_of(path, "process+([0-9])"))
+    std::ranges::move(entries_of(each, "rank+([0-9])"), std::back_inserter(found));
+  return found;
+}
+
+/// The report that lies in the folder itself counts as that of "main", unless it is an earlier merge.
+std::vector<Process> processes_in(const fs::path& path) {
+  std::vector<Process> found;
+  for (const fs::path& each : process_folders(path)) {
+    if (fs::is_regular_file(each / "report.json"))
+      found.push_back({each.lexically_relative(path), read_report_file(each / "report.json")});
+  }
+  if (!found.empty() && fs::exists(path / "report.json")) {
+    if (Report own = read_report_file(path / "report.json"); own.merged.empty())
+      found.push_back({"main", std::move(own)});
+  }
+  std::ranges::sort(found, {}, [](const Process& each) {
+    return std::tuple(!each.is_rank(), each.report.rank, each.folder);
+  });
+  return found;
+}
+
+Report merge(std::vector<Process> processes) {
+  Report merged{
+      .complete = true, .handler = processes.front().report.handler, .rank = processes.front().report.rank};
+  const bool any_checked =
+      std::ranges::any_of(processes, [](const Process& each) { return each.report.coverage.checked > 0; });
+  std::set<int> ranks;
+  for (Process& process : processes) {
+    auto& [folder, report] = process;
+    for (Finding& finding : report.findings) {
+      if (folder.starts_with("process") && !finding.reproducer.empty())
+        finding.reproducer.insert(0, folder.substr(0, folder.find('/')) + '/');
+    }
+    if (process.is_rank()) ranks.insert(report.rank);
+    // A process that only starts the others has filters that match nothing.
+    if (any_checked && report.coverage.checked == 0 && !process.is_rank()) report.warnings.clear();
+    if (!report.complete) merged.gaps.push_back(folder + " has not ended its report");
+    merge(merged, report);
+    merged.merged.push_back(folder);
+  }
+  // The ranks of one machine are consecutive.
+  const std::int64_t span =
+      ranks.empty() ? 0 : std::int64_t{*ranks.rbegin()} + 1 - (merged.local_ranks > 0 ? *ranks.begin() : 0);
+  const std::int64_t expected = ranks.empty() ? 0 : std::max<std::int64_t>(span, merged.local_ranks);
+  if (expected > std::ssize(ranks)) {
+    merged.gaps.insert(merged.gaps.begin(), std::to_string(expected - std::ssize(ranks)) + " of the " +
+                                                std::to_string(expected) + " ranks left no report");
+    merged.warnings.push_back(merged.gaps.front());
+  }
+  sort_by_error(merged.findings);
+  sort_by_error(merged.notes);
+  return merged;
+}
+
+/// Returns false if its process is still running.
+bool apply_journal(const fs::path& folder, std::chrono::steady_clock::time_point deadline) {
+  const auto left =
+      std::chrono::duration_cast<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
+  if (FileLock(folder / kJournal, static_cast<int>(left.count())).is_taken_by_another()) return false;
+  const fs::path file = folder / "report.json";
+  if (fs::exists(folder / kJournal) && fs::exists(file)) {
+    write_file(file, to_json(read_report_file(file)));
+    fs::remove(folder / kJournal);
+  }
+  return true;
 }
 
 }  // namespace
@@ -65,26 +152,23 @@ void write_tables(const Report& report, const fs::path& folder) {
 
 Report read_report(const fs::path& path) {
   if (!fs::is_directory(path)) return read_report_file(path);
-  std::vector<fs::path> files;
-  for (const fs::directory_entry& entry : fs::directory_iterator(path)) {
-    const fs::path file = entry.path() / "report.json";
-    if (entry.path().filename().string().starts_with("rank") && fs::is_regular_file(file))
-      files.push_back(file);
-  }
-  if (files.empty() || fs::exists(path / "report.json")) return read_report_file(path / "report.json");
+  std::vector<Process> processes = processes_in(path);
+  return processes.empty() ? read_report_file(path / "report.json") : merge(std::move(processes));
+}
 
-  std::vector<Report> ranks;
-  ranks.reserve(files.size());
-  for (const fs::path& file : files) ranks.push_back(read_report_file(file));
-  std::ranges::sort(ranks, {}, &Report::rank);
-  Report merged = ranks.front();
-  for (std::size_t i = 1; i < ranks.size(); ++i) merge(merged, ranks[i]);
-  if (const std::int64_t missing = std::int64_t{ranks.back().rank} + 1 - std::ssize(ranks); missing > 0)
-    merged.warnings.push_back(std::to_string(missing) + " of the ranks up to " +
-                              std::to_string(ranks.back().rank) + " left no report");
-  sort_by_error(merged.findings);
-  sort_by_error(merged.notes);
-  return merged;
+void update_reports(const fs::path& folder, double seconds) {
+  const auto deadline =
+      std::chrono::steady_clock::now() + std::chrono::milliseconds(std::llround(1000 * seconds));
+  const std::vector<fs::path> others = process_folders(folder);
+  for (const fs::path& each : others) apply_journal(each, deadline);
+  if (!apply_journal(folder, deadline) || others.empty()) return;
+  const Report merged = read_report(folder);
+  if (merged.merged.empty()) return;
+  if (fs::exists(folder / "report.json") && read_report_file(folder / "report.json").merged.empty()) {
+    fs::create_directories(folder / "main");
+    fs::rename(folder / "report.json", folder / "main" / "report.json");
+  }
+  write_file(folder / "report.json", to_json(merged));
 }
 
 }  // namespace freebench

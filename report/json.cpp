@@ -101,6 +101,7 @@ void add_journal(const std::filesystem::path& file, Report& report) {
     report.steps = progress.steps;
     report.coverage = progress.coverage;
     report.sampling = progress.sampling;
+    if (!progress.warnings.empty()) report.warnings = progress.warnings;
     update(report.findings, progress.findings);
     update(report.notes, progress.notes);
   }
@@ -138,7 +139,7 @@ Report read_report_file(const std::filesystem::path& file) {
     if (!json.contains("coverage"))
       throw refuse("is not a freebench report; name a run's `out` folder or its report.json");
     decode(json, report);
-    if (!report.complete && file.filename() == "report.json")
+    if (!report.complete && report.merged.empty() && file.filename() == "report.json")
       add_journal(file.parent_path() / kJournal, report);
   } catch (const Json::parse_error& error) {
     const bool ends_early = error.byte > text->size();

@@ -32,6 +32,12 @@ void add_files_of(const fs::path& root, const std::string& rank, std::vector<fs:
   }
 }
 
+bool is_earlier(const fs::path& folder, const std::string& rank) {
+  std::error_code absent;
+  const fs::file_time_type written = fs::last_write_time(folder / "report.json", absent);
+  return !absent && (rank.empty() || written < kProcessStart) && !is_in_use(folder);
+}
+
 /// The ranks of a job start at different times, so a rank touches another's files only if it has found its
 /// own from an earlier run, and the other's are older than this process.
 void set_earlier_runs_aside(const fs::path& root, const std::string& rank) {
@@ -39,19 +45,36 @@ void set_earlier_runs_aside(const fs::path& root, const std::string& rank) {
   add_files_of(root, rank, paths);
   if (rank.empty() || !paths.empty()) {
     for (const fs::path& other : entries_of(root, "rank+([0-9])")) {
-      std::error_code absent;
-      const fs::file_time_type written = fs::last_write_time(other / "report.json", absent);
-      if (!absent && (rank.empty() || written < kProcessStart) && !is_in_use(other))
-        add_files_of(root, other.filename().string().substr(4), paths);
+      if (is_earlier(other, rank)) add_files_of(root, other.filename().string().substr(4), paths);
     }
   }
   if (!rank.empty() && !is_in_use(root)) add_files_of(root, "", paths);  // one process's, or a merge
+  if (!paths.empty() || rank.empty()) {
+    for (const fs::path& other : entries_of(root, "@(main|process+([0-9]))")) {
+      if (rank.empty() || is_earlier(other, rank)) paths.push_back(other);
+    }
+  }
   std::ranges::sort(paths);
   paths.erase(std::ranges::unique(paths).begin(), paths.end());
   set_aside(root, paths, /*may_join=*/!rank.empty() && !fs::exists(root / "report.json"));
 }
 
+/// Call it with the lock on `out`.
+fs::path free_root(const fs::path& out, const std::string& rank, bool is_prepared) {
+  fs::path root = out;
+  for (int number = 1; is_in_use(folder_for(root, rank)); ++number)
+    root = out / ("concurrent" + std::to_string(number));
+  if (!is_prepared || root != out) set_earlier_runs_aside(root, rank);
+  return root;
+}
+
 }  // namespace
+
+fs::path prepare_out(const fs::path& out, std::optional<int> rank) {
+  const fs::path folder = prepare_folder(out);
+  const FileLock turn(folder, kLockTimeout);
+  return free_root(folder, text_of(rank), /*is_prepared=*/false);
+}
 
 OutputFolder::OutputFolder(const fs::path& out, ReportBuilder& builder)
     : given_(out), out_(prepare_folder(out)), root_(out_), builder_(builder) {}
@@ -76,7 +99,7 @@ fs::path OutputFolder::folder_of_step(std::int64_t step) const {
   return root_ / ("step" + std::to_string(step)) / ("rank" + text_of(rank_));
 }
 
-void OutputFolder::claim(std::optional<int> rank) {
+void OutputFolder::claim(std::optional<int> rank, bool is_prepared) {
   expire();
   try_writing([&] {
     const std::scoped_lock lock(mutex_);
@@ -89,13 +112,11 @@ void OutputFolder::claim(std::optional<int> rank) {
       if (root_ != out_) fs::remove(root_, not_empty);
     }
     claim_.reset();
-    root_ = out_;
-    for (int number = 1; is_in_use(folder_for(root_, text_of(rank))); ++number)
-      root_ = out_ / ("concurrent" + std::to_string(number));
-    set_earlier_runs_aside(root_, text_of(rank));
+    root_ = free_root(out_, text_of(rank), is_prepared);
     const fs::path journal = folder_for(root_, text_of(rank)) / kJournal;
     fs::create_directories(journal.parent_path());
     journal_ = std::ofstream(journal, std::ios::binary | std::ios::app);
+    fs::resize_file(journal, 0);
     claim_.emplace(journal);
   });
 }

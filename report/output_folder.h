@@ -24,8 +24,9 @@ class OutputFolder {
   /// Throws std::invalid_argument if `out` cannot be written.
   OutputFolder(const std::filesystem::path& out, ReportBuilder& builder);
 
-  /// Moves what earlier runs left aside. May be called again once the process has a rank.
-  void claim(std::optional<int> rank);
+  /// Moves what earlier runs left aside, unless `out` is prepared. May be called again once the process has a
+  /// rank.
+  void claim(std::optional<int> rank, bool is_prepared);
 
   [[nodiscard]] std::optional<int> rank() const;
   /// `out`, or a folder within it if another run is still writing there.

@@ -170,7 +170,7 @@ Report ReportBuilder::build(int rank) const {
 
 Report ReportBuilder::progress(int rank) {
   const std::scoped_lock lock(mutex_);
-  Report report{.rank = rank, .coverage = coverage()};
+  Report report{.rank = rank, .coverage = coverage(), .warnings = warnings_};
   for (auto& [site, entry] : sites_) {
     if (std::exchange(entry.has_changed, false))
       (entry.finding.severity == "note" ? report.notes : report.findings).emplace_back(entry.finding).rank =

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <ranges>
 #include <set>
 #include <sstream>
 #include <utility>
@@ -150,6 +151,8 @@ std::string summary(const Report& report) {
   write_substitutions(out, report.apis);
   write_reasons(out, "skipped", coverage.skipped);
   write_reasons(out, "not seen", coverage.unseen);
+  for (const std::string& gap : report.gaps | std::views::take(kFindingsShown))
+    out << "  missing: " << gap << '\n';
   write_reasons(out, "failed", coverage.failed, 1);
   return out.str();
 }

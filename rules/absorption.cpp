@@ -25,6 +25,8 @@ bool is_absorbed(const UpdateTotals& totals, std::size_t sample_size, double lim
          totals.drift > kLeastTolerance;
 }
 
+bool may_hold_errors(const ErrorState& state) { return state.absolute > kMajority * state.norm; }
+
 bool may_compensate(const ErrorState& other, const ErrorState& weight) {
   return std::abs(other.absolute - weight.absolute) < (1 - kCompensated) * weight.absolute &&
          other.norm <= weight.norm / kJump;

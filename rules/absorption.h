@@ -38,6 +38,8 @@ struct UpdateTotals {
 /// Whether more than `limit` of the updates was lost, as measured on samples of this size.
 bool is_absorbed(const UpdateTotals& totals, std::size_t sample_size, double limit);
 
+/// Whether a tensor is so far from its twin that it may consist of another's rounding errors.
+bool may_hold_errors(const ErrorState& state);
 /// Kahan summation keeps what a weight lost in a small second tensor. Whether `other` has the size for that,
 bool may_compensate(const ErrorState& other, const ErrorState& weight);
 /// and whether its errors mirror the weight's.

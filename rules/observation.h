@@ -6,6 +6,7 @@
 
 #include "common/measures.h"
 #include "rules/error_state.h"
+#include "rules/usual_size.h"
 
 namespace freebench::rules {
 
@@ -47,9 +48,9 @@ struct Observation {
   const Precision& own;   ///< of the result
   const Precision& wide;  ///< of its twin
   const Distance& distance;
-  double earlier_norm = 0;  ///< the size that this result had in earlier steps
-  bool absorbs = false;     ///< it is an iteration of a loop, and lost much of its increment
-  bool varies = false;      ///< a repeat on the same inputs gave another result
+  UsualSize* usual = nullptr;  ///< of this result in earlier steps
+  bool absorbs = false;        ///< it is an iteration of a loop, and lost much of its increment
+  bool varies = false;         ///< a repeat on the same inputs gave another result
 };
 
 }  // namespace freebench::rules

@@ -106,8 +106,8 @@ bool has_shrunk(const Observation& seen, double expected) {
   const Distance& distance = seen.distance;
   const double least_normal =
       seen.kernel->precision->smallest_normal * std::sqrt(static_cast<double>(distance.count));
-  return distance.reference < kShrunk * seen.earlier_norm &&
-         distance.error <= kJump * expected * seen.earlier_norm && distance.flushed == 0 &&
+  return distance.reference < kShrunk * seen.usual->norm() &&
+         distance.error <= kJump * expected * seen.usual->norm() && distance.flushed == 0 &&
          distance.reference > least_normal;
 }
 
@@ -115,8 +115,10 @@ void propagate_finite(const Observation& seen, const Sources& sources, PendingFi
                       ErrorState& state) {
   const double expected = std::max(sources.ordinary, one_rounding(*seen.kernel->precision));
   const ErrorState* carrier = sources.non_finite != nullptr ? sources.non_finite : sources.tainted;
-  if (carrier == nullptr && state.error > kOrdinaryGrowth * expected && has_shrunk(seen, expected)) {
-    state.error = state.absolute / seen.earlier_norm;
+  const bool is_accurate = state.error <= kOrdinaryGrowth * expected;
+  if (seen.usual != nullptr) seen.usual->add(state.norm, is_accurate);
+  if (carrier == nullptr && !is_accurate && seen.usual != nullptr && has_shrunk(seen, expected)) {
+    state.error = state.absolute / seen.usual->norm();
   }
   const double error = state.error;
   const std::optional<double> chosen = pending.chosen_tolerance(*seen.kernel);

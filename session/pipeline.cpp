@@ -127,14 +127,15 @@ class CallFrame final : public intercept::Listener {
       selection_.wants_vjp = selection_.wants_vjp && replay->records_graph();
       skip = replay->skip_reason() || selection_.wants_vjp ? replay->skip_reason() : selection_.skip;
       if (skip) return;
-      if (call.op().custom) effects.emplace(call);
+
       runner_.exclusively([&] {
         skip = runner_.prepare(trial);
         if (!skip) skip = pipeline_.handler_->before(trial);
       });
+      if (!skip && call.op().custom) effects.emplace(call, *replay);
     });
     call.proceed(effects ? &*effects : nullptr);
-    if (!skip && effects) skip = effects->found();
+    if (effects) is_sound = guarded([&] { skip = effects->found(); });
     if (is_sound && !skip) is_sound = guarded([&] { runner_.exclusively([&] { skip = finish(trial); }); });
     // A subclass works out its result's shape on tensors with no data.
     if (skip && !(is_on_subclass_ && skip == Skip::kNoData)) outcome_->skipped(*skip);
@@ -257,6 +258,7 @@ void Pipeline::on_call(Call& call) {
       intercept::Subclasses::pass_on(call, *this, *context_->host, context_->report))
     return;
   CallFrame(*this, call.op()).run(call);
+  interrupt::throw_kept();
 }
 
 void Pipeline::check_backward(grad::SavedCall& call, std::span<const at::Tensor> cotangents) {

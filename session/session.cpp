@@ -14,7 +14,7 @@ class Session::State {
   State(const Options& options, std::shared_ptr<Host> host, Place where)
       : context_(std::make_shared<SessionContext>(options, std::move(host), std::move(where))),
         pipeline_(std::make_shared<Pipeline>(context_)) {
-    context_->output.claim(context_->host->rank());
+    claim(context_->host->rank());
     begin_step();
     resume();
     context_->output.save(report());
@@ -39,6 +39,7 @@ class Session::State {
       context_->output.expire();
     }
     if (pipeline_ && is_by_hand == steps_by_hand_) end_step();
+    interrupt::throw_kept();
   }
 
   void set_step(std::int64_t step) {
@@ -94,9 +95,12 @@ class Session::State {
       context_->report.warn(warning);
     const bool saved = context_->output.save(report());
     Report result = report();
+    Outcome dropped;
     if (!context_->options.quiet)
-      context_->host->print(summary(result) +
-                            (saved ? "  report: " + context_->output.shown("report.json") + '\n' : ""));
+      attempt(dropped, "the summary", [&] {
+        context_->host->print(summary(result) +
+                              (saved ? "  report: " + context_->output.shown("report.json") + '\n' : ""));
+      });
     return result;
   }
 
@@ -115,10 +119,16 @@ class Session::State {
   [[nodiscard]] Report completed(Report report) const {
     report.steps = steps_ended_;
     report.complete = !pipeline_;
+    report.local_ranks = local_ranks_;
     report.handler = context_->options.handler;
     report.sampling = context_->scheduler.totals();
     report.coverage.unseen.insert(unseen_.begin(), unseen_.end());
     return report;
+  }
+
+  void claim(std::optional<int> rank) {
+    context_->output.claim(rank, context_->host->has_prepared_out());
+    local_ranks_ = context_->host->local_ranks();
   }
 
   void begin_step() {
@@ -130,13 +140,14 @@ class Session::State {
   /// A step that is left out does not even enter the hook. The first one does: only its end shows that steps
   /// end where the hook can be turned on again.
   void update_hook() {
-    if (listening_) is_muted_ = listening_->mute(!pipeline_->needs_step() && steps_ended_ > 0);
+    bool is_idle = listening_ && !pipeline_->needs_step() && steps_ended_ > 0;
+    if (is_idle) guarded([&] { is_idle = context_->host->may_unhook(); });
+    if (listening_) is_muted_ = listening_->mute(is_idle);
   }
 
   void judge_step() {
     guarded([&] {  // a process group may be made after the session
-      if (const auto known = context_->output.rank() ? std::nullopt : context_->host->rank())
-        context_->output.claim(known);
+      if (const auto known = context_->output.rank() ? std::nullopt : context_->host->rank()) claim(known);
     });
     guarded([&] { pipeline_->end_step(); });
   }
@@ -150,7 +161,7 @@ class Session::State {
     if (!is_muted_) ask_for_unseen();
     if (context_->output.is_stale()) {
       context_->output.save(report());
-    } else if (context_->step_is_selected) {
+    } else {
       context_->output.add_to_journal(completed(context_->report.progress(rank())));
     }
     guarded([&] { context_->scheduler.end_step(); });
@@ -166,6 +177,7 @@ class Session::State {
   std::int64_t steps_ended_ = 0;
   bool steps_by_hand_ = false;
   bool is_muted_ = false;
+  int local_ranks_ = 0;
   std::map<std::string, std::int64_t> unseen_;  // as the host last said
 };
 

@@ -1,5 +1,7 @@
 #include "handlers/twin_check/kernel_check.h"
 
+#include <unordered_set>
+
 #include "compare/precision.h"
 #include "perturb/shadow/conventions.h"
 #include "rules/probes.h"
@@ -25,7 +27,7 @@ KernelCheck::KernelCheck(TwinCheck& check, Trial& trial)
     const Operand& operand = operands[i];
     const auto& [twin, had_twin, is_overwritten] = run_.inputs[i];
     KernelErrors::Input input{.is_overwritten = is_overwritten,
-                              .storage = intercept::storage_of(operand.tensor)};
+                              .storage = intercept::storage_of(replay_.whole(i))};
     if (had_twin) {
       input.state = TwinCheck::state_of(*twin);
       input.is_gradient = twin->is_gradient;
@@ -33,7 +35,7 @@ KernelCheck::KernelCheck(TwinCheck& check, Trial& trial)
                (operand.argument == op.arguments.data() || operand.is_written())) {
       const auto owner = check.shadow_.owners.find(input.storage);
       input.update =
-          begin_update(operand.tensor, owner == check.shadow_.owners.end() ? nullptr : owner->second,
+          begin_update(replay_.whole(i), owner == check.shadow_.owners.end() ? nullptr : owner->second,
                        check.context_.queue.readout());
     }
     errors_.add(std::move(input), /*begins_argument=*/i == 0 || operands[i - 1].argument != operand.argument);
@@ -65,13 +67,16 @@ void KernelCheck::watch_increment() {
 void KernelCheck::prepare_probes() {
   const Operator& op = replay_.op();
   const auto operands = replay_.operands();
-  if (check_.substitutes_ || op.composite || op.is(Family::kOverwrites) ||
+  const bool cannot_repeat = replay_.may_draw() && !op.custom && !replay_.device().is_cpu();
+  if (check_.substitutes_ || op.composite || cannot_repeat || op.is(Family::kOverwrites) ||
       !check_.sampler_.chooses(op, trial_.label))
     return;
+  std::unordered_set<const c10::StorageImpl*> written;
   for (const Operand& operand : operands) {
-    const bool will_change = op.writes && std::ranges::any_of(operands, [&](const Operand& other) {
-                               return other.is_written() && other.tensor.is_alias_of(operand.tensor);
-                             });
+    if (operand.is_written()) written.insert(intercept::storage_of(operand.tensor));
+  }
+  for (const Operand& operand : operands) {
+    const bool will_change = written.contains(intercept::storage_of(operand.tensor));
     repeat_.push_back(will_change ? intercept::copy_of(operand.tensor) : operand.tensor);
   }
   // Where the twin is wider, its own distance shows whatever noise of its size could.

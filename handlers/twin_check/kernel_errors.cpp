@@ -72,19 +72,18 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
   // The twin went over an edge that the program did not, so it is no guide from here on.
   if (distance.non_finite.reference_only > 0 && !keeps_lost_twins_) return std::nullopt;
   const States inputs = states_for(result.index);
-  rules::ErrorState state = rules::propagate(
-      {.kernel = kernel_,
-       .experiments = operands,
-       .inputs = inputs,
+  rules::ErrorState state = rules::propagate({.kernel = kernel_,
+                                              .experiments = operands,
+                                              .inputs = inputs,
 
-       .shape = result.shape,
-       .own = *result.own,
-       .wide = *result.wide,
-       .distance = distance,
-       .earlier_norm = history_->note(*kernel_, result.index, distance.count, distance.reference),
-       .absorbs = result.absorbs,
-       .varies = result.varies},
-      *pending_);
+                                              .shape = result.shape,
+                                              .own = *result.own,
+                                              .wide = *result.wide,
+                                              .distance = distance,
+                                              .usual = history_->of(*kernel_, result.index, distance.count),
+                                              .absorbs = result.absorbs,
+                                              .varies = result.varies},
+                                             *pending_);
   const double came_in = inputs.empty() ? 0 : std::ranges::max(inputs, {}, &rules::ErrorState::error)->error;
   measured_.include(
       measurement_of(distance, state.reported_error(), came_in, *result.own, *kernel_->precision));

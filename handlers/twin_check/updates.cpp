@@ -18,6 +18,24 @@ constexpr std::int64_t kRun = 8;
 /// A total is forgotten after this many steps without its tensor.
 constexpr std::int64_t kMemory = 64;
 
+/// It is odd, so that every column is met.
+std::int64_t stride_of(std::int64_t count) { return ((count / (kSampleSize / kRun)) + 1) | 1; }
+
+/// The positions that a sample takes.
+at::Tensor sampled_part(const at::Tensor& flat) {
+  return flat.numel() <= kSampleSize ? flat : flat.unfold(0, kRun, stride_of(flat.numel()));
+}
+
+/// A twin that was made for a few rows holds nothing elsewhere until it is asked to.
+rules::Sample exact_sample(perturb::Twin& twin) {
+  const c10::Storage storage(twin.real.lock());
+  if (storage && twin.checksum.has_gaps() &&
+      storage.nbytes() == twin.values.numel() * c10::elementSize(twin.real_dtype))
+    twin.checksum.refresh(sampled_part(compare::flat_view(storage, twin.real_dtype)), twin.values,
+                          /*may_wait=*/true);
+  return *sample_of(twin.values);
+}
+
 compare::Lazy<rules::Sample> real_sample(const perturb::Twin& twin, compare::Readout* readout) {
   const c10::Storage storage(twin.real.lock());
   const bool fits = storage && storage.nbytes() == twin.values.numel() * c10::elementSize(twin.real_dtype);
@@ -54,12 +72,19 @@ class Compensations {
 
   bool exist_for(const Sampled& sampled) {
     if (errors_.empty()) {
-      for (const Sampled& each : state_) errors_.emplace(each.twin->values.numel(), Entry{&each, {}});
+      for (const Sampled& each : state_) {
+        const rules::ErrorState& state = *each.twin->state;
+        if (std::isfinite(state.absolute) && rules::may_hold_errors(state))
+          errors_.emplace(std::pair(each.twin->values.numel(), each.twin->state->absolute), Entry{&each, {}});
+      }
     }
     const rules::Sample own = error_sample(sampled);
     const rules::ErrorState& weight = *sampled.twin->state;
-    const auto [first, last] = errors_.equal_range(sampled.twin->values.numel());
-    for (auto entry = first; entry != last; ++entry) {
+    const auto bound = [&](double factor) {
+      return errors_.lower_bound({sampled.twin->values.numel(), factor * weight.absolute});
+    };
+    for (auto entry = bound(rules::kCompensated), last = bound(2 - rules::kCompensated); entry != last;
+         ++entry) {
       auto& [other, error] = entry->second;
       const rules::ErrorState& state = *other->twin->state;
       if (other == &sampled || !rules::may_compensate(state, weight)) continue;
@@ -72,7 +97,8 @@ class Compensations {
  private:
   using Entry = std::pair<const Sampled*, rules::Sample>;
   std::span<const Sampled> state_;
-  std::multimap<std::int64_t, Entry> errors_;
+  std::multimap<std::pair<std::int64_t, double>, Entry>
+      errors_;  // by the sizes of the tensor and of its error
 };
 
 }  // namespace
@@ -82,23 +108,23 @@ compare::Lazy<rules::Sample> sample_of(const at::Tensor& tensor, compare::Readou
     return rules::Sample(values.begin(), values.end());
   };
   const std::int64_t count = tensor.numel();
-  const std::int64_t stride = ((count / (kSampleSize / kRun)) + 1) | 1;  // odd: every column
+
   if (compare::kernels_for(tensor) != nullptr && tensor.is_contiguous()) {
     const auto take = [&]<class T>(const T* data) {
-      return count <= kSampleSize ? rules::Sample(data, data + count) : runs_of(data, count, stride);
+      return count <= kSampleSize ? rules::Sample(data, data + count)
+                                  : runs_of(data, count, stride_of(count));
     };
     if (tensor.scalar_type() == at::kFloat) return take(tensor.const_data_ptr<float>());
     if (tensor.scalar_type() == at::kDouble) return take(tensor.const_data_ptr<double>());
   }
-  const at::Tensor flat = tensor.reshape({-1});
-  return compare::Readout::fetch<rules::Sample>(
-      readout, count <= kSampleSize ? flat : flat.unfold(0, kRun, stride), as_sample);
+
+  return compare::Readout::fetch<rules::Sample>(readout, sampled_part(tensor.reshape({-1})), as_sample);
 }
 
 std::vector<Sampled> sample_state(perturb::Twins& twins, compare::Readout* readout) {
   std::vector<Sampled> state;
   twins.for_each([&](const perturb::TwinRef& held) {
-    const perturb::Twin& twin = *held;
+    perturb::Twin& twin = *held;
     if (!c10::isFloatingType(twin.real_dtype) || twin.is_internal) return;
     if (readout != nullptr) {
       state.push_back(
@@ -106,7 +132,7 @@ std::vector<Sampled> sample_state(perturb::Twins& twins, compare::Readout* reado
     } else {
       state.push_back({.twin = &twin,
                        .real = compare::Lazy<rules::Sample>([&twin] { return *real_sample(twin, nullptr); }),
-                       .exact = compare::Lazy<rules::Sample>([&twin] { return *sample_of(twin.values); })});
+                       .exact = compare::Lazy<rules::Sample>([&twin] { return exact_sample(twin); })});
     }
   });
   return state;

@@ -4,6 +4,7 @@
 #include <freebench/export.h>
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <map>
 #include <optional>
@@ -73,10 +74,27 @@ class FREEBENCH_API Host {
   /// unknown.
   virtual const CallStack* stack() { return nullptr; }
 
-  /// Both write to standard error by default. Neither may throw.
+  /// Both write to standard error by default. What they throw is dropped, unless it is an interrupt.
   virtual void warn(const std::string& message);
   virtual void print(const std::string& text);
+
+  /// How many ranks of this process's job run on this machine; 0 if that is not known.
+  virtual int local_ranks() { return 0; }
+
+  /// Whether prepare_out() was called for this run, so that what lies in `out` is its other processes'.
+  virtual bool has_prepared_out() { return false; }
+
+  /// Whether the engine may leave the dispatcher during steps that it does not check. Compiled code notices
+  /// that.
+  virtual bool may_unhook() { return true; }
 };
+
+/// An interrupt, such as Ctrl-C, is the program's even when it arises within freebench's work: it is thrown
+/// when the operator or Session::step returns. `test` is asked of each exception that freebench catches, and
+/// returns the one to throw, or null.
+FREEBENCH_API void set_interrupt_test(std::exception_ptr (*test)(const std::exception&));
+/// Throws the interrupt that this thread has kept, if any. Session::finish does not.
+FREEBENCH_API void throw_interrupt();
 
 /// Names a stretch of a C++ program. Findings within it carry its line, and the names of the enclosing
 /// scopes, joined by dots, as their module.

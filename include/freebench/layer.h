@@ -34,7 +34,7 @@ class FREEBENCH_API Layer {
 
   [[nodiscard]] virtual Expectation expectation() const { return Expectation::kNearby; }
 
-  /// Whether perturb draws from torch's generators. If so, their state is put back after it.
+  /// Whether perturb draws from torch's generators. If so, it is given copies of them.
   [[nodiscard]] virtual bool draws() const { return true; }
 };
 

@@ -75,6 +75,9 @@ struct Options {
 /// Reads a YAML or JSON file. What it does not mention keeps its default.
 FREEBENCH_API Options load_options(const std::filesystem::path& file);
 
+/// Whether the file holds nothing but white space and comments.
+FREEBENCH_API bool is_empty_config(const std::filesystem::path& file);
+
 /// Sets one option from its value in YAML or JSON, such as `set_option(options, "steps", "[0, 4-6]")`.
 FREEBENCH_API void set_option(Options& options, std::string_view name, std::string_view value);
 

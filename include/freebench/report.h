@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -130,6 +131,9 @@ struct Report {
   std::vector<StepTotals> timeline;
   std::vector<LearntLimit> limits;
   std::vector<std::string> warnings;
+  int local_ranks = 0;              ///< of its job, on its machine; 0 if that is not known
+  std::vector<std::string> merged;  ///< the folders whose reports it merges; empty for one process's
+  std::vector<std::string> gaps;    ///< which processes left no report, or no complete one
 };
 
 /// The text of report.json.
@@ -138,6 +142,16 @@ FREEBENCH_API std::string to_json(const Report& report);
 /// Reads a report.json, or a run's folder with its ranks merged. Throws std::invalid_argument, saying whether
 /// the file is truncated, foreign or newer.
 FREEBENCH_API Report read_report(const std::filesystem::path& path);
+
+/// Brings the report.json files of a run's folder up to date with their journals, and merges those of several
+/// processes into the folder's own. A process that is still running is waited for up to `seconds`, and then
+/// left alone. Throws as read_report does, or std::system_error.
+FREEBENCH_API void update_reports(const std::filesystem::path& folder, double seconds = 0);
+
+/// Moves the files of earlier runs aside, as a session of this rank would. Returns where that would write:
+/// `out`, or a folder within it if another run is still writing there. Throws std::invalid_argument.
+FREEBENCH_API std::filesystem::path prepare_out(const std::filesystem::path& out,
+                                                std::optional<int> rank = {});
 
 /// Writes apis.csv, modules.csv and steps.csv. Throws std::system_error.
 FREEBENCH_API void write_tables(const Report& report, const std::filesystem::path& folder);

@@ -141,8 +141,8 @@ std::function<void()> Shadow::skips(const Call& call, Skip reason) {
 
 void Shadow::abandon(const intercept::Replay& replay) {
   exclusively([&] {
-    for (const intercept::Operand& operand : replay.operands())
-      bypass(*operand.argument, operand.tensor, /*escapes=*/true);
+    for (std::size_t i = 0; i < replay.operands().size(); ++i)
+      bypass(*replay.operands()[i].argument, replay.whole(i), /*escapes=*/true);
   });
 }
 
@@ -163,12 +163,12 @@ void Shadow::transfers(const intercept::Transfer& transfer) {
 
 void Shadow::end_backward() {
   std::vector<TwinRef> gradients = std::exchange(sent_gradients_, {});
-  twins.for_each([&](const TwinRef& twin) {
-    if (!twin->is_gradient) return;
-    gradients.push_back(twin);
-    twin->is_gradient = !context.handler.substitutes;
-  });
-  twins.drop_if([](const Twin& twin) { return twin.is_gradient; });
+  for (const std::weak_ptr<Twin>& each : std::exchange(made_in_backward, {})) {
+    const TwinRef twin = each.lock();
+    if (!twin || !std::exchange(twin->is_gradient, false)) continue;
+    if (!twin->real.expired()) gradients.push_back(twin);
+    if (!context.handler.substitutes) twins.drop(*twin);
+  }
   observer->gradients_done(gradients);
 }
 

@@ -61,6 +61,7 @@ class Shadow final : public Runner {
   Twins twins;
   /// Where forward used each weight in this step: its update is made elsewhere, by the optimizer.
   std::unordered_map<const c10::StorageImpl*, const Place*> owners;
+  std::vector<std::weak_ptr<Twin>> made_in_backward;  ///< so that its end need not look at every twin
   TwinObserver* observer = &nobody_;
 
  private:

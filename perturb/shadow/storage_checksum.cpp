@@ -25,15 +25,85 @@ struct Blocks {
   std::int64_t elements;  // in each
 };
 
+/// No block has this checksum.
+constexpr std::uint64_t kInvalid = 0;
+
+/// The runs of blocks that hold a part's values, rising and apart.
+class BlockRuns {
+ public:
+  explicit BlockRuns(const Part& part) : item_(part.tensor.element_size()) {
+    const at::Tensor& tensor = part.tensor;
+    if (!part.is_small() || (part.rows == nullptr && tensor.is_non_overlapping_and_dense())) {
+      add(tensor.storage_offset(), intercept::extent_of(tensor));
+      return;
+    }
+    for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
+      if (part.rows == nullptr || dim != part.rows->dim)
+        dims_.emplace_back(tensor.stride(dim), tensor.size(dim));
+    }
+    std::ranges::sort(dims_, std::greater{});
+    if (part.rows == nullptr) visit(tensor.storage_offset(), 0);
+    for (std::int64_t i = 0; part.rows != nullptr && i < part.rows->numbers.numel(); ++i)
+      visit(tensor.storage_offset() +
+                (part.rows->numbers.const_data_ptr<std::int64_t>()[i] * tensor.stride(part.rows->dim)),
+            0);
+    std::ranges::sort(runs);
+    for (const auto& [first, last] : std::exchange(runs, {})) {
+      if (runs.empty() || first > runs.back().second) runs.emplace_back(first, last);
+      runs.back().second = std::max(runs.back().second, last);
+    }
+  }
+
+  c10::SmallVector<std::pair<std::int64_t, std::int64_t>, 1> runs;
+
+ private:
+  void add(std::int64_t offset, std::int64_t extent) {
+    runs.emplace_back(offset * item_ / kChecksumBytes, Blocks::up_to((offset + extent) * item_));
+  }
+
+  /// A stride that is shorter than a block leaves none out.
+  void visit(std::int64_t offset, std::size_t dim) {
+    if (dim < dims_.size() && dims_[dim].first * item_ > kChecksumBytes) {
+      for (std::int64_t i = 0; i < dims_[dim].second; ++i) visit(offset + (i * dims_[dim].first), dim + 1);
+      return;
+    }
+    std::int64_t extent = 1;
+    for (; dim < dims_.size(); ++dim) extent += dims_[dim].first * (dims_[dim].second - 1);
+    add(offset, extent);
+  }
+
+  std::int64_t item_;
+  c10::SmallVector<std::pair<std::int64_t, std::int64_t>, 6> dims_;  // strides and sizes, outermost first
+};
+
+void take_checksums(const at::Tensor& tensor, std::int64_t first, std::int64_t last, std::uint64_t* into) {
+  compare::checksums(*compare::kernels_of(compare::default_route()), tensor, first, last, into);
+  std::replace(into, into + (last - first), kInvalid, kInvalid + 1);
+}
+
 }  // namespace
 
-void StorageChecksum::renew(const at::Tensor& tensor) {
+bool Part::is_small() const {
+  const std::int64_t values =
+      rows == nullptr ? tensor.numel() : tensor.numel() / tensor.size(rows->dim) * rows->numbers.numel();
+  return intercept::is_small_part(values,
+                                  static_cast<std::int64_t>(tensor.storage().nbytes() / tensor.itemsize())) &&
+         compare::kernels_for(tensor) != nullptr;
+}
+
+void StorageChecksum::invalidate(const at::Tensor& tensor) {
+  has_gaps_ = true;
+  on_host_.assign(Blocks(tensor).all, kInvalid);
+}
+
+void StorageChecksum::renew(const Part& part) {
+  const at::Tensor& tensor = part.tensor;
   if (tensor.numel() == 0) return;
   const Blocks blocks(tensor);
-  if (const compare::Kernels* kernels =
-          tensor.is_cpu() ? compare::kernels_of(compare::default_route()) : nullptr) {
+  if (tensor.is_cpu() && compare::default_route() != compare::Route::kAten) {
     on_host_.resize(blocks.all);
-    compare::checksums(*kernels, tensor, blocks.first, blocks.last, on_host_.data() + blocks.first);
+    for (const auto& [first, last] : BlockRuns(part).runs)
+      take_checksums(tensor, first, last, on_host_.data() + first);
     return;
   }
   if (!on_device_.defined()) on_device_ = tensor.new_zeros({blocks.all}, at::kInt);
@@ -61,28 +131,30 @@ StorageChecksum::Change StorageChecksum::refresh_on_device(const at::Tensor& ten
   return may_wait ? Change::kSome : Change::kNone;
 }
 
-StorageChecksum::Change StorageChecksum::refresh(const at::Tensor& tensor, const at::Tensor& twin,
-                                                 bool may_wait) {
+StorageChecksum::Change StorageChecksum::refresh(const Part& part, const at::Tensor& twin, bool may_wait) {
+  const at::Tensor& tensor = part.tensor;
   if (tensor.numel() == 0) return Change::kNone;
   if (on_device_.defined()) return refresh_on_device(tensor, twin, may_wait);
   if (is_open()) return Change::kNone;  // the call in progress has made the twin, and will take its checksum
   const Blocks blocks(tensor);
   if (std::ssize(on_host_) != blocks.all) return Change::kAll;
-  c10::SmallVector<std::uint64_t, 64> now(blocks.last - blocks.first);
-  compare::checksums(*compare::kernels_of(compare::default_route()), tensor, blocks.first, blocks.last,
-                     now.data());
   Change change = Change::kNone;
-  for (std::int64_t block = blocks.first; block < blocks.last; ++block) {
-    const std::int64_t begin = block;
-    for (; block < blocks.last && now[block - blocks.first] != on_host_[block]; ++block)
-      on_host_[block] = now[block - blocks.first];
-    if (block == begin) continue;
-    if (block - begin == blocks.all) return Change::kAll;
-    const auto part = [&](const at::Tensor& flat) {
-      return flat.slice(0, begin * blocks.elements, block * blocks.elements);
-    };
-    part(twin).copy_(part(compare::flat_view(tensor.storage(), tensor.scalar_type())));
-    change = Change::kSome;
+  for (const auto& [first, last] : BlockRuns(part).runs) {
+    c10::SmallVector<std::uint64_t, 64> now(last - first);
+    take_checksums(tensor, first, last, now.data());
+    for (std::int64_t block = first; block < last; ++block) {
+      const std::int64_t begin = block;
+      std::int64_t written = 0;
+      for (; block < last && now[block - first] != on_host_[block]; ++block)
+        written += std::exchange(on_host_[block], now[block - first]) == kInvalid ? 0 : 1;
+      if (block == begin) continue;
+      if (written == blocks.all) return Change::kAll;
+      const auto run = [&](const at::Tensor& flat) {
+        return flat.slice(0, begin * blocks.elements, block * blocks.elements);
+      };
+      run(twin).copy_(run(compare::flat_view(tensor.storage(), tensor.scalar_type())));
+      if (written > 0) change = Change::kSome;
+    }
   }
   return change;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compare/chunks.h"
 #include "compare/precision.h"
 #include "intercept/tensors.h"
 #include "perturb/shadow/conventions.h"
@@ -47,7 +48,8 @@ std::optional<at::ScalarType> TwinRun::floating_dtype() const {
 
 void TwinRun::gather(std::size_t index) {
   const Operand& operand = replay_.operands()[index];
-  const at::Tensor& real = operand.tensor;
+  const at::Tensor& real = replay_.whole(index);
+  const intercept::Rows* rows = rows_of(index);
   const Operator& op = replay_.op();
   Input& input =
       inputs.emplace_back(Input{.is_overwritten = operand.is_written() && op.is(Family::kOverwrites)});
@@ -62,18 +64,20 @@ void TwinRun::gather(std::size_t index) {
       op.is(Family::kPacks) || (op.is(Family::kPacksByMask) && real.scalar_type() == at::kBool);
   const bool takes_programs =
       is_backward() ? operand.argument->chooses_branch || is_choice(real) : packs && is_choice(real);
-  if (!takes_programs || operand.is_written()) twin = shadow_.twins.find(real);
+  if (!takes_programs || operand.is_written()) twin = shadow_.twins.find(part_of(real, index));
   const bool uses_weight = operand.required_grad && !is_backward() && is_weight(real);
   if (uses_weight && replay_.records_graph())
     shadow_.owners.try_emplace(intercept::storage_of(real), trial_.label.place);
   input.had_twin = twin != nullptr;
   if (!twin && operand.is_written() && is_floating(real)) {
-    twin = shadow_.twins.create(real, own);
+    twin = shadow_.twins.create(part_of(real, index), own);
     twin->is_state = !input.is_overwritten || real.requires_grad();
   }
 
   if (twin) {
-    wide.push_back(twin->view_for(real));
+    wide.push_back(rows != nullptr ? rows->read(twin->view_for(real)) : twin->view_for(real));
+  } else if (rows != nullptr) {
+    wide.push_back(operand.tensor.to(own, /*non_blocking=*/false, /*copy=*/true));
   } else if (index > 0 && !operand.is_written() && !inputs[index - 1].twin &&
              !replay_.operands()[index - 1].is_written() &&
              replay_.operands()[index - 1].tensor.is_same(real)) {
@@ -94,11 +98,15 @@ std::optional<Skip> TwinRun::prepare() {
   dtype = shadow_.dtype(replay_.device(), floating.value_or(at::kFloat));
   shadow_.context.queue.note(replay_.device());
 
+  if (replay_.op().lookup && is_floating(operands[0].tensor) &&
+      compare::kernels_for(operands[0].tensor) != nullptr)
+    replay_.keep_only_rows([&](const at::Tensor& indices) { return shadow_.twins.peek(indices) == nullptr; });
   std::int64_t bytes = 0;
-  for (const Operand& operand : operands) {
-    const bool needs_whole = operand.is_written() && !has_twin(operand);
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const Operand& operand = operands[i];
+    const bool needs_whole = operand.is_written() && shadow_.twins.peek(replay_.whole(i)) == nullptr;
     const std::size_t elements = needs_whole
-                                     ? operand.tensor.storage().nbytes() / operand.tensor.itemsize()
+                                     ? replay_.whole(i).storage().nbytes() / operand.tensor.itemsize()
                                      : std::min(operand.tensor.numel(), intercept::extent_of(operand.tensor));
     bytes += static_cast<std::int64_t>(elements * c10::elementSize(dtype));
   }
@@ -139,15 +147,17 @@ std::vector<at::Tensor> TwinRun::wide_results() const {
 void TwinRun::store(ResultPair& pair) {
   const at::Tensor& real = pair.actual;
   TwinRef& twin = pair.twin = pair.written ? inputs[*pair.written].twin : nullptr;
+  if (const intercept::Rows* rows = rows_of(pair.written))
+    rows->write(twin->view_for(rows->table), pair.reference);
   if (!twin) {
-    const bool may_adopt = pair.written || std::ranges::none_of(wide, [&](const at::Tensor& operand) {
-                             return intercept::storage_of(operand) == intercept::storage_of(pair.reference);
-                           });
+    const bool may_adopt =
+        pair.written || !std::ranges::binary_search(wide_storages_, intercept::storage_of(pair.reference));
     const at::ScalarType own =
         real.is_floating_point() ? c10::promoteTypes(real.scalar_type(), dtype) : real.scalar_type();
     twin = shadow_.twins.put(real, pair.reference, own, may_adopt);
     twin->is_internal = trial_.is_internal && !pair.written;
   }
+  if (is_backward() && !twin->is_gradient) shadow_.made_in_backward.push_back(twin);
   twin->is_gradient = is_backward();
   twin->is_loss = !is_backward() && real.numel() == 1 && real.requires_grad() && !twin->is_state;
 }
@@ -174,7 +184,9 @@ bool TwinRun::add_integers(ResultPair pair) {
 }
 
 bool TwinRun::add(ResultPair pair) {
-  if (trial_.only_weights && !shadow_.owners.contains(intercept::storage_of(pair.actual))) return false;
+  if (trial_.only_weights &&
+      !shadow_.owners.contains(intercept::storage_of(part_of(pair.actual, pair.written).tensor)))
+    return false;
   if (!pair.reference.defined() || pair.reference.sizes() != pair.actual.sizes()) return false;
   if (!pair.actual.is_floating_point()) return add_integers(std::move(pair));
   const bool is_statistic = pair.index > 0 && replay_.op().is(Family::kFirstResultOnly);
@@ -186,6 +198,8 @@ bool TwinRun::add(ResultPair pair) {
 
 void TwinRun::run(c10::function_ref<void()> handle) {
   std::vector<at::Tensor> twins = wide_results();
+  std::ranges::transform(wide, std::back_inserter(wide_storages_), intercept::storage_of);
+  std::ranges::sort(wide_storages_);
   const auto operands = replay_.operands();
   c10::SmallVector<std::size_t, 4> targets;  // the operand that each of the first results is
   c10::SmallVector<std::size_t, 4> hidden;
@@ -198,7 +212,7 @@ void TwinRun::run(c10::function_ref<void()> handle) {
     const std::optional<std::size_t> written = i < targets.size() ? std::optional(targets[i]) : std::nullopt;
     if (!real.defined() || real.numel() == 0 || (!written && !replay_.is_new(real))) continue;
     if (!add({.actual = real, .reference = std::move(twins[i]), .index = i, .written = written}))
-      shadow_.twins.drop(real);
+      shadow_.twins.drop(part_of(real, written).tensor);
   }
   for (const std::size_t i : hidden) {
     if (inputs[i].twin)
@@ -209,7 +223,8 @@ void TwinRun::run(c10::function_ref<void()> handle) {
   }
   handle();
   const auto keep_or_drop = [&](const ResultPair& pair) {
-    pair.twin ? pair.twin->checksum.renew(pair.actual) : shadow_.twins.drop(pair.actual);
+    const Part part = part_of(pair.actual, pair.written);
+    pair.twin ? pair.twin->checksum.renew(part) : shadow_.twins.drop(part.tensor);
   };
   std::ranges::for_each(trial_.pairs, keep_or_drop);
   std::ranges::for_each(trial_.others, keep_or_drop);

@@ -39,10 +39,18 @@ class TwinRun {
   bool add(ResultPair pair);
   bool add_integers(ResultPair pair);
   void store(ResultPair& pair);
+  /// Null unless the operand is a table of which only some rows are used.
+  [[nodiscard]] const intercept::Rows* rows_of(std::optional<std::size_t> operand) const {
+    return operand == 0 ? replay_.rows() : nullptr;
+  }
+  [[nodiscard]] Part part_of(const at::Tensor& real, std::optional<std::size_t> operand) const {
+    return rows_of(operand) != nullptr ? Part(*rows_of(operand)) : Part(real);
+  }
 
   Shadow& shadow_;
   Trial& trial_;
   intercept::Replay& replay_;
+  c10::SmallVector<const c10::StorageImpl*, 4> wide_storages_;  // sorted
 };
 
 }  // namespace freebench::perturb

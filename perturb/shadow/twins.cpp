@@ -26,6 +26,10 @@ at::Tensor whole_storage(const at::Tensor& tensor) {
 /// With the bookkeeping, so that many tiny twins count too.
 std::int64_t bytes_of(const Twin& twin) { return static_cast<std::int64_t>(twin.values.nbytes() + 1024); }
 
+/// A storage does not announce its death. Looking after every 3% of growth keeps both the dead and the cost
+/// small.
+std::int64_t sweep_after(std::int64_t bytes) { return bytes + (bytes / 32) + (64 << 10); }
+
 std::int64_t free_bytes(at::Device device) {
   if (!device.is_cpu()) {
     if (auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device.type()))) {
@@ -53,18 +57,19 @@ Twin* Twins::peek(const at::Tensor& tensor) {
   return found == twins_.end() || found->second->is_copy ? nullptr : found->second.get();
 }
 
-TwinRef Twins::current(const at::Tensor& tensor, bool is_copy) {
+TwinRef Twins::current(const Part& part, bool is_copy) {
+  const at::Tensor& tensor = part.tensor;
   const auto found = twins_.find(storage_of(tensor));
   if (found == twins_.end()) return nullptr;
   TwinRef twin = found->second;
   if (twin->is_copy != is_copy || twin->real_dtype != tensor.scalar_type() || tensor.is_neg()) return nullptr;
   const bool fits = twin->values.numel() == elements_of_storage(tensor);
   if (fits && std::exchange(twin->is_spare, false)) {
-    twin->values.copy_(whole_storage(tensor));
     twin->checksum = {};
+    part.is_small() ? twin->checksum.invalidate(tensor) : void(twin->values.copy_(whole_storage(tensor)));
   }
   const StorageChecksum::Change change =
-      fits ? twin->checksum.refresh(tensor, twin->values, !queue_.defers()) : StorageChecksum::Change::kAll;
+      fits ? twin->checksum.refresh(part, twin->values, !queue_.defers()) : StorageChecksum::Change::kAll;
   if (change == StorageChecksum::Change::kAll) {
     drop(tensor);
     return nullptr;
@@ -74,7 +79,7 @@ TwinRef Twins::current(const at::Tensor& tensor, bool is_copy) {
   return twin;
 }
 
-TwinRef Twins::find(const at::Tensor& tensor) { return current(tensor, /*is_copy=*/false); }
+TwinRef Twins::find(const Part& part) { return current(part, /*is_copy=*/false); }
 
 TwinRef Twins::insert(const at::Tensor& tensor, at::Tensor values) {
   TwinRef& twin = twins_[storage_of(tensor)];
@@ -87,13 +92,20 @@ TwinRef Twins::insert(const at::Tensor& tensor, at::Tensor values) {
   return twin;
 }
 
-TwinRef Twins::create(const at::Tensor& tensor, at::ScalarType dtype) {
+TwinRef Twins::create(const Part& part, at::ScalarType dtype) {
+  const at::Tensor& tensor = part.tensor;
+  if (part.is_small()) {
+    TwinRef twin = insert(tensor, tensor.new_empty({elements_of_storage(tensor)}, dtype));
+    twin->checksum.invalidate(tensor);
+    twin->checksum.refresh(part, twin->values, /*may_wait=*/true);
+    return twin;
+  }
   const at::Tensor flat = whole_storage(tensor);
   TwinRef twin = current(flat, /*is_copy=*/true);
   if (!twin || twin->values.scalar_type() != dtype)
     twin = insert(tensor, flat.to(dtype, /*non_blocking=*/false, /*copy=*/true));
   twin->is_copy = false;
-  if (!fills_storage(tensor)) twin->checksum.renew(flat);
+  if (!fills_storage(tensor) || part.rows != nullptr) twin->checksum.renew(flat);
   return twin;
 }
 
@@ -120,15 +132,17 @@ TwinRef Twins::put(const at::Tensor& tensor, const at::Tensor& values, at::Scala
   const bool fits = known != nullptr && known->real_dtype == tensor.scalar_type() &&
                     known->values.numel() == elements_of_storage(tensor);
   TwinRef twin = fits ? twins_.at(storage_of(tensor)) : create(tensor, dtype);
+  if (fits && !fills_storage(tensor)) twin->checksum.refresh(tensor, twin->values, /*may_wait=*/false);
   intercept::overwrite(twin->view_for(tensor), values);
   return twin;
 }
 
-void Twins::drop(const at::Tensor& tensor) {
-  const auto found = twins_.find(storage_of(tensor));
+void Twins::erase(const c10::StorageImpl* storage) {
+  const auto found = twins_.find(storage);
   if (found == twins_.end()) return;
   bytes_ -= bytes_of(*found->second);
   twins_.erase(found);
+  next_sweep_ = std::min(next_sweep_, sweep_after(bytes_));
 }
 
 void Twins::drop_if(c10::function_ref<bool(const Twin&)> unwanted) {
@@ -140,9 +154,7 @@ void Twins::drop_if(c10::function_ref<bool(const Twin&)> unwanted) {
       ++entry;
     }
   }
-  // A storage does not announce its death. Looking after every 3% of growth keeps both the dead and the cost
-  // small.
-  next_sweep_ = bytes_ + (bytes_ / 32) + (64 << 10);
+  next_sweep_ = sweep_after(bytes_);
 }
 
 void Twins::start_afresh(bool keep_memory) {

@@ -47,15 +47,15 @@ class Twins {
   Twins(std::int64_t limit, const compare::DeferredQueue& queue)
       : queue_(queue), limit_(limit), is_automatic_(limit == 0) {}
 
-  /// Null if there is none. Any part of `tensor` that was written behind the dispatcher's back is refreshed.
-  TwinRef find(const at::Tensor& tensor);
+  /// Null if there is none. Whatever of `part` was written behind the dispatcher's back is refreshed.
+  TwinRef find(const Part& part);
 
   /// Without looking at any values.
   Twin* peek(const at::Tensor& tensor);
 
-  /// Makes one from the storage's present values. The caller renews its checksum once it has written
-  /// `tensor`.
-  TwinRef create(const at::Tensor& tensor, at::ScalarType dtype);
+  /// Makes one from the storage's present values; for a small part, the rest is copied when it is used. The
+  /// caller renews its checksum once it has written `part`.
+  TwinRef create(const Part& part, at::ScalarType dtype);
 
   /// Makes `values` the twin of `tensor`. It takes their memory if `may_adopt` and the layout allows.
   TwinRef put(const at::Tensor& tensor, const at::Tensor& values, at::ScalarType dtype, bool may_adopt);
@@ -63,7 +63,8 @@ class Twins {
   /// For a tensor without a twin: itself in `dtype`. With `keep`, that is reused until the tensor changes.
   at::Tensor wide_copy(const at::Tensor& tensor, at::ScalarType dtype, bool keep);
 
-  void drop(const at::Tensor& tensor);
+  void drop(const at::Tensor& tensor) { erase(intercept::storage_of(tensor)); }
+  void drop(const Twin& twin) { erase(twin.real._unsafe_get_target()); }
 
   /// Drops the twins of dead tensors, and those for which `unwanted` is true.
   void drop_if(c10::function_ref<bool(const Twin&)> unwanted);
@@ -85,8 +86,9 @@ class Twins {
 
  private:
   TwinRef insert(const at::Tensor& tensor, at::Tensor values);
+  void erase(const c10::StorageImpl* storage);
   /// A twin or a copy, refreshed.
-  TwinRef current(const at::Tensor& tensor, bool is_copy);
+  TwinRef current(const Part& part, bool is_copy);
 
   ska::flat_hash_map<const c10::StorageImpl*, TwinRef> twins_;  // flat, since it is swept often
   const compare::DeferredQueue& queue_;

@@ -28,6 +28,9 @@ void save(Session& session, const std::string& name, pybind11::handle value, boo
 
 void bind_comparison(pybind11::module_& module);
 
+/// Tells the engine which of Python's exceptions are interrupts.
+void bind_interrupts(pybind11::module_& module);
+
 /// Plans and deviations, as tuples.
 void bind_rescue(pybind11::module_& module);
 

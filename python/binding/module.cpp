@@ -5,6 +5,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "binding.h"
+#include "common/patterns.h"
 #include "stack.h"
 
 namespace freebench::python {
@@ -21,20 +22,14 @@ std::shared_ptr<T> share(Arguments&&... arguments) {
           }};
 }
 
-/// The engine turns any exception into a counted failure. Ctrl-C must reach the program all the same.
-template <class Work>
-auto with_python(const Work& work) {
+auto with_python(const auto& work) {
   const py::gil_scoped_acquire lock;
-  try {
-    return work();
-  } catch (py::error_already_set& error) {
-    if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
-    throw std::runtime_error(error.what());
-  }
+  return work();
 }
 
 py::str lenient(const std::string& text) {
-  return py::reinterpret_steal<py::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  return py::reinterpret_steal<py::str>(
+      PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
 }
 
 class PythonHost final : public Host {
@@ -87,24 +82,41 @@ class PythonHost final : public Host {
     return with_python([&] { return stack_.call_stack(describe_stack_); });
   }
 
-  void warn(const std::string& message) override { say("warn", message); }
-  void print(const std::string& text) override { say("print", text); }
-
- private:
-  void say(const char* how, const std::string& text) {
-    try {
-      with_python([&] { host_.attr(how)(lenient(text)); });
-    } catch (const std::runtime_error&) {
-      Host::print(text + '\n');
-    }
+  void warn(const std::string& message) override {
+    with_python([&] { host_.attr("warn")(lenient(message)); });
+  }
+  void print(const std::string& text) override {
+    with_python([&] { host_.attr("print")(lenient(text)); });
+  }
+  int local_ranks() override {
+    return with_python([&] { return host_.attr("local_ranks")().cast<int>(); });
+  }
+  bool has_prepared_out() override {
+    return with_python([&] { return host_.attr("has_prepared_out").cast<bool>(); });
+  }
+  bool may_unhook() override {
+    return with_python([&] { return host_.attr("may_unhook")().cast<bool>(); });
   }
 
+ private:
   py::object host_;
   py::object subclass_mode_;
   py::object describe_stack_;
   StackReader stack_;
   bool has_aliases_;
 };
+
+/// A path is any bytes, which neither JSON nor a Python text can be trusted with.
+template <class Record>
+auto path_of(std::string Record::* member) {
+  return [member](const Record& record) {
+    return py::module_::import("os").attr("fsdecode")(py::bytes(record.*member));
+  };
+}
+template <class Record>
+auto set_path(std::string Record::* member) {
+  return [member](Record& record, const py::bytes& path) { record.*member = path; };
+}
 
 /// Binds a struct of options, which Python sets by name.
 template <class Record>
@@ -114,7 +126,7 @@ auto bind_options(py::module_& module, const char* name) {
       .def("set", [](Record& record, std::string_view key,
                      std::string_view value) { set_option(record, key, value); })
       .def("validate", [](const Record& record) { validate(record); })
-      .def_readonly("out", &Record::out);
+      .def_property("out", path_of(&Record::out), set_path(&Record::out));
 }
 
 std::vector<std::string> record(const GradientMonitor& monitor, const py::dict& gradients, std::int64_t step,
@@ -138,12 +150,35 @@ PYBIND11_MODULE(_native, module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
   bind_options<Options>(module, "Options")
       .def_readonly("perturb", &Options::perturb)
+      .def("selects_rank", [](const Options& options, int rank) { return selects(options.ranks, rank); })
+      .def_property_readonly("leaves_steps_out",
+                             [](const Options& options) {
+                               return !options.steps.empty() || !options.ranks.empty() ||
+                                      options.budget.value > 0;
+                             })
       .def_readonly("eager", &Options::eager)
       .def_readonly("handler", &Options::handler)
       .def_readonly("level", &Options::level)
-      .def_readonly("plan", &Options::plan)
+      .def_property("plan", path_of(&Options::plan), set_path(&Options::plan))
+      .def_property("limits", path_of(&Options::limits), set_path(&Options::limits))
       .def_readonly("quiet", &Options::quiet);
   bind_rescue(module);
+  bind_interrupts(module);
+  py::register_local_exception_translator(
+      [](std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
+        try {
+          std::rethrow_exception(error);
+        } catch (const std::invalid_argument& refusal) {
+          PyErr_SetObject(PyExc_ValueError, lenient(refusal.what()).ptr());
+        } catch (const std::system_error& failure) {
+          PyErr_SetObject(PyExc_OSError, lenient(failure.what()).ptr());
+        }
+      });
+  module.def("is_empty_config", &is_empty_config);
+  module.def("prepare_out", &prepare_out);
+  module.def("update_reports", &update_reports, Unlocked());
+  module.def("watch_main_thread",
+             [] { Py_AddPendingCall([](void*) { return watch_this_thread(), 0; }, nullptr); });
   bind_options<MonitorOptions>(module, "MonitorOptions");
   module.def("load_options", &load_options);
   module.def("is_msprobe_config", &is_msprobe_config);
@@ -183,7 +218,12 @@ PYBIND11_MODULE(_native, module) {
       .def("pause", &Session::pause)
       .def("resume", &Session::resume)
       .def(
-          "finish", [](Session& session) { session.finish(); }, Unlocked())
+          "finish",
+          [](Session& session) {
+            session.finish();
+            throw_interrupt();
+          },
+          Unlocked())
       .def("report", [](const Session& session) { return to_json(session.report()); })
       .def("summary", [](const Session& session) { return lenient(summary(session.report())); });
 

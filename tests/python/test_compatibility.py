@@ -65,7 +65,7 @@ class TestFormat1:
     def test_learnt_limits_are_used(self):
         with freebench.watch(perturb="improve_precision", limits="preheat/report.json") as run:
             torch.ones(2).half().pow(2)
-        assert run.coverage.checked == 1
+        assert (run.coverage.checked, run.findings) == (2, [])
 
     def test_a_journal_adds_its_steps(self):
         report = reopened("killed")

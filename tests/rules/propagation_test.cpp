@@ -57,11 +57,22 @@ TEST(Blame, IsCancellationIfASumIsUnderHalfOfItsTerms) {
   EXPECT_EQ(subject.gives(off_by(0.1, 1 << 20, 0.51), {rounded()}).cause->kind, Kind::kRounding);
 }
 
-TEST(Exemption, AResultThatHasOnlyShrunk) {
+/// Whether an error is a jump after steps in which the result was accurate and had these norms.
+bool jumps_after(std::initializer_list<double> norms, double norm) {
   Subject subject;
-  subject.earlier_norm = 1000;
-  EXPECT_FALSE(subject.gives(off_by(9 * kRounding, 1 << 20, 490)).cause);
-  EXPECT_TRUE(subject.gives(off_by(9 * kRounding, 1 << 20, 510)).cause);
+  for (const double each : norms) subject.gives(off_by(kRounding, 1 << 20, each));
+  return subject.gives(off_by(9 * kRounding, 1 << 20, norm)).cause != nullptr;
+}
+
+TEST(Exemption, AResultThatHasOnlyShrunk) {
+  EXPECT_FALSE(jumps_after({1000, 1000}, 490));
+  EXPECT_TRUE(jumps_after({1000, 1000}, 510));
+}
+
+TEST(Exemption, IsNotGivenForOneLargeStepNorForLargeStepsLongAgo) {
+  EXPECT_TRUE(jumps_after({1000}, 1));
+  EXPECT_TRUE(jumps_after({1, 1, 1000}, 1));
+  EXPECT_TRUE(jumps_after({1000, 1000, 1}, 1));
 }
 
 TEST(Exemption, NoiseThatStaysNoise) {

@@ -40,12 +40,13 @@ struct Subject final : Experiments {
     kernel = std::make_shared<const Kernel>(Kernel{{.op = op.name, .place = &place}, &op, &op, &precision});
   }
 
+  /// Each call is a step of its own.
   ErrorState gives(const Distance& distance, const std::vector<ErrorState>& inputs = {}) {
+    usual.begin(usual.step() + 1);
     std::vector<const ErrorState*> pointers;
     pointers.reserve(inputs.size());
     for (const ErrorState& input : inputs) pointers.push_back(&input);
-    return propagate({kernel, *this, pointers, {}, *kernel->precision, kFloat64, distance, earlier_norm},
-                     pending);
+    return propagate({kernel, *this, pointers, {}, *kernel->precision, kFloat64, distance, &usual}, pending);
   }
 
   /// An input with an error that has a cause.
@@ -75,7 +76,7 @@ struct Subject final : Experiments {
                           [this](const Cause&, const Verdict& verdict) { verdicts.push_back(verdict); }};
   double own_error = 0;
   double view_error = 0;
-  double earlier_norm = 0;
+  UsualSize usual;
   std::size_t operands = 2;
   bool reads_floats = true;
   InputValues values;

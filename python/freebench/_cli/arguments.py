@@ -31,7 +31,11 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         action = "store_true" if is_switch else "append"
         run.add_argument(*flags, action=action, default=argparse.SUPPRESS, help=text.replace("%", "%%"))
 
-    run.add_argument("--fail-on", choices=SEVERITIES, help="exit 3 if there is a finding of this severity or above")
+    run.add_argument(
+        "--fail-on",
+        choices=SEVERITIES,
+        help="exit 3 on a finding of this severity or above; 4 if nothing was checked or a rank left no report",
+    )
     run.add_argument("--baseline", metavar="REPORT", help="an earlier report or its folder; its findings do not fail")
 
     rescue = commands["rescue"]

@@ -1,35 +1,28 @@
 """What each command does."""
 
 import importlib
-import json
 import os
 import pathlib
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
-
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._compare import dumps as records
 from .._compare.comparison import Comparison
 from .._engine import native
 from .._replay.reproducer import Reproducer
-from .._report import page
-from .._report.changes import SEVERITIES, changes, failing, findings_in
-from .._report.results import read_finding
-from .._report.terminal import next_steps, shown_path
-from .._rescue.plan import Plan, named_modules, require_modules
+from .._report.changes import SEVERITIES, changes, findings_in
+from .._report.folder import publish
 from .._rescue.rescue import rescue_step
-from .._rescue.script import execute
 from .._rescue.steps import ScriptStep
-from .._watch.host import print_text
-from .._watch.models import ModelFinder
-from .._watch.run import Run, observer
+from .._watch.host import Host, current_rank, print_text
+from .._watch.options import load, updated
+from . import gate, launch
 from .arguments import parsers
 
 _BAD_USAGE = 2
-_FAULT_REMAINS = 3
 
 
 @contextmanager
@@ -38,59 +31,46 @@ def _refusing_bad_input(*others: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        print(f"freebench: {error}", file=sys.stderr)
+        print_text(f"freebench: {error}\n")
         sys.exit(_BAD_USAGE)
 
 
-def _check_plan_before_first_update(file: str, stack: ExitStack) -> None:
-    """A script's model is not known until it has been called."""
-    plan, finder = Plan.load(file), ModelFinder()
-
-    def check(*_: object) -> None:
-        if finder.models:
-            finder.stop()
-            modules = named_modules(("", model) for model in finder.models)
-            finder.models.clear()
-            with _refusing_bad_input():
-                require_modules(plan, modules)
-
-    stack.callback(finder.stop)
-    stack.enter_context(register_optimizer_step_pre_hook(check))
+def _open_files(options: native.Options) -> None:
+    """A bad plan or file of limits must be refused before the program starts."""
+    out = options.out
+    with tempfile.TemporaryDirectory() as scratch:
+        host = Host(None)
+        host.is_silent = True
+        native.Session(updated(options, {"out": scratch}), host).finish()
+    updated(options, {"out": out})
 
 
-def _run(options: dict[str, Any], program: Sequence[str], as_module: bool) -> None:
-    baseline, severity = options.pop("baseline"), options.pop("fail_on")
-    with ExitStack() as stack:
-        with _refusing_bad_input():
-            known = findings_in(baseline) if baseline else []  # before this run may replace it
-            watched = observer(None, options.pop("config"), options)
-            if file := options.get("plan"):
-                _check_plan_before_first_update(file, stack)
-            stack.enter_context(watched)
-        if isinstance(watched, Run):
-            watched._program = ["-m"] * as_module + list(program)
-        kept: list[object] = []  # the program's tensors must outlive the watch, to count as kept
-        try:
-            kept.append(execute(program, as_module))
-        except SystemExit as ending:
-            if ending.code:
-                raise
-            kept.append(ending)
-    if (severity or baseline) and isinstance(watched, Run):
-        severity = severity or SEVERITIES[0]
-        if failed := failing(watched.findings, known, severity):
-            which = f"{len(failed)} {'new ' * bool(baseline)}at severity {severity} or above"
-            print_text(f"freebench: failing on {which}, first {shown_path(failed[0].file)}:{failed[0].line}\n")
-            sys.exit(_FAULT_REMAINS)
+def _run(flags: dict[str, Any], program: Sequence[str], as_module: bool, owns_process: bool) -> None:
+    baseline, severity, config = flags.pop("baseline"), flags.pop("fail_on"), flags.pop("config")
+    with _refusing_bad_input():
+        known = findings_in(baseline) if baseline else None  # before this run may replace it
+        options = updated(load(config), flags)
+        if isinstance(options, native.Options) and (options.plan or options.limits):
+            _open_files(options)
+        out, lock = launch.claim(options.out, current_rank())
+    arguments = ["-m"] * as_module + list(program)
+    settings = launch.Settings(config, flags, out, os.getcwd(), arguments, current_rank(), lock)
+    has_gate = bool(severity or baseline)
+    if owns_process and not has_gate:
+        launch.become(settings)
+    try:
+        if status := launch.supervise(settings):
+            launch.exit_like(status)
+        code, reason = gate.verdict(settings, severity or SEVERITIES[0], known) if has_gate else (0, "")
+    finally:
+        os.close(lock)
+    if code:
+        print_text(f"freebench: failing {reason}\n")
+        sys.exit(code)
 
 
 def _report(folder: pathlib.Path) -> None:
-    text, summary = native.read_report(folder)
-    report, out = json.loads(text), folder if folder.is_dir() else folder.parent
-    file = page.write(report, out)
-    native.write_tables(out)
-    warnings = "".join(f"  warning: {warning}\n" for warning in report["warnings"][:5])
-    print_text(summary + warnings + next_steps([read_finding(record) for record in report["findings"]], file, out))
+    print_text(publish(folder))
 
 
 def _replay(file: str, device: str | None, modules: Sequence[str], source: str | None) -> None:
@@ -103,7 +83,7 @@ def _replay(file: str, device: str | None, modules: Sequence[str], source: str |
     if source:
         pathlib.Path(source).write_text(reproducer.script(), "utf-8")
     if replayed.is_still_there:
-        sys.exit(_FAULT_REMAINS)
+        sys.exit(gate.FAULT_REMAINS)
 
 
 def _compare(a: pathlib.Path, b: pathlib.Path, mapping: pathlib.Path | None, out: pathlib.Path | None) -> None:
@@ -124,7 +104,7 @@ def _rescue(options: dict[str, Any], program: Sequence[str], as_module: bool) ->
         step = ScriptStep(program, as_module, options["step"])
         result = rescue_step(step, options["tolerance"], options["out"], quiet=False)
     if result.outcome not in ("rescued", "not needed"):
-        sys.exit(_FAULT_REMAINS)
+        sys.exit(gate.FAULT_REMAINS)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -150,4 +130,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         commands[name].error(f"there is no script {program[0]!r}")
     # A flag that is given twice adds to a list.
     options = {key: ",".join(value) if isinstance(value, list) else value for key, value in options.items()}
-    (_run if name == "run" else _rescue)(options, program, bool(module))
+    if name == "run":
+        return _run(options, program, bool(module), owns_process=arguments is None)
+    _rescue(options, program, bool(module))

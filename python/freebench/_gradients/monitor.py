@@ -7,6 +7,7 @@ from .._engine import native
 from .._watch.host import Models, by_path, current_rank, warn
 from .._watch.models import ModelFinder
 from .._watch.options import updated
+from .._watch.steps import is_within_another_optimizer
 
 
 class GradientMonitor:
@@ -48,6 +49,8 @@ class GradientMonitor:
             warn("the gradient monitor recorded nothing, since no torch.optim optimizer took a step")
 
     def _record(self) -> None:
+        if is_within_another_optimizer():
+            return
         if self._search is not None:
             self._search.stop()
             self._models = {str(index or ""): model for index, model in enumerate(self._search.models)}

@@ -1,4 +1,4 @@
-"""Runs the user's script or module within this process."""
+"""Runs the user's script or module within this process, as each trial of a rescue must."""
 
 import os
 import runpy

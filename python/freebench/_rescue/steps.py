@@ -13,6 +13,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._watch.steps import on_step_end
 from .script import execute
 from .trials import StepEnded, Trial
 
@@ -136,7 +137,7 @@ class _ScriptHooks:
 
     def enter(self, module: torch.nn.Module, _arguments: object) -> None:
         self.depth += 1
-        if self.depth > 1 or self.steps_left > 0:
+        if self.depth > 1 or (self.steps_left > 0 and not self.has_begun):
             return
         if not self.has_begun and next(module.parameters(), None) is not None:
             self.has_begun = True
@@ -153,8 +154,10 @@ class _ScriptHooks:
         if self.has_begun:
             self.trial.before_update(_weights_of(optimizer))
 
-    def after_step(self, *_: object) -> None:
+    def count_step(self) -> None:
         self.steps_left -= 1
+
+    def after_step(self, *_: object) -> None:
         if self.has_begun:
             self.trial.after_update()
             raise StepEnded
@@ -176,6 +179,7 @@ class ScriptStep:
             module_hooks.register_module_forward_hook(hooks.leave, always_call=True),
             optimizer_hooks.register_optimizer_step_pre_hook(hooks.before_step),
             optimizer_hooks.register_optimizer_step_post_hook(hooks.after_step),
+            on_step_end(hooks.count_step),
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.suppress(StepEnded),
             contextlib.ExitStack() as stack,
@@ -189,6 +193,6 @@ class ScriptStep:
             if not hooks.has_begun:
                 raise ValueError(
                     f"step: the script called no module with parameters in step {self._step}; "
-                    f"it took {self._step - hooks.steps_left} optimizer steps, which count from 0"
+                    f"it took {self._step - hooks.steps_left} steps, which count from 0"
                 )
             trial.keep_gradients(weight for model in trial.models for weight in model.parameters())

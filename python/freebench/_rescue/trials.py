@@ -32,14 +32,6 @@ class Values:
     weights_after: Tensors = field(default_factory=list)
 
 
-class _QuietHost(Host):
-    """A trial's filters may well match nothing; that is no news for the user."""
-
-    @staticmethod
-    def warn(message: str) -> None:
-        pass
-
-
 class _LossRecorder(TorchFunctionMode):
     def __init__(self, trial: "Trial") -> None:
         super().__init__()
@@ -80,7 +72,9 @@ class Trial:
             self._stack.enter_context(module.register_forward_hook(functools.partial(self._note_returns, path)))
         if self._settings is not None:
             options = updated(native.Options(), {"quiet": True, **self._settings})
-            self.run = self._stack.enter_context(Run(options, _QuietHost(model), is_users=False))
+            host = Host(model)
+            host.is_silent = True  # a trial's filters may well match nothing
+            self.run = self._stack.enter_context(Run(options, host, is_users=False))
         self._stack.enter_context(_LossRecorder(self))
         self.seconds = -time.perf_counter()
 

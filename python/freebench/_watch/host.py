@@ -1,5 +1,6 @@
 """What the engine asks of the Python program around it."""
 
+import contextlib
 import linecache
 import os
 import sys
@@ -13,12 +14,17 @@ from types import CodeType, FrameType
 
 import torch
 
+from .._engine import native
 from .._report.terminal import coloured
-from .scope import compiled_graphs, let_higher_order_operators_pass, processes_made
+from .interrupts import is_interrupt
+from .scope import compiled_graphs, has_compiled_functions, let_higher_order_operators_pass, processes_made
+from .steps import is_optimizer_step
 from .subclasses import SubclassMode
 
 Models = torch.nn.Module | Sequence[torch.nn.Module] | Mapping[str, torch.nn.Module] | None
-_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+
+native.set_interrupt_test(is_interrupt)
 
 
 class FreebenchWarning(UserWarning):
@@ -73,7 +79,7 @@ def describe_stack(frame: FrameType) -> tuple[list[str], str]:
             phases.append("")  # as in an optimizer's closure
         elif file == torch.nn.utils.clip_grad.__file__:
             phases.append("clipping")
-        elif (file, function) == (_OPTIMIZER_STEP.co_filename, _OPTIMIZER_STEP.co_name):
+        elif is_optimizer_step(each.f_code):
             phases.append("optimizer")
     return [text.encode(errors="backslashreplace").decode() for text in frames], next(iter(phases), "")
 
@@ -105,22 +111,31 @@ def current_rank() -> int | None:
 
 
 def print_text(text: str) -> None:
-    sys.stdout.flush()
-    print(coloured(text), end="", file=sys.stderr, flush=True)
+    """The program may have closed or replaced either stream, or given it any encoding."""
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    with contextlib.suppress(Exception):
+        encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+        sys.stderr.write(coloured(text).encode(encoding, "backslashreplace").decode(encoding))
+        sys.stderr.flush()
 
 
 def warn(message: str) -> None:
     try:
         warnings.warn_explicit(message, FreebenchWarning, "freebench", 0)
-    except FreebenchWarning:  # the program has made warnings errors, and this one must not end it
+    except Exception:  # the program has made warnings errors, or closed their stream
         print_text(f"freebench: warning: {message}\n")
 
 
 class Host:
-    warn = staticmethod(warn)
-    print = staticmethod(print_text)
     describe_stack = staticmethod(describe_stack)
     subclass_mode = SubclassMode()
+    has_prepared_out = False
+    is_silent = False
+    will_compile = False
+    watched_children = 0
+    job: tuple[int, int] | None = None
+    """The rank and the size of a process group that this process has been in."""
 
     def __init__(self, model: Models) -> None:
         self.models = by_path(model)
@@ -129,14 +144,32 @@ class Host:
         let_higher_order_operators_pass()
         self._processes_before = processes_made()
 
+    def warn(self, message: str) -> None:
+        if not self.is_silent:
+            warn(message)
+
+    def print(self, text: str) -> None:
+        if not self.is_silent:
+            print_text(text)
+
+    def may_unhook(self) -> bool:
+        """The hook is among torch.compile's guards, so each function would be compiled with it and without."""
+        return not (self.will_compile or has_compiled_functions())
+
+    def local_ranks(self) -> int:
+        size = os.environ.get("LOCAL_WORLD_SIZE", "")
+        if size.isdecimal():
+            return int(size)
+        return self.job[1] if self.job and os.environ.get("MASTER_ADDR", "localhost") in _THIS_MACHINE else 0
+
     def unseen(self) -> dict[str, int]:
         counts = {
-            "child processes": processes_made() - self._processes_before,
+            "child processes": processes_made() - self._processes_before - self.watched_children,
             "graphs of torch.compile (the option `eager` checks what they fuse)": compiled_graphs(),
         }
         return {what: count for what, count in counts.items() if count > 0}
 
     def rank(self) -> int | None:
-        rank = current_rank()
+        rank = self.job[0] if self.job else current_rank()
         self.was_in_job |= rank is not None
         return rank

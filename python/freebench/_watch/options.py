@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from .._engine import native
+from .host import warn
 
 Path = str | os.PathLike[str]
 AnyOptions = native.Options | native.MonitorOptions
 _Options = TypeVar("_Options", bound=AnyOptions)
+_PATHS = ("out", "plan", "limits")
 _ENOUGH_TO_REFUSE = 100_001
 
 
@@ -27,16 +29,23 @@ def _plain(value: object) -> object:
     return str(value).removeprefix("torch.")
 
 
-def load(config: Path | None) -> AnyOptions:
+def load(config: Path | None, warns: bool = True) -> AnyOptions:
     if config is None:
         return native.Options()
     if not isinstance(config, str | os.PathLike):
         raise ValueError(f"config: expected the path of a YAML or JSON file, got {config!r}")
+    if warns and native.is_empty_config(config):
+        warn(f"config: '{os.fsdecode(config)}' is empty, so every option has its default")
     return native.load_msprobe_config(config, None) if native.is_msprobe_config(config) else native.load_options(config)
 
 
 def updated(options: _Options, settings: Mapping[str, object]) -> _Options:
     for name, value in settings.items():
+        if name in _PATHS and hasattr(options, name) and isinstance(value, str | bytes | os.PathLike) and value:
+            if b"\0" in os.fsencode(value):
+                raise ValueError(f"{name}: a path cannot hold a NUL character, and {value!r} does")
+            setattr(options, name, os.fsencode(value))
+            continue
         try:
             text = json.dumps(value, default=_plain, ensure_ascii=False)
         except (RecursionError, TypeError, ValueError) as error:

@@ -5,14 +5,11 @@ import json
 import os
 import pathlib
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.hooks import RemovableHandle
 
 from .._engine import native
 from .._gradients.monitor import GradientMonitor
@@ -21,10 +18,12 @@ from .._report import page
 from .._report.results import Coverage, Finding, read_finding
 from .._report.terminal import next_steps
 from .._rescue.plan import Plan, named_modules, require_modules
-from .host import Host, Models, by_path, print_text
+from .host import Host, Models, by_path
 from .module_hooks import ModuleHooks, records_modules, save
-from .options import Path, load, updated
+from .options import AnyOptions, Path, load, updated
+from .patches import patched
 from .scope import new_threads_watched
+from .steps import on_step_end
 
 
 class Run:
@@ -39,7 +38,7 @@ class Run:
         self._entered: native.Session | None = None
         self._leaving = ExitStack()
         self._process = os.getpid()
-        self._hook: RemovableHandle | None = None
+        self._step_hooks = ExitStack()
 
     def __enter__(self) -> "Run":
         if self._entered is not None:
@@ -55,9 +54,18 @@ class Run:
         if self._options.eager:
             self._leaving.enter_context(torch.compiler.set_stance("force_eager"))
         if self._is_users:
-            end_step = _disable_dynamo(lambda *_: session.optimizer_stepped())
-            self._hook = self._leaving.enter_context(register_optimizer_step_post_hook(end_step))
+            self._step_hooks = self._leaving.enter_context(on_step_end(session.optimizer_stepped))
+        if self._options.leaves_steps_out and self._host.may_unhook():
+            self._until_compile = self._leaving.enter_context(ExitStack())
+            self._until_compile.enter_context(patched(torch, "compile", self._before_compile))
         return self
+
+    def _before_compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The program compiles its first function, maybe in a step that is left out: the hook stays on from here."""
+        self._until_compile.close()
+        self._host.will_compile = True
+        self._session.resume()
+        return original(*args, **kwargs)
 
     def __exit__(self, *_: object) -> None:
         self._leaving.close()
@@ -65,7 +73,7 @@ class Run:
             self._write_page()
 
     def step(self) -> None:
-        """End the current step. In a program that never calls this, each optimizer step ends one."""
+        """End the current step. In a program that never calls this, the optimizers' steps end them."""
         self._session.step()
 
     def save(self, variable: object, name: str, save_backward: bool = True) -> None:
@@ -108,9 +116,11 @@ class Run:
                 self._host.warn(f"out: cannot write report.html ({error.strerror})")
             return
         if not self._options.quiet:
-            print_text(next_steps(self.findings, out / folder / "report.html", out, self._program))
+            self._host.print(next_steps(self.findings, out / folder / "report.html", out, self._program))
             if report["handler"] == "record" and report["coverage"]["checked"]:
-                print_text(f"  find where another run parts from it: freebench compare OTHER {shlex.quote(str(out))}\n")
+                self._host.print(
+                    f"  find where another run parts from it: freebench compare OTHER {shlex.quote(str(out))}\n"
+                )
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -130,9 +140,8 @@ class Run:
         return json.loads(self._session.report())
 
 
-def observer(model: Models, config: Path | None, settings: dict[str, object]) -> Run | GradientMonitor:
-    """What a file of options asks for, be it freebench's or msprobe's."""
-    options = updated(load(config), settings)
+def observer(model: Models, options: AnyOptions, config: Path | None) -> Run | GradientMonitor:
+    """What the options ask for. If `config` is msprobe's, calls get msprobe's names."""
     if isinstance(options, native.MonitorOptions):
         return GradientMonitor._with(model, options)
     if options.plan and model is not None:
@@ -148,7 +157,7 @@ def watch(model: Models = None, *, config: Path | None = None, **options: object
     `config` is a YAML or JSON file of options, which keywords override. docs/options.md and `freebench run --help`
     list the options. A bad one raises ValueError.
     """
-    run = observer(model, config, options)
+    run = observer(model, updated(load(config), options), config)
     if not isinstance(run, Run):
         raise ValueError(f"config: {config} has the task grad_probe; use freebench.compat or `freebench run` for it")
     return run

@@ -39,6 +39,11 @@ def processes_made() -> int:
     return int(number[0]) if number else 0
 
 
+def has_compiled_functions() -> bool:
+    """Whether torch.compile has wrapped any, even one that has not run yet."""
+    return any(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {}).values())
+
+
 def compiled_graphs() -> int:
     """In this process so far, unless the compiler has been turned off."""
     utilities, frames = sys.modules.get("torch._dynamo.utils"), sys.modules.get("torch._dynamo.eval_frame")

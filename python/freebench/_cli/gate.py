@@ -1,0 +1,32 @@
+"""`--fail-on` and `--baseline`: decides from the files that the program has left, however it ended."""
+
+import json
+from collections.abc import Sequence
+
+from .._engine import native
+from .._report.changes import failing
+from .._report.results import Finding, read_finding
+from .._report.terminal import shown_path
+from .launch import SECONDS_FOR_LAST_RANK, Settings
+
+FAULT_REMAINS = 3
+NOT_CHECKED = 4
+
+
+def verdict(settings: Settings, severity: str, baseline: Sequence[Finding] | None) -> tuple[int, str]:
+    """The exit code, and its reason."""
+    try:
+        native.update_reports(settings.report, SECONDS_FOR_LAST_RANK)
+        report = json.loads(native.read_report(settings.report)[0])
+    except (OSError, ValueError):
+        return NOT_CHECKED, "since the program left no report"
+    if failed := failing(map(read_finding, report["findings"]), baseline or (), severity):
+        which = f"{len(failed)} {'new ' * (baseline is not None)}at severity {severity} or above"
+        return FAULT_REMAINS, f"on {which}, first {shown_path(failed[0].file)}:{failed[0].line}"
+    if report["gaps"] or not report["complete"]:
+        return NOT_CHECKED, f"since {next(iter(report['gaps']), 'the program did not end its report')}"
+    options = settings.options()
+    is_left_out = isinstance(options, native.Options) and not options.selects_rank(settings.rank or 0)
+    if report["coverage"]["checked"] == 0 and not (is_left_out and settings.rank is not None):
+        return NOT_CHECKED, "since nothing was checked"
+    return 0, ""

@@ -1,0 +1,122 @@
+"""`freebench run`: starts the program in an interpreter of its own, as `python` would."""
+
+import contextlib
+import ctypes
+import dataclasses
+import fcntl
+import itertools
+import json
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+from typing import Any
+
+from .._engine import native
+from .._watch.options import AnyOptions, load, updated
+
+SECONDS_FOR_LAST_RANK = 30
+_FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What each process of the program is told."""
+
+    config: str | None
+    flags: dict[str, Any]
+    out: str
+    folder: str
+    """The working folder at the start, to which the paths are relative."""
+    program: list[str]
+    rank: int | None
+    """Of the launcher itself, as under `torchrun -m freebench run`. Its peers are then not its concern."""
+    lock: int
+
+    def path(self, given: str) -> str:
+        return given if os.getcwd() == self.folder else os.path.join(self.folder, given)
+
+    def options(self, **flags: object) -> AnyOptions:
+        options = load(self.config and self.path(self.config), warns=False)
+        options = updated(options, self.flags | {"out": self.path(self.out)} | flags)
+        files = {name: self.path(file) for name in ("plan", "limits") if (file := getattr(options, name, ""))}
+        return updated(options, files)
+
+    @property
+    def report(self) -> pathlib.Path:
+        """The folder of all that this launcher has started."""
+        return pathlib.Path(self.folder, self.out, "" if self.rank is None else f"rank{self.rank}")
+
+
+def claim(out: str, rank: int | None) -> tuple[str, int]:
+    """Clears a folder for the run, and holds it until the program ends. Returns it, and the lock's descriptor."""
+    for number in itertools.count():
+        root = os.path.join(out, f"concurrent{number}") if number else out
+        try:
+            os.makedirs(root, exist_ok=True)
+            lock = os.open(os.path.join(root, ".lock"), os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise ValueError(f"out: cannot write in '{out}' ({error.strerror}); choose another folder") from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_NB | (fcntl.LOCK_EX if rank is None else fcntl.LOCK_SH))
+        except BlockingIOError:
+            os.close(lock)
+            continue
+        except OSError:  # the file system has no locks
+            pass
+        if native.prepare_out(root, rank).samefile(root):
+            os.set_inheritable(lock, True)
+            return root, lock
+        os.close(lock)
+    raise AssertionError("unreachable")
+
+
+def _command(settings: Settings) -> tuple[list[str], dict[str, str]]:
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    flags = [each for each in flags if each not in ("-E", "-I")] + ["-u"] * ("-u" in sys.orig_argv[: -len(sys.argv)])
+    paths = [str(pathlib.Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "FREEBENCH_RUN": f"-\n{sys.prefix}\n{json.dumps(dataclasses.asdict(settings))}",
+    }
+    return [sys.executable, *flags, *settings.program], environment
+
+
+def become(settings: Settings) -> None:
+    """The program takes this process's place, with its number, its signals and its exit status."""
+    command, environment = _command(settings)
+    os.execve(sys.executable, command, environment)
+
+
+def _hears_the_terminal() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def supervise(settings: Settings) -> int:
+    """Runs the program as a child, which cannot outlive this process. Returns its status as Popen does."""
+    command, environment = _command(settings)
+    prctl = ctypes.CDLL(None).prctl
+    child = subprocess.Popen(
+        command, env=environment, close_fds=False, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    )
+
+    def forward(number: int, _frame: object) -> None:
+        if number not in (signal.SIGINT, signal.SIGQUIT) or not _hears_the_terminal():  # or it has had it too
+            child.send_signal(number)
+
+    with contextlib.ExitStack() as handlers:
+        for number in (signal.Signals[name] for name in _FORWARDED):
+            handlers.callback(signal.signal, number, signal.signal(number, forward))
+        return child.wait()
+
+
+def exit_like(status: int) -> None:
+    if status < 0:
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(status)

@@ -1,0 +1,140 @@
+"""Within each process of a program that `freebench run` has started, from when it has imported torch."""
+
+import contextlib
+import json
+import multiprocessing.util
+import os
+import pathlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._engine import native
+from .._gradients.monitor import GradientMonitor
+from .._report.folder import publish
+from .._rescue.plan import Plan, named_modules, require_modules
+from .._watch.host import current_rank, print_text, warn
+from .._watch.models import ModelFinder
+from .._watch.patches import patched
+from .._watch.run import Run, observer
+from .launch import SECONDS_FOR_LAST_RANK, Settings
+
+
+class Process:
+    """The main process is watched at once. Any other is from when it shows that it trains: it joins a process
+    group, makes an optimizer or runs a backward pass. So workers and helpers run as they would without freebench."""
+
+    def __init__(self, settings: str, main: int) -> None:
+        self._settings, self._main = Settings(**json.loads(settings)), main
+        self._watch, self._signs = contextlib.ExitStack(), contextlib.ExitStack()
+        self._inherited: list[contextlib.ExitStack] = []
+        self._observer: Run | GradientMonitor | None = None
+        if torch.distributed.is_available():
+            self._joining = contextlib.ExitStack()
+            self._joining.enter_context(patched(torch.distributed.distributed_c10d, "_update_default_pg", self._join))
+        os.register_at_fork(after_in_child=self._wait_for_training)
+        if os.getpid() == main:
+            os.set_inheritable(self._settings.lock, False)
+            self._begin()
+        else:
+            self._wait_for_training()
+
+    def _wait_for_training(self) -> None:
+        def begin_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._begin()
+            return original(*args, **kwargs)
+
+        self._inherited.append(self._watch.pop_all())  # a forked child must not end its parent's watch
+        self._observer = None
+        self._signs.close()
+        self._signs.enter_context(patched(torch.optim.Optimizer, "__init__", begin_first))
+        self._signs.enter_context(patched(torch.autograd, "_engine_run_backward", begin_first))
+
+    def _join(self, original: Callable[[Any], None], group: Any) -> None:
+        original(group)
+        if group is None:
+            return
+        self._begin()
+        if isinstance(self._observer, Run):  # the group may be gone by the time that the engine asks
+            self._observer._host.job = group.rank(), group.size()
+
+    def _begin(self) -> None:
+        self._signs.close()
+        if self._observer is not None or torch.utils.data.get_worker_info() is not None:
+            return
+        settings, is_main = self._settings, os.getpid() == self._main
+        try:
+            options = settings.options()
+            if not is_main and isinstance(options, native.Options):
+                rank = current_rank()
+                has_folder = rank is not None and not pathlib.Path(options.out, f"rank{rank}").exists()
+                out = options.out if has_folder else os.path.join(options.out, f"process{os.getpid()}")
+                options = settings.options(quiet=True, out=out)
+            self._observer = watched = observer(None, options, settings.config and settings.path(settings.config))
+            if isinstance(watched, Run):
+                watched._program, watched._host.has_prepared_out = settings.program, True
+                if watched._options.plan:
+                    _check_plan_before_first_update(watched._options.plan, self._watch)
+            self._watch.enter_context(watched)
+        except (OSError, ValueError, RuntimeError) as error:
+            return warn(f"this process is not watched ({error})")
+        if threading.current_thread() is not threading.main_thread():
+            native.watch_main_thread()
+        if not is_main:  # multiprocessing's forked children skip atexit
+            multiprocessing.util.Finalize(None, self.end, exitpriority=-1000)
+
+    def end(self) -> None:
+        run = self._observer
+        children = _children(self._settings) if os.getpid() == self._main and isinstance(run, Run) else []
+        if children and isinstance(run, Run):
+            run._host.is_silent = True  # one summary speaks for all
+            run._host.watched_children = len(children)
+        self._watch.close()
+        if children:
+            _conclude(self._settings)
+
+
+def _check_plan_before_first_update(file: str, stack: contextlib.ExitStack) -> None:
+    """A script's model is not known until it has been called."""
+    plan, finder = Plan.load(file), ModelFinder()
+
+    def check(*_: object) -> None:
+        if finder.models:
+            finder.stop()
+            modules = named_modules(("", model) for model in finder.models)
+            finder.models.clear()
+            try:
+                require_modules(plan, modules)
+            except ValueError as error:
+                print_text(f"freebench: {error}\n")
+                raise SystemExit(2) from None
+
+    stack.callback(finder.stop)
+    stack.enter_context(register_optimizer_step_pre_hook(check))
+
+
+def _children(settings: Settings) -> list[pathlib.Path]:
+    folders = [each for name in ("rank", "process") for each in settings.report.glob(f"{name}[0-9]*")]
+    return [each for each in folders if any(each.rglob("report.json"))]
+
+
+def _conclude(settings: Settings) -> None:
+    out = pathlib.Path(settings.path(settings.out))
+    try:
+        text = publish(out, settings.program, SECONDS_FOR_LAST_RANK)
+    except (OSError, ValueError) as error:
+        return warn(f"out: cannot merge the reports in {out} ({error})")
+    if not getattr(settings.options(), "quiet", False):
+        print_text(text)
+
+
+def conclude_unwatched(text: str) -> None:
+    """For a main process that never imported torch."""
+    settings = Settings(**json.loads(text))
+    if _children(settings):
+        return _conclude(settings)
+    with observer(None, settings.options(), None):
+        pass

@@ -3,8 +3,9 @@
 It needs transformers and timm, and downloads the models. Name some of them to run only those.
 """
 
+import collections
+import contextlib
 import copy
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable
@@ -48,28 +49,42 @@ MODELS = {
 }
 
 
+def gradient(model: torch.nn.Module, loss: Loss) -> list[torch.Tensor]:
+    model.zero_grad()
+    loss(model).backward()
+    return [each.grad for each in model.parameters() if each.grad is not None]
+
+
+def distance(got: list[torch.Tensor], true: list[torch.Tensor]) -> float:
+    squares = sum(float((ours - exact).square().sum()) for ours, exact in zip(got, true, strict=True))
+    return (squares / sum(float(exact.square().sum()) for exact in true)) ** 0.5
+
+
 def examine(name: str, dtype: torch.dtype) -> None:
+    """Widens the module with the largest share, and hands its result on wide if what follows can take that."""
     torch.manual_seed(0)
     model, loss = MODELS[name]()
     model = model.eval().to(dtype)
-    exact = copy.deepcopy(model).double()
-    loss(exact).backward()
-    with tempfile.TemporaryDirectory() as out, freebench.watch(model, out=out, quiet=True) as run:
-        loss(model).backward()
-
-    pairs = zip(model.named_parameters(), exact.parameters(), strict=True)
-    errors = {
-        path: float((ours.grad - true.grad).norm() / true.grad.norm())
-        for (path, ours), true in pairs
-        if ours.grad is not None
-    }
-    print(f"{name} in {dtype}: median gradient error against float64 {statistics.median(errors.values()):.2%}")
+    exact = gradient(copy.deepcopy(model).double(), loss)
+    options = {"quiet": True, "explain": True, "twin_memory": "10GiB"}
+    with tempfile.TemporaryDirectory() as out, freebench.watch(model, out=out, **options) as run:
+        before = gradient(model, loss)
+    (step,) = run.accuracy
+    shares: dict[str, float] = collections.defaultdict(float)
+    for site in step.shares:
+        shares[site.module] += site.share
+    top = max(filter(None, shares), key=shares.__getitem__)
+    print(f"{name} in {dtype}: stated {step.gradient_error:.2%}, true {distance(before, exact):.2%}")
+    print(f"  branches {step.from_branches:.0%}, outside any module {shares['']:.0%}, {top} {shares[top]:.0%}")
     for finding in run.findings:
-        print(f"  {finding.kind} {finding.api} {finding.module} {finding.error:.2%} {finding.reached}")
-        print(f"    {finding.file.rpartition('/')[2]}:{finding.line} {finding.evidence}")
-        within = [path for path in errors if path.startswith(finding.module + ".")] or errors
-        worst = sorted(within, key=errors.__getitem__)[-2:]
-        print("    float64:", ", ".join(f"{path} {errors[path]:.2%}" for path in worst))
+        print(f"  {finding.kind} {finding.api} {finding.module} {finding.error:.2%}: {finding.evidence}")
+    for returns in (("float32",), ()):
+        undo = freebench.apply(model, freebench.Plan((freebench.PlannedModule(top, "float32", returns),)))
+        with contextlib.suppress(RuntimeError):
+            predicted = step.gradient_error * max(1 - shares[top], 0) ** 0.5
+            print(f"  with it wide: predicted {predicted:.2%}, measured {distance(gradient(model, loss), exact):.2%}")
+            break
+        undo()
 
 
 if __name__ == "__main__":

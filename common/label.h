@@ -4,8 +4,11 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace freebench {
+
+struct Frame;
 
 enum class Stage : std::uint8_t { kForward, kBackward };
 
@@ -17,6 +20,8 @@ struct Place {
   std::string file;
   int line = 0;
   std::string module;
+  bool is_in_module = false;                  ///< the outermost module has no name
+  const std::vector<Frame>* stack = nullptr;  ///< by which it was first reached
 };
 
 struct Label {
@@ -26,8 +31,9 @@ struct Label {
   std::int64_t step = 0;
   const Place* place = nullptr;  ///< null until somebody needs it
 
-  std::string_view layer;  ///< lasts for the session
-  std::string alias;       ///< see Host::alias
+  std::string_view layer;                     ///< lasts for the session
+  std::string alias;                          ///< see Host::alias
+  const std::vector<Frame>* stack = nullptr;  ///< null if only the place's is known
 
   /// Such as "aten.linear.3.forward".
   [[nodiscard]] std::string api() const { return *op + '.' + std::to_string(ordinal) + '.' + name_of(stage); }

@@ -28,8 +28,7 @@ struct Argument {
   bool holds_tensors = false;  ///< or may
   bool is_keyword = false;
   bool is_dtype = false;
-  bool chooses_branch = false;  ///< see intercept/rules.yaml, as for the next
-  bool is_off_when_wide = false;
+  bool is_off_when_wide = false;  ///< see intercept/rules.yaml
 };
 
 /// The lists of rules.yaml that only say what kind of operator it is.
@@ -65,6 +64,15 @@ enum class Family : std::uint8_t {
   kScalerUpdates,
   kLiftsLiteral,
   kDelivers,
+  kCasts,
+  kSavesCopy,
+  kBranches,
+  kRanks,
+  kClamps,
+  kUniforms,
+  kCompares,
+  kSumsInFloat32,
+
   kSurrogateGradient,
 };
 

@@ -4,6 +4,7 @@
 #include <boost/algorithm/string/replace.hpp>
 #include <charconv>
 #include <cmath>
+#include <iomanip>
 #include <sstream>
 
 namespace freebench {
@@ -34,6 +35,14 @@ std::string brief(double value) {
   text.precision(3);
   text << value;
   return text.str();
+}
+
+std::string percent(double share) {
+  std::ostringstream out;
+  const double size = std::abs(100 * share);
+  (size >= 10 && size < 1e6 ? out << std::fixed << std::setprecision(0) : out << std::setprecision(2))
+      << 100 * share;
+  return out.str() + '%';
 }
 
 std::string python_float(double value) {

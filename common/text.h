@@ -21,6 +21,9 @@ std::string hex_of(std::uint32_t value);
 /// Three significant digits.
 std::string brief(double value);
 
+/// Such as "3.1%" for 0.0314: two significant digits, or all before the point.
+std::string percent(double share);
+
 /// The shortest text that reads back as the same number, spelt as Python spells a float.
 std::string python_float(double value);
 

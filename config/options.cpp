@@ -38,6 +38,8 @@ constexpr auto kOptions = boost::hana::make_tuple(
           "the relative error that passes, such as 0.01 or 0.01,softmax=0.1"),
     field("ignore", &Options::ignore,
           "known findings, which become notes, such as model.py:42 or 'op=softmax kind=rounding'"),
+    field("explain", &Options::explain,
+          "split the error of every checked step among the lines that cause it"),
     field("twin_dtype", &Options::twin_dtype, "the dtype of the shadow's twins",
           [] { return Names{"auto", "float32", "float64"}; }),
     field("twin_memory", &Options::twin_memory,

@@ -9,6 +9,14 @@
 namespace freebench {
 namespace {
 
+/// Only `*` is special in a plan, so that any module's own name matches it.
+std::string glob_of(const std::string& name) {
+  const std::size_t star = name.find('*');
+  return star == std::string::npos
+             ? literal_glob(name)
+             : literal_glob(name.substr(0, star)) + '*' + glob_of(name.substr(star + 1));
+}
+
 constexpr std::int64_t kFormat = 1;
 
 PlannedModule read_module(const Setting& item) {
@@ -68,8 +76,7 @@ Options with_plan(Options options) {
   if (options.plan.empty()) return options;
   const Plan plan = load_plan(options.plan);
   options.handler = "fix";
-  for (const PlannedModule& module : plan.modules)
-    options.modules.push_back(module.name == "*" ? "*" : literal_glob(module.name));
+  for (const PlannedModule& module : plan.modules) options.modules.push_back(glob_of(module.name));
   options.lines.insert(options.lines.end(), plan.lines.begin(), plan.lines.end());
   return options;
 }

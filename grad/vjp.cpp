@@ -23,7 +23,15 @@ std::string operand_name(const intercept::Replay& replay, std::size_t operand) {
 
 std::vector<at::Tensor> vjp(const intercept::Replay& replay, const perturb::AlteredCall& altered,
                             std::span<const at::Tensor> cotangents) {
-  std::vector<at::Tensor> tensors = altered.tensors;
+  intercept::Variation variation = altered.variation;
+  variation.with_graph = true;
+  return vjp(replay, altered.tensors, cotangents,
+             [&](auto tensors) { return replay.run(tensors, variation); });
+}
+
+std::vector<at::Tensor> vjp(const intercept::Replay& replay, std::vector<at::Tensor> tensors,
+                            std::span<const at::Tensor> cotangents,
+                            c10::function_ref<std::vector<at::Tensor>(std::span<const at::Tensor>)> formula) {
   std::vector<at::Tensor> leaves;
   std::vector<std::size_t> positions;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
@@ -34,9 +42,7 @@ std::vector<at::Tensor> vjp(const intercept::Replay& replay, const perturb::Alte
     positions.push_back(i);
     tensors[i] = operand.is_written() ? leaves.back().clone() : leaves.back();  // a leaf may not be written
   }
-  intercept::Variation variation = altered.variation;
-  variation.with_graph = true;
-  const std::vector<at::Tensor> results = replay.run(tensors, variation);
+  const std::vector<at::Tensor> results = formula(tensors);
   if (results.size() != cotangents.size()) throw Skipped{Skip::kOtherShape};
 
   std::vector<at::Tensor> outputs;

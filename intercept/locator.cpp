@@ -31,15 +31,22 @@ Label Locator::label(const Operator& op, Stage stage) {
           .alias = std::move(alias)};
 }
 
-const Place* Locator::intern(std::string_view file, int line, std::string_view module) {
+const Place* Locator::intern(const Location& location) {
   const std::hash<std::string_view> hash;
-  const std::size_t key = (((hash(file) * 31) + hash(module)) * 31) + line;
+  const std::size_t key = (((hash(location.file) * 31) + hash(location.module)) * 31) + location.line;
   const auto [first, last] = places_.equal_range(key);
   for (auto entry = first; entry != last; ++entry) {
     const Place& place = entry->second;
-    if (place.line == line && place.file == file && place.module == module) return &place;
+    if (place.line == location.line && place.file == location.file && place.module == location.module &&
+        place.is_in_module == location.is_in_module)
+      return &place;
   }
-  return &places_.emplace(key, Place{.file = std::string(file), .line = line, .module = std::string(module)})
+  return &places_
+              .emplace(key, Place{.file = std::string(location.file),
+                                  .line = location.line,
+                                  .module = std::string(location.module),
+                                  .is_in_module = location.is_in_module,
+                                  .stack = location.stack})
               ->second;
 }
 
@@ -50,23 +57,28 @@ const Locator::Claim* Locator::claim_of(NodeNumber node) {
   return claim == claims->second.list.end() || claim->op == nullptr ? nullptr : &*claim;
 }
 
-std::pair<const Place*, std::optional<Locator::Claim>> Locator::locate() {
+Locator::Located Locator::locate() {
   const std::optional<RunningNode> node = running_node();
   Location location = host_.locate();  // may wait for Python's lock, so not under ours
   const std::scoped_lock lock(mutex_);
   const bool is_custom = node && node->is_custom;
   if (const Claim* forward = node ? claim_of(node->number) : nullptr) {
-    if (location.awaits_backward) return {forward->place, is_custom ? std::nullopt : std::optional(*forward)};
+    if (location.awaits_backward)
+      return {forward->place, forward->stack, is_custom ? std::nullopt : std::optional(*forward)};
     if (location.module.empty()) location.module = forward->place->module;
+    location.is_in_module = location.is_in_module || forward->place->is_in_module;
   }
-  if (location.file.empty()) return {intern(fallback_.file, fallback_.line, location.module), std::nullopt};
-  return {intern(location.file, location.line, location.module), std::nullopt};
+  if (location.file.empty())
+    std::tie(location.file, location.line) = std::tie(fallback_.file, fallback_.line);
+  location.is_in_module = location.is_in_module || !location.module.empty();
+  return {intern(location), location.stack, std::nullopt};
 }
 
-const Place* Locator::here() { return locate().first; }
+const Place* Locator::here() { return locate().place; }
 
 const Operator* Locator::name(Label& label, const Operator& op) {
-  const auto [place, forward] = locate();
+  const auto [place, stack, forward] = locate();
+  label.stack = stack;
   label.place = place;
   if (!forward || label.stage != Stage::kBackward) return &op;
   label.op = forward->op->name;
@@ -76,11 +88,15 @@ const Operator* Locator::name(Label& label, const Operator& op) {
 
 const Place* Locator::within(const Place& line, const std::string& module) {
   const std::scoped_lock lock(mutex_);
-  return intern(line.file, line.line, module);
+  return intern({.file = line.file,
+                 .line = line.line,
+                 .module = module,
+                 .is_in_module = line.is_in_module || !module.empty(),
+                 .stack = line.stack});
 }
 
 void Locator::claim_nodes(const Label& label, const Operator& op) {
-  add_claim({.place = label.place, .op = &op, .ordinal = label.ordinal});
+  add_claim({.place = label.place, .op = &op, .ordinal = label.ordinal, .stack = label.stack});
 }
 
 void Locator::disown_nodes() { add_claim({}); }

@@ -66,17 +66,23 @@ class Locator {
     const Operator* op;
     std::int64_t ordinal;
     std::int64_t generation;
+    const std::vector<Frame>* stack;
   };
   struct Claims {
     std::uint64_t begin = 0;
     std::deque<Claim> list;
   };
 
-  const Place* intern(std::string_view file, int line, std::string_view module);
+  struct Located {
+    const Place* place;
+    const std::vector<Frame>* stack;
+    std::optional<Claim> forward;  // if the place is that of the forward call
+  };
+
+  const Place* intern(const Location& location);
   void add_claim(Claim claim);
   const Claim* claim_of(NodeNumber node);
-  /// With the claim, if the place is that of the forward call.
-  std::pair<const Place*, std::optional<Claim>> locate();
+  Located locate();
 
   Host& host_;
   Place fallback_;

@@ -53,17 +53,47 @@ std::vector<std::string> rule_arguments(const char* rule, const std::string& op)
 }
 
 /// In the order of Family.
-constexpr std::array kFamilyRules{"transfers",     "only_sends",        "only_receives",
-                                  "reductions",    "uninitialised",     "whole",
-                                  "whole_off_cpu", "few_dtypes",        "computed_factory",
-                                  "reads",         "listwise",          "first_result_only",
-                                  "packs",         "packs_by_mask",     "scales",
-                                  "overwrites",    "updates",           "adds",
-                                  "sums",          "products",          "accumulates",
-                                  "solvers",       "discontinuous",     "means",
-                                  "returns_mask",  "eigenvectors",      "singular_vectors",
-                                  "scaler_checks", "scaler_updates",    "lifts_literal",
-                                  "delivers",      "surrogate_gradient"};
+constexpr std::array kFamilyRules{"transfers",
+                                  "only_sends",
+                                  "only_receives",
+                                  "reductions",
+                                  "uninitialised",
+                                  "whole",
+                                  "whole_off_cpu",
+                                  "few_dtypes",
+                                  "computed_factory",
+                                  "reads",
+                                  "listwise",
+                                  "first_result_only",
+                                  "packs",
+                                  "packs_by_mask",
+                                  "scales",
+                                  "overwrites",
+                                  "updates",
+                                  "adds",
+                                  "sums",
+                                  "products",
+                                  "accumulates",
+                                  "solvers",
+                                  "discontinuous",
+                                  "means",
+                                  "returns_mask",
+                                  "eigenvectors",
+                                  "singular_vectors",
+                                  "scaler_checks",
+                                  "scaler_updates",
+                                  "lifts_literal",
+                                  "delivers",
+                                  "casts",
+                                  "saves_copy",
+                                  "branches",
+                                  "ranks",
+                                  "clamps",
+                                  "uniforms",
+                                  "compares",
+                                  "sums_in_float32",
+
+                                  "surrogate_gradient"};
 static_assert(kFamilyRules.size() == static_cast<std::size_t>(Family::kSurrogateGradient) + 1);
 
 bool contains(const c10::TypePtr& type, c10::TypeKind kind) {
@@ -182,7 +212,7 @@ class OperatorCache final : public c10::OpRegistrationListener {
                                                contains(argument.type(), c10::TypeKind::AnyType),
                               .is_keyword = argument.kwarg_only(),
                               .is_dtype = contains(argument.real_type(), c10::TypeKind::ScalarTypeType),
-                              .chooses_branch = named_by("branch_arguments", argument),
+
                               .is_off_when_wide = named_by("off_when_wide", argument)});
     }
     if (const std::vector<std::string> names = rule_arguments("lookups", schema.name()); !names.empty()) {

@@ -43,6 +43,7 @@ class Replay {
 
   [[nodiscard]] const Operator& op() const { return *op_; }
   [[nodiscard]] std::span<const c10::IValue> arguments() const { return arguments_; }
+  [[nodiscard]] std::span<c10::IValue> arguments() { return arguments_; }
   [[nodiscard]] std::span<const Operand> operands() const { return operands_; }
   [[nodiscard]] std::span<Operand> operands() { return operands_; }
   [[nodiscard]] at::Device device() const { return device_; }

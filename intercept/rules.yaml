@@ -92,11 +92,23 @@ first_result_only:
   - "aten::*batch_norm?(_legit*|_with_update|_no_update)"
   - "aten::_scaled_dot_product_*attention?(_for_cpu)"
 
-# Arguments that only choose a branch. The twin takes the program's, and so gives the exact gradient of the branch
-# that the program took: a ReLU that falls on the other side of zero is ordinary rounding.
-branch_arguments:
-  "aten::@(threshold|leaky_relu|hardtanh|hardsigmoid|hardshrink|softshrink|rrelu_with_noise)_backward": [self]
-  "aten::@(sgn|sign)": [self]
+# How autograd keeps what an operator in place is about to overwrite.
+saves_copy: ["aten::clone"]
+
+# In backward these choose a slope by the side of a kink. One that falls on the other side is ordinary rounding.
+branches:
+  - "aten::@(threshold|leaky_relu|elu|hardtanh|hardsigmoid|hardswish|hardshrink|softshrink|rrelu_with_noise|_prelu_kernel)_backward"
+  - "aten::@(sgn|sign)"
+
+# (input, k, dim) -> (values, indices). Where the twin picks the same ones, it takes the program's order.
+ranks: ["aten::topk"]
+
+# A bound of these that comes from a 16-bit dtype's limits is the wide dtype's in the twin.
+clamps: ["aten::@(clamp|clip)?(_min|_max)?(_)"]
+
+# A uniform number in 16 bits has few values, which shows when it is compared with a chance.
+uniforms: ["aten::rand?(_like)"]
+compares: ["aten::@(lt|le|gt|ge)"]
 
 # Operators that pack or count by their integer inputs. One flipped choice would shift all that follows it, so their
 # twins take the program's choices. Of the index operators, only a mask packs.
@@ -119,10 +131,12 @@ updates:
   - "aten::@(index_add|scatter_add|addmm|addr|_fused_adam|_fused_adamw|_fused_sgd|_fused_adagrad)?(_)"
 
 # Families that decide a finding's kind.
+casts: ["aten::@(to|type_as|_to_copy)"]
 adds: ["aten::?(_foreach_)@(add|sub|rsub|addcmul|addcdiv|lerp)?(_)"]
 sums: ["aten::@(sum|nansum|mean|dot|vdot|trace)"]
 means: ["aten::mean"]
 products: ["aten::@(*mm|*mv|*convolution*|*dist*|*cross|*_norm_backward|*softmax_backward_data|var*|std*)"]
+sums_in_float32: ["aten::@(*mm|*mv|*convolution*|*_norm_backward)"]
 accumulates: ["aten::@(embedding*|_embedding_bag*|index_add|?(_)index_put*|scatter_add|scatter_reduce|index_reduce|cumsum|*sample*backward|*pool*|bincount|hist*)?(_)"]
 solvers: ["aten::?(_)?(linalg_)@(svd*|eig*|lstsq|solve*|inv*|pinv*|cholesky*|lu*|qr|det|slogdet|logdet|triangular_solve|ldl*|matrix_exp)"]
 

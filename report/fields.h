@@ -10,9 +10,13 @@
 #include <boost/hana/fuse.hpp>
 
 BOOST_HANA_ADAPT_STRUCT(freebench::PathStep, role, api, module, file, line);
+BOOST_HANA_ADAPT_STRUCT(freebench::Frame, file, line, function);
 BOOST_HANA_ADAPT_STRUCT(freebench::Finding, kind, severity, api, stage, module, file, line, error, limit,
                         count, step, rank, dtype, shape, input, layer, evidence, advice, path, reached,
-                        wide_run_shares_it, reproducer);
+                        wide_run_shares_it, reproducer, stack);
+BOOST_HANA_ADAPT_STRUCT(freebench::ErrorShare, file, line, module, api, stage, share);
+BOOST_HANA_ADAPT_STRUCT(freebench::Accuracy, step, rank, loss_error, gradient_error, output_error, parameter,
+                        parameter_error, shares, from_branches, lower_bound, tolerance, wide_dtype);
 BOOST_HANA_ADAPT_STRUCT(freebench::Coverage, seen, checked, skipped, failed, twins_dropped, unseen);
 BOOST_HANA_ADAPT_STRUCT(freebench::Sampling, budget, spent, full_steps, partial_steps);
 BOOST_HANA_ADAPT_STRUCT(freebench::ApiTotals, api, stage, dtype, layer, rank, calls, checked, flagged, fixed,
@@ -24,7 +28,7 @@ BOOST_HANA_ADAPT_STRUCT(freebench::StepTotals, first_step, last_step, rank, chec
 BOOST_HANA_ADAPT_STRUCT(freebench::LearntLimit, api, stage, dtype, limit, frozen);
 BOOST_HANA_ADAPT_STRUCT(freebench::Report, format, complete, handler, rank, steps, dtype, findings, notes,
                         coverage, sampling, apis, modules, timeline, limits, warnings, local_ranks, merged,
-                        gaps);
+                        gaps, accuracy, headline);
 
 namespace freebench {
 

@@ -44,6 +44,7 @@ void merge(Report& into, const Report& rank) {
   append(&Report::apis);
   append(&Report::modules);
   append(&Report::timeline);
+  append(&Report::accuracy);
   if (into.limits.empty()) into.limits = rank.limits;
   for (const std::string& warning : rank.warnings) {
     if (std::ranges::count(into.warnings, warning) == 0) into.warnings.push_back(warning);

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "common/files.h"
+#include "report/accuracy_line.h"
 #include "report/fields.h"
 #include "report/findings.h"
 #include "report/output_folder.h"
@@ -23,6 +24,8 @@ Json encode(const T& value) {
     Json object = Json::object();
     for_each_field(value, [&](const char* name, const auto& field) { object[name] = encode(field); });
     return object;
+  } else if constexpr (std::is_same_v<T, std::optional<double>>) {
+    return value ? encode(*value) : Json();
   } else if constexpr (std::is_floating_point_v<T>) {
     return std::isfinite(value) ? Json(value) : Json("inf");  // JSON has no infinity
   } else if constexpr (IsRecords<T>) {
@@ -42,6 +45,8 @@ void decode(const Json& json, T& value) {
     for_each_field(value, [&](const char* name, auto& field) {
       if (const auto found = object.find(name); found != object.end()) decode(found->second, field);
     });
+  } else if constexpr (std::is_same_v<T, std::optional<double>>) {
+    if (!json.is_null()) decode(json, value.emplace());
   } else if constexpr (std::is_floating_point_v<T>) {
     value = json == "inf" ? HUGE_VAL : json.get<double>();
   } else if constexpr (IsRecords<T>) {
@@ -104,6 +109,9 @@ void add_journal(const std::filesystem::path& file, Report& report) {
     if (!progress.warnings.empty()) report.warnings = progress.warnings;
     update(report.findings, progress.findings);
     update(report.notes, progress.notes);
+    for (const Accuracy& each : progress.accuracy) {
+      if (report.accuracy.empty() || each.step > report.accuracy.back().step) report.accuracy.push_back(each);
+    }
   }
   sort_by_error(report.findings);
   sort_by_error(report.notes);
@@ -116,7 +124,9 @@ std::string to_json_line(const Report& report) {
 }
 
 std::string to_json(const Report& report) {
-  return encode(report).dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + '\n';
+  Json json = encode(report);
+  json["headline"] = accuracy_line(report);
+  return json.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + '\n';
 }
 
 Report read_report_file(const std::filesystem::path& file) {

@@ -47,6 +47,16 @@ void ReportBuilder::learnt(const LearntLimit& limit) {
   limits_[{limit.api, limit.stage, limit.dtype}] = limit;
 }
 
+void ReportBuilder::add(const Accuracy& step) {
+  const std::scoped_lock lock(mutex_);
+  accuracy_.push_back(step);
+}
+
+bool ReportBuilder::has_accuracy() const {
+  const std::scoped_lock lock(mutex_);
+  return !accuracy_.empty();
+}
+
 void ReportBuilder::unseen(const std::string& what, std::int64_t count) {
   const std::scoped_lock lock(mutex_);
   if (count > 0) unseen_[what] += count;
@@ -119,8 +129,10 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
   finding.shape = verdict.shape;
   finding.input = verdict.input;
   finding.evidence = verdict.evidence;
-  finding.advice =
-      excuse.empty() ? advice_for(verdict.kind, *label.op, verdict.dtype) : "No alarm: " + excuse + '.';
+  finding.advice = excuse.empty() ? advice_for(verdict.kind, *label.op, verdict.dtype, label.stage)
+                                  : "No alarm: " + excuse + '.';
+  if (excuse.empty() && !verdict.gain.empty()) finding.advice += ' ' + verdict.gain;
+  if (const auto* stack = label.stack != nullptr ? label.stack : label.place->stack) finding.stack = *stack;
   finding.path = verdict.path;
   finding.reached = verdict.reached;
   finding.wide_run_shares_it = verdict.is_shared;
@@ -138,6 +150,7 @@ void ReportBuilder::warn(const std::string& message) {
 void ReportBuilder::renumber(std::int64_t step) {
   const std::scoped_lock lock(mutex_);
   for (auto& [site, entry] : sites_) entry.finding.step = step;
+  for (Accuracy& each : accuracy_) each.step = step;
 }
 
 Suspects ReportBuilder::suspects() const {
@@ -163,6 +176,7 @@ Report ReportBuilder::build(int rank) const {
         rank;
   }
 
+  for (const Accuracy& each : accuracy_) report.accuracy.emplace_back(each).rank = rank;
   statistics_.write(report);
   report.coverage = coverage();
   return report;
@@ -171,6 +185,8 @@ Report ReportBuilder::build(int rank) const {
 Report ReportBuilder::progress(int rank) {
   const std::scoped_lock lock(mutex_);
   Report report{.rank = rank, .coverage = coverage(), .warnings = warnings_};
+  while (accuracy_given_ < accuracy_.size())
+    report.accuracy.emplace_back(accuracy_[accuracy_given_++]).rank = rank;
   for (auto& [site, entry] : sites_) {
     if (std::exchange(entry.has_changed, false))
       (entry.finding.severity == "note" ? report.notes : report.findings).emplace_back(entry.finding).rank =

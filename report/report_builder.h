@@ -1,10 +1,12 @@
-// The running totals of a session. Its memory grows with the sites of a program, not with its calls.
+// The running totals of a session. Its memory grows with the sites of a program and by one Accuracy for each
+// step, not with its calls.
 #pragma once
 
 #include <freebench/report.h>
 
 #include <array>
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -57,6 +59,8 @@ class ReportBuilder final : public SkipCounter {
   /// Calls that were never seen, by what holds them.
   void unseen(const std::string& what, std::int64_t count = 1);
   void learnt(const LearntLimit& limit);
+  void add(const Accuracy& step);
+  [[nodiscard]] bool has_accuracy() const;
 
   void dropped_twins(std::int64_t count) { twins_dropped_ += count; }
 
@@ -72,7 +76,7 @@ class ReportBuilder final : public SkipCounter {
   /// The calls that were flagged, or came near to it.
   [[nodiscard]] Suspects suspects() const;
   [[nodiscard]] Report build(int rank) const;
-  /// Only the coverage, and the sites that were flagged since the last call.
+  /// Only the coverage, and the sites and steps that are new since the last call.
   Report progress(int rank);
 
  private:
@@ -102,6 +106,8 @@ class ReportBuilder final : public SkipCounter {
   std::map<std::string, std::int64_t> unseen_;
   std::int64_t checked_ = 0;
   Suspects suspects_;
+  std::deque<Accuracy> accuracy_;
+  std::size_t accuracy_given_ = 0;  // by progress()
   std::vector<std::string> warnings_;
 };
 

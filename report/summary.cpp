@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "common/text.h"
+#include "report/accuracy_line.h"
 #include "report/findings.h"
 
 namespace freebench {
@@ -55,6 +56,15 @@ void write_path(std::ostream& out, const Finding& finding) {
   out << " (relative error " << brief(finding.error) << ").\n";
 }
 
+/// For a line within an installed package: the program's own line that led there.
+void write_caller(std::ostream& out, const Finding& finding) {
+  const auto own = std::find_if(finding.stack.rbegin(), finding.stack.rend(), [](const Frame& frame) {
+    return frame.file.find("-packages/") == std::string::npos;
+  });
+  if (own != finding.stack.rbegin() && own != finding.stack.rend())
+    out << "     Called from " << shown_path(own->file) << ':' << own->line << ".\n";
+}
+
 void write_findings(std::ostream& out, const std::vector<Finding>& findings) {
   const auto groups = by_line(findings);
   std::size_t hidden = findings.size();
@@ -67,6 +77,7 @@ void write_findings(std::ostream& out, const std::vector<Finding>& findings) {
     if (groups[i].size() > 1) out << " and " << groups[i].size() - 1 << " more";
     out << (first.rank > 0 ? ", rank " + std::to_string(first.rank) : "") << ", from step " << first.step
         << "\n     " << first.evidence << '\n';
+    write_caller(out, first);
     write_path(out, first);
     out << "     " << first.advice << '\n';
   }
@@ -122,6 +133,7 @@ void write_reasons(std::ostream& out, const char* title, const std::map<std::str
 std::string summary(const Report& report) {
   std::ostringstream out;
   const Coverage& coverage = report.coverage;
+  if (const std::string line = accuracy_line(report); !line.empty()) out << "freebench: " << line << '\n';
   out << "freebench: ";
   if (!report.findings.empty()) {
     out << counted(std::ssize(report.findings), "finding");

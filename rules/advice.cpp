@@ -52,6 +52,7 @@ constexpr auto kAdvice = std::to_array<Advice>({
      "Keep the argument above zero with a clamp or an epsilon placed before this call."},
     {Kind::kNan, "*",
      "Guard the inputs against 0/0, inf - inf and 0 * inf before this call; masking the result is too late."},
+    {Kind::kCancellation, "@(to|type_as)", "Keep these values in {wide} until they have been subtracted."},
     {Kind::kCancellation, "*dist*",
      "Centre the points first, or take differences directly "
      "(compute_mode=\"donot_use_mm_for_euclid_dist\")."},
@@ -88,7 +89,9 @@ const char* severity_of(double error) {
   return error < rules::kHighSeverity ? "medium" : "high";
 }
 
-std::string advice_for(Kind kind, const std::string& op, std::string_view dtype) {
+std::string advice_for(Kind kind, const std::string& op, std::string_view dtype, Stage stage) {
+  if (lacks_loss_scale(kind, dtype, stage))
+    return "Scale the loss up before backward (torch.amp.GradScaler), or train in bfloat16.";
   constexpr std::string_view kSlot = "{wide}";
   const std::string name = op.substr(op.find('.') + 1);
   for (const Advice& advice : kAdvice) {

@@ -83,11 +83,15 @@ bool is_within_formula(const Observation& seen, const ErrorState& source) {
 }
 
 Symptoms of_own_error(const Observation& seen) {
+  const Precision* precision = &seen.own;
+  for (const ErrorState* input : seen.inputs) precision = coarser(precision, input->precision);
   return {.varies = seen.varies,
           .moved_by_noise = &seen.wide == &seen.own,
           .loses_increments = belongs_to(seen, Family::kAccumulates),
           .amplifies = is_solver(seen),
-          .cancels = cancels(seen),
+          // Float32 has digits to spare for 16-bit data, however its terms cancel.
+          .cancels = cancels(seen) &&
+                     !(belongs_to(seen, Family::kSumsInFloat32) && precision->roundoff > kFloat32.roundoff),
           .is_own = true};
 }
 
@@ -140,7 +144,12 @@ Cause diagnose_jump(const Observation& seen, const ErrorState* source, double er
   const std::string growth = "the relative error from " + brief(came_in) + " to " + brief(error) + '.';
   const bool is_backward = seen.kernel->label.stage == Stage::kBackward;
   Cause cause;
-  if (seen.experiments.is_mostly_underflow(seen.distance)) {
+  if (seen.has_dtypes_bound) {
+    cause = cause_at(seen, {.exceeds_range = seen.distance.largest > seen.own.largest / 2}, error,
+                     "A bound of " + here + " comes from the limits of " + std::string(seen.own.name) +
+                         ", and changes values: with those of a wider dtype the result differs by " +
+                         brief(error) + '.');
+  } else if (seen.experiments.is_mostly_underflow(seen.distance)) {
     cause =
         cause_at(seen, {.underflows = true}, error,
                  "The values of " + here + " lie below the normal range; " +
@@ -166,8 +175,12 @@ Cause diagnose_jump(const Observation& seen, const ErrorState* source, double er
                      "The operator's own formula rounds a value, and its " + here + " then raises " + growth);
     cause.is_gradient_noise = is_backward;
   } else if (is_solver(seen) || cancels(seen)) {
+    const bool was_cast =
+        !is_backward && source != nullptr && source->origin && source->origin->outer->is(Family::kCasts);
     cause = cause_at(seen, {.amplifies = is_solver(seen), .cancels = true}, error,
-                     "Its inputs are rounded, and " + here + " raises " + growth);
+                     (was_cast ? "This cast rounds the values, and " : "Its inputs are rounded, and ") +
+                         here + " raises " + growth,
+                     was_cast ? source->origin : nullptr);
     cause.is_gradient_noise = !is_solver(seen) && is_backward;
   } else {
     const bool cancelled = source != nullptr && source->origin_cancels;
@@ -179,6 +192,25 @@ Cause diagnose_jump(const Observation& seen, const ErrorState* source, double er
   }
   cause.gain = error / came_in;
   return cause;
+}
+
+std::optional<Cause> diagnose_routing(const ErrorState& choices) {
+  // A flip takes one term from a sum and gives it to another, so a share s of flips moves the sums by sqrt(2
+  // s).
+  const double limit = std::pow(far_off(*choices.precision), 2) / 2;
+  if (choices.flipped <= limit || choices.cause || choices.is_noise ||
+      !choices.decision->label.place->is_in_module)
+    return std::nullopt;
+  return Cause{
+      .origin = choices.decision,
+      .grew = choices.decision,
+      .error = choices.flipped,
+      .evidence = "The rounding of its inputs flips " + percent(choices.flipped) + " of the choices of " +
+                  name_of(*choices.decision) +
+                  ". They decide shapes, so the wide run cannot follow them, and its errors leave them out.",
+      .reached = {"routing"},
+      .effect = choices.flipped,
+      .limit = limit};
 }
 
 Cause diagnose_drift(const Observation& seen, const Loop& loop, double error) {

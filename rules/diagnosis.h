@@ -22,4 +22,8 @@ std::optional<Cause> diagnose_non_finite(const Observation& seen, const ErrorSta
 /// Whether the kernel itself is inexact: on the very inputs that it had, a wider run gives another result.
 bool is_own_error(const Observation& seen);
 
+/// For choices that the twin could not follow, so that their effect cannot be measured. Nothing if they are
+/// too few to leave a gradient far off, or were not made within a module.
+std::optional<Cause> diagnose_routing(const ErrorState& choices);
+
 }  // namespace freebench::rules

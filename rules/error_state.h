@@ -48,7 +48,8 @@ struct Cause {
   bool came_in_non_finite = false;      ///< it is, or may be, a NaN that was there before this step
   bool needs_non_finite_input = false;  ///< the call was handed a NaN or an infinity that has no cause
   bool is_unexplained = false;  ///< its tensors were gone, so no experiment could tell its kind and origin
-  std::string excuse;           ///< why it is a note, whatever it reaches
+  std::string gain_of_repair;
+  std::string excuse;  ///< why it is a note, whatever it reaches
 
   std::shared_ptr<const CallSnapshot> snapshot;  ///< of `origin`, if the fault lies in that call alone
 
@@ -94,6 +95,7 @@ struct ErrorState {
   bool origin_cancels = false;  ///< it is no rounding but a sum that magnified earlier ones
   KernelRef flushed_at;         ///< where its wrongly zero values underflowed
   KernelRef decision;           ///< for integers: where they came to differ
+  double flipped = 0;           ///< and the share of them that did there
   Loop loop;
   std::shared_ptr<const handlers::Update> update;
   KernelRef moved_at;  ///< the call of the update that added the most error

@@ -51,6 +51,8 @@ struct Observation {
   UsualSize* usual = nullptr;  ///< of this result in earlier steps
   bool absorbs = false;        ///< it is an iteration of a loop, and lost much of its increment
   bool varies = false;         ///< a repeat on the same inputs gave another result
+  bool has_dtypes_bound =
+      false;  ///< it clamps at its dtype's eps or near its largest number, and the twin does not
 };
 
 }  // namespace freebench::rules

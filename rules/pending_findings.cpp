@@ -1,7 +1,9 @@
 #include "rules/pending_findings.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <utility>
 
 #include "common/patterns.h"
@@ -19,6 +21,8 @@ PathStep step_of(const char* role, const Kernel& kernel) {
           .file = place.file,
           .line = place.line};
 }
+
+bool counts(const std::shared_ptr<Cause>& cause) { return !cause->reached.empty() && cause->excuse.empty(); }
 
 }  // namespace
 
@@ -84,6 +88,42 @@ void PendingFindings::reach(const ErrorState& state, const char* what, double sc
   cause.limit = limit;
 }
 
+void PendingFindings::reach_gradients(std::span<const std::shared_ptr<const ErrorState>> gradients) const {
+  double squares = 0;
+  double count = 0;
+  std::map<const Cause*, double> squared_errors;
+  for (const auto& each : gradients) {
+    squares += each->norm * each->norm;
+    count += static_cast<double>(each->count);
+    if (!each->is_noise) squared_errors[each->cause.get()] += std::pow(each->error * each->norm, 2);
+  }
+  for (const auto& each : gradients) {
+    if (!each->cause) continue;
+    if (!each->is_finite() || chosen_tolerance(*each->cause->origin) ||
+        chosen_tolerance(*each->cause->grew) || each->absolute > far_off(*each->precision) * each->norm ||
+        squared_errors[each->cause.get()] > std::pow(tolerance(*each), 2) * squares)
+      reach(*each, "gradient", std::sqrt(squares / count * static_cast<double>(each->count)));
+  }
+}
+
+bool PendingFindings::has_finding() const { return std::ranges::any_of(causes_, counts); }
+
+void PendingFindings::add_shares(std::span<const SiteShare> sites, double error, const Precision& precision,
+                                 const std::string& parameter) {
+  if (sites.empty()) return;
+  if (!has_finding()) {
+    const double limit = chosen_tolerance(*sites.front().kernel).value_or(default_tolerance(precision));
+    if (std::optional<Cause> cause = diagnose_shares(sites, error, limit, precision, parameter))
+      add(std::move(*cause));
+  }
+  const bool is_alone = std::ranges::count_if(causes_, counts) == 1;
+  for (const std::shared_ptr<Cause>& cause : causes_) {
+    if (!counts(cause) || !parameter.empty()) continue;
+    if (is_alone) correct_origin(*cause, sites);
+    cause->gain_of_repair = gain_of(*cause, sites, error);
+  }
+}
+
 void PendingFindings::scaler_skips() {
   scaler_skips_ = true;
   for (const std::shared_ptr<Cause>& cause : causes_) {
@@ -104,6 +144,7 @@ void PendingFindings::enter(const Cause& cause) {
                   .path = {step_of("origin", *cause.origin)},
                   .reached = {cause.reached.begin(), cause.reached.end()},
                   .excuse = cause.excuse,
+                  .gain = cause.gain_of_repair,
                   .is_shared = cause.is_shared};
   if (cause.snapshot) verdict.record = [&](const Label& /*label*/) { return cause.snapshot; };
   if (cause.decision) verdict.path.push_back(step_of("flipped", *cause.decision));
@@ -117,7 +158,20 @@ void PendingFindings::enter(const Cause& cause) {
 
 void PendingFindings::flush() {
   has_received_ = false;
-  for (const std::shared_ptr<Cause>& cause : std::exchange(causes_, {})) enter(*cause);
+  std::shared_ptr<Cause> unscaled;
+  for (const std::shared_ptr<Cause>& cause : std::exchange(causes_, {})) {
+    const Kernel& origin = *cause->origin;
+    if (cause->reached.empty() ||
+        !lacks_loss_scale(cause->kind, origin.precision->name, origin.label.stage)) {
+      enter(*cause);
+    } else if (!unscaled || cause->effect > unscaled->effect) {
+      unscaled = cause;
+    }
+  }
+  if (!unscaled) return;
+  if (!unscaled_at_) unscaled_at_ = unscaled->origin;
+  unscaled->origin = unscaled_at_;
+  enter(*unscaled);
 }
 
 }  // namespace freebench::rules

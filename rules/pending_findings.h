@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "rules/error_state.h"
+#include "rules/shares.h"
 
 namespace freebench::rules {
 
@@ -41,6 +42,16 @@ class PendingFindings {
   /// an error that is only gradient noise is judged, where that exceeds the tensor's own.
   void reach(const ErrorState& state, const char* what, double scale = 0) const;
 
+  /// A backward pass has left these gradients. A cause counts if it leaves them all, taken as one vector,
+  /// beyond the tolerance, or one of them far off.
+  void reach_gradients(std::span<const std::shared_ptr<const ErrorState>> gradients) const;
+
+  /// After that: the sites' shares of the gradient's `error`: the whole gradient's, or one parameter's.
+  void add_shares(std::span<const SiteShare> sites, double error, const Precision& precision,
+                  const std::string& parameter = {});
+  /// Whether some cause of this step has reached something, and so will be a finding.
+  [[nodiscard]] bool has_finding() const;
+
   /// A loss scaler has found an overflow and will skip this step: what overflowed in backward was meant to.
   void scaler_skips();
   void scaler_updated() { scaler_skips_ = false; }
@@ -59,6 +70,7 @@ class PendingFindings {
   Sink sink_;
   std::vector<std::shared_ptr<Cause>> causes_;
 
+  KernelRef unscaled_at_;  // the one site for all float16 gradients that underflow
   std::size_t next_clearing_ = 0;
   bool scaler_skips_ = false;
   bool has_received_ = false;

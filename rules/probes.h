@@ -48,4 +48,23 @@ inline std::optional<Verdict> assess_gradient(double error, const Precision& pre
       .is_shared = true};
 }
 
+/// For a uniform random number that was compared with a chance `draws` times.
+inline std::optional<Verdict> assess_chance(double chance, std::int64_t happened, std::int64_t draws,
+                                            const Precision& precision) {
+  chance = std::clamp(chance, 0.0, 1.0);
+  const double rate = static_cast<double>(happened) / static_cast<double>(draws);
+  const double rarer = std::min(chance, 1 - chance);
+  const double spread =
+      std::sqrt(std::max(rarer * static_cast<double>(draws), 1.0)) / static_cast<double>(draws);
+  const double excess = std::abs(rate - chance);
+  if (rarer == 0 || !(excess > (default_tolerance(precision) * rarer) + (kJump * spread)))
+    return std::nullopt;
+  return Verdict{.error = excess / rarer,
+                 .limit = default_tolerance(precision),
+                 .evidence = "A uniform random number in " + std::string(precision.name) +
+                             " has too few values: an event of chance " + brief(chance) +
+                             " happened at a rate of " + brief(rate) + " in " + std::to_string(draws) +
+                             " draws."};
+}
+
 }  // namespace freebench::rules

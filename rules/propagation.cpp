@@ -6,6 +6,7 @@
 
 #include "rules/diagnosis.h"
 #include "rules/exemptions.h"
+#include "rules/shares.h"
 #include "rules/tolerance.h"
 
 namespace freebench::rules {
@@ -106,9 +107,8 @@ bool has_shrunk(const Observation& seen, double expected) {
   const Distance& distance = seen.distance;
   const double least_normal =
       seen.kernel->precision->smallest_normal * std::sqrt(static_cast<double>(distance.count));
-  return distance.reference < kShrunk * seen.usual->norm() &&
-         distance.error <= kJump * expected * seen.usual->norm() && distance.flushed == 0 &&
-         distance.reference > least_normal;
+  return distance.reference < seen.usual->norm() && distance.error <= kJump * expected * seen.usual->norm() &&
+         distance.flushed == 0 && distance.reference > least_normal;
 }
 
 void propagate_finite(const Observation& seen, const Sources& sources, PendingFindings& pending,
@@ -116,11 +116,19 @@ void propagate_finite(const Observation& seen, const Sources& sources, PendingFi
   const double expected = std::max(sources.ordinary, one_rounding(*seen.kernel->precision));
   const ErrorState* carrier = sources.non_finite != nullptr ? sources.non_finite : sources.tainted;
   const bool is_accurate = state.error <= kOrdinaryGrowth * expected;
-  if (seen.usual != nullptr) seen.usual->add(state.norm, is_accurate);
+  if (seen.usual != nullptr) seen.usual->add(state.norm);
   if (carrier == nullptr && !is_accurate && seen.usual != nullptr && has_shrunk(seen, expected)) {
     state.error = state.absolute / seen.usual->norm();
   }
   const double error = state.error;
+  if (follows_branch(*seen.kernel, sources.decision != nullptr)) {
+    const bool is_grave =
+        carrier != nullptr && (!carrier->is_finite() || carrier->error > pending.tolerance(*carrier));
+    if (is_grave && error > kHealed * expected) state.cause = carrier->cause;
+    if (!is_grave) state.ordinary = std::max(sources.ordinary, std::min(error, 1.0));
+    state.is_noise = sources.noise != nullptr && error > kAllNoise;
+    return;
+  }
   const std::optional<double> chosen = pending.chosen_tolerance(*seen.kernel);
   const bool is_jump = error > std::max(kJump * expected, kLeastJump) ||
                        (chosen && error > *chosen && error > kHealed * sources.ordinary);
@@ -198,6 +206,7 @@ ErrorState propagate(const Observation& seen, PendingFindings& pending) {
     state.error = sources.decision->error;
     state.origin = sources.decision->origin;
     state.decision = sources.decision->decision;
+    state.flipped = sources.decision->flipped;
     return state;
   }
   if (!state.is_finite()) propagate_non_finite(seen, sources, pending, state);
@@ -224,7 +233,8 @@ ErrorState propagate_decision(const KernelRef& kernel, std::span<const ErrorStat
           .is_noise = sources.noise != nullptr && carrier == nullptr,
           .cause = carrier != nullptr ? carrier->cause : nullptr,
           .origin = source != nullptr ? source->origin : nullptr,
-          .decision = sources.decision != nullptr ? sources.decision->decision : kernel};
+          .decision = sources.decision != nullptr ? sources.decision->decision : kernel,
+          .flipped = sources.decision != nullptr ? sources.decision->flipped : share};
 }
 
 }  // namespace freebench::rules

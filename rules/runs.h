@@ -14,16 +14,22 @@ inline double step_tolerance(const Precision& precision) {
 }
 
 /// The tolerance of a rescue, once widening the findings' sites has brought the error from `before` to
-/// `left`.
+/// `left`. `tolerance` is always the dtype's own, so that allowances cannot compound.
 inline double rescue_tolerance(double tolerance, double before, double left) {
-  if (!(kRescueGain * left < before)) return tolerance;
-  return std::max(tolerance, std::min(kRescueMargin * left, kMostAllowance * tolerance));
+  const double allowance = std::min(before / kRescueGain, kMostAllowance * tolerance);
+  return left > tolerance && left < allowance ? allowance : tolerance;
 }
 
 /// Whether a gradient is zero but for rounding, like that of a bias before a norm. `typical` is the root mean
 /// square of all gradients.
 inline bool is_next_to_nothing(const Distance& gradient, double typical) {
   return gradient.reference < kNextToNothing * typical * std::sqrt(static_cast<double>(gradient.count));
+}
+
+/// Whether one parameter's gradient matters by itself. One that underflows does however small it is.
+inline bool is_far_off(const Distance& gradient, double typical, const Precision& precision) {
+  return gradient.relative() > far_off(precision) &&
+         (gradient.subnormal > 0 || !is_next_to_nothing(gradient, typical));
 }
 
 inline bool is_much_worse(double before, double after) { return after > kMuchWorse * before; }

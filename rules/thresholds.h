@@ -7,6 +7,8 @@ namespace freebench::rules {
 // The default tolerance, max(kToleratedRoundings u, kLeastTolerance).
 inline constexpr double kToleratedRoundings = 8;  ///< healthy 16-bit models stay within it
 inline constexpr double kLeastTolerance = 5e-4;   ///< smaller errors do not show in a loss curve
+inline constexpr double kFarOff =
+    0.1;  ///< a 16-bit gradient this wrong matters by itself, as Adam scales each
 inline constexpr double kBlockDiscount = 8;  ///< the worst block of a sound tensor is a few times its average
 inline constexpr double kChanceOdds = 1000;  ///< sums may be as small as chance makes them once in this many
 inline constexpr double kMediumSeverity = 0.02;  ///< from here an error can change how a model trains
@@ -20,12 +22,12 @@ inline constexpr double kHealed = 2;            ///< a cause is forgotten once i
 inline constexpr double kAboveOrdinary = 3;     ///< below this, rounding may be all that is left of a cause
 inline constexpr double kMajority = 0.5;        ///< what explains this share of an error is blamed for it
 inline constexpr double kCancelled = 0.5;       ///< a sum below this share of its terms has cancelled
-inline constexpr double kShrunk = 0.5;      ///< a result below this share of its earlier size has converged
-inline constexpr double kAllNoise = 0.5;    ///< beyond this error a value has no digit left to compare
-inline constexpr double kLeastData = 512;   ///< fewer values are a constant, not data that an error taints
-inline constexpr double kFewValues = 8;     ///< fewer values may be small, or cancel, by chance
-inline constexpr double kLeastFlips = 8;    ///< a few near-ties flip in any run
-inline constexpr double kRareFlips = 0.25;  ///< tolerances; fewer flips only look large among few ones
+
+inline constexpr double kAllNoise = 0.5;       ///< beyond this error a value has no digit left to compare
+inline constexpr double kLeastData = 512;      ///< fewer values are a constant, not data that an error taints
+inline constexpr double kFewValues = 8;        ///< fewer values may be small, or cancel, by chance
+inline constexpr double kLeastFlips = 8;       ///< a few near-ties flip in any run
+inline constexpr double kRareFlips = 0.25;     ///< tolerances; fewer flips only look large among few ones
 inline constexpr double kLeastIterations = 8;  ///< a line that comes back this often is a loop
 inline constexpr double kLeastDrift = 1.5;     ///< tolerances; the layers of a deep model reach about one
 
@@ -57,9 +59,9 @@ inline constexpr double kSteep = 4;             ///< half of a jump
 // Rescue. Ordinary rounding may leave a deep model further from the wide run than the tolerance.
 inline constexpr double kStepTolerances = 2;    ///< a whole step gathers more rounding than one call
 inline constexpr double kNextToNothing = 1e-3;  ///< of a typical gradient: zero but for rounding
-inline constexpr double kRescueGain = 4;      ///< a repair that gains this much leaves only ordinary rounding
-inline constexpr double kRescueMargin = 1.5;  ///< over that rest, so that a smaller repair can pass
-inline constexpr double kMostAllowance = 4;   ///< tolerances; a larger rest is not ordinary
+inline constexpr double kRescueGain = 4;  ///< a repair that gains this much leaves only ordinary rounding
+
+inline constexpr double kMostAllowance = 4;  ///< tolerances; a larger rest is not ordinary
 
 // Comparing two runs. Those of cosines, absolute errors and signs are msprobe's.
 inline constexpr double kMuchWorse = 2;          ///< a finding's error varies less than this between runs

@@ -18,6 +18,12 @@ inline double default_tolerance(const Precision& precision) {
   return std::max(kToleratedRoundings * precision.roundoff, kLeastTolerance);
 }
 
+/// The error from which one parameter's gradient matters, however small it is: 10% in 16 bits, and its square
+/// in 32.
+inline double far_off(const Precision& precision) {
+  return precision.roundoff > kFloat32.roundoff ? kFarOff : kFarOff * kFarOff;
+}
+
 /// The relative error of the finite values: that of the whole, or an eighth of the worst block's.
 inline double finite_error(const Distance& distance) {
   return std::max(distance.relative(), distance.worst_block / kBlockDiscount);

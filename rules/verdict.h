@@ -30,15 +30,22 @@ struct Verdict {
   std::vector<PathStep> path;
   std::vector<std::string> reached;
   std::string excuse;      ///< if not empty, it is only a note, for this reason
+  std::string gain;        ///< a sentence on what a repair would gain, if that is known
   bool is_shared = false;  ///< see Finding::wide_run_shares_it
   /// Gives the inputs of the call, if the fault lies in that call alone.
   std::function<std::shared_ptr<const CallSnapshot>(const Label&)> record;
 };
 
+/// Whether the fault is one of those that a loss scale mends, all at once.
+inline bool lacks_loss_scale(Kind kind, std::string_view dtype, Stage stage) {
+  return kind == Kind::kUnderflow && dtype == "float16" && stage == Stage::kBackward;
+}
+
 /// "low", "medium" or "high".
 const char* severity_of(double error);
 
 /// One sentence on what to change, for a fault of this kind in an operator such as "aten.softmax".
-std::string advice_for(Kind kind, const std::string& op, std::string_view dtype);
+std::string advice_for(Kind kind, const std::string& op, std::string_view dtype,
+                       Stage stage = Stage::kForward);
 
 }  // namespace freebench

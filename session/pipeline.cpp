@@ -57,6 +57,19 @@ class CallFrame final : public intercept::Listener {
   }
 
  private:
+  /// Before an operator in place, such as silu_, autograd copies the value that backward will need.
+  struct SavedCopies final : Listener {
+    explicit SavedCopies(CallFrame& within) : frame(within) {}
+    Interest interest_in(const Operator& op) override {
+      const bool is_above_autograd =
+          !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
+      return op.is(Family::kSavesCopy) && is_above_autograd ? Interest::kCall : Interest::kNone;
+    }
+    void on_call(Call& call) override { frame.route(call, /*is_internal=*/true); }
+
+    CallFrame& frame;
+  };
+
   bool guarded(const auto& work) { return attempt(*outcome_, *op_.name, work); }
 
   Interest interest_in(const Operator& op) override {
@@ -134,7 +147,10 @@ class CallFrame final : public intercept::Listener {
       });
       if (!skip && call.op().custom) effects.emplace(call, *replay);
     });
-    call.proceed(effects ? &*effects : nullptr);
+    SavedCopies copies(*this);
+    const bool may_save_copy = pipeline_.carries_errors_ && call.op().writes && !call.op().custom &&
+                               is_sound && !skip && replay->records_graph();
+    call.proceed(effects ? static_cast<Listener*>(&*effects) : may_save_copy ? &copies : nullptr);
     if (effects) is_sound = guarded([&] { skip = effects->found(); });
     if (is_sound && !skip) is_sound = guarded([&] { runner_.exclusively([&] { skip = finish(trial); }); });
     // A subclass works out its result's shape on tensors with no data.

@@ -25,7 +25,7 @@ void StepScheduler::begin_step(bool is_selected) {
   const Depth chosen = is_selected ? Depth::kFull : Depth::kNone;
   set_depth(is_selected && budget_ ? budget_->next(is_urgent_ || must_explain_, has_suspects_) : chosen);
   if (budget_ && depth_ == Depth::kFull && !stopwatch_) stopwatch_.emplace();
-  context_.queue.defer(has_checked_ && !must_explain_);
+  context_.queue.defer(has_checked_ && !must_explain_ && !context_.wants_shares);
 }
 
 void StepScheduler::end_step() {

@@ -29,8 +29,8 @@ KernelCheck::KernelCheck(TwinCheck& check, Trial& trial)
     KernelErrors::Input input{.is_overwritten = is_overwritten,
                               .storage = intercept::storage_of(replay_.whole(i))};
     if (had_twin) {
-      input.state = TwinCheck::state_of(*twin);
-      input.is_gradient = twin->is_gradient;
+      input.state = state_of(*twin);
+
     } else if (may_update && is_floating(operand.tensor) && operand.argument->use != Argument::Use::kOut &&
                (operand.argument == op.arguments.data() || operand.is_written())) {
       const auto owner = check.shadow_.owners.find(input.storage);
@@ -40,6 +40,7 @@ KernelCheck::KernelCheck(TwinCheck& check, Trial& trial)
     }
     errors_.add(std::move(input), /*begins_argument=*/i == 0 || operands[i - 1].argument != operand.argument);
   }
+  for_shares_ = check.accuracy_.will_run(trial, run_);
   if (check.context_.queue.defers()) return;
   watch_increment();
   prepare_probes();
@@ -124,13 +125,46 @@ bool KernelCheck::varies(const at::Tensor& result) {
   return true;
 }
 
+/// Those on the way to a gradient count. One in a metric, or in decoding, would only be noise.
+bool KernelCheck::follows_near_ties() const {
+  const Place* place = trial_.label.place;
+  return run_.has_own_choices() || trial_.label.stage == Stage::kBackward ||
+         (replay_.records_graph() && (!trial_.pairs.empty() || (place != nullptr && place->is_in_module)));
+}
+
+void KernelCheck::check_chance() {
+  const auto operands = replay_.operands();
+  const auto& uniform = check_.shadow_.last_uniform;
+  const auto is_drawn = [&](const Operand& each) {
+    return intercept::storage_of(each.tensor) == uniform->_unsafe_get_target();
+  };
+  if (!replay_.op().is(Family::kCompares) || replay_.op().writes || !uniform ||
+      std::ranges::count_if(operands, is_drawn) != 1)
+    return;
+  const std::size_t side = is_drawn(operands[0]) ? 0 : 1;
+  const at::Tensor& drawn = operands[side].tensor;
+  const at::Tensor& happened = trial_.results[0];
+  if (drawn.numel() != happened.numel() || check_.shadow_.twins.peek(drawn) != nullptr)
+    return;  // reused, or changed
+  const double bound = operands.size() == 1
+                           ? replay_.arguments()[1].toScalar().toDouble()
+                           : run_.wide[1 - side].to(run_.dtype).clamp(0, 1).mean().item<double>();
+  const bool is_below = replay_.op().name->starts_with("aten.l") == (side == 0);
+  const Precision& precision = compare::precision_of(drawn.scalar_type());
+  if (const auto verdict = rules::assess_chance(
+          is_below ? bound : 1 - bound, happened.sum().item<std::int64_t>(), happened.numel(), precision))
+    check_.flag(trial_.label, replay_.op(), precision, *verdict);
+}
+
 KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
   const at::Tensor& real = pair.actual;
   KernelErrors::Result result{pair};
   result.drop_tensors();
+  result.has_dtypes_bound = run_.with_wide_bounds != nullptr;
+  result.is_loss = pair.twin->is_loss;
   if (pair.flips.defined()) {
     compare::Readout* readout = check_.context_.queue.readout();
-    result.keeps_few_flips = pair.sort == ResultPair::Sort::kPivots || run_.has_own_choices();
+    result.keeps_few_flips = pair.sort == ResultPair::Sort::kPivots || follows_near_ties();
     result.flip_count = compare::Readout::fetch<std::int64_t>(
         readout, pair.flips,
         [](std::span<const double> numbers) { return static_cast<std::int64_t>(numbers[0]); });
@@ -153,19 +187,23 @@ void KernelCheck::judge_now(ResultPair& pair) {
   const KernelErrors::Result result = observe(pair);
   errors_.operands.turn_to(pair);
   std::optional<rules::ErrorState> state = errors_.state_of(result);
+  if (!state && pair.sort == ResultPair::Sort::kValues)
+    check_.accuracy_.is_lower_bound("values outside an operator's domain");
   if (!state) return pair.twin.reset();
   // An error that matters only after later calls have raised it would not show in a replay.
   if (rules::Cause* cause = state->cause.get(); cause != nullptr && cause->is_own && !cause->snapshot &&
                                                 cause->origin == errors_.kernel_for(result.own) &&
                                                 cause->error > check_.pending_.tolerance(*state))
     cause->snapshot = snapshot();
-  KernelErrors::keep(std::move(*state), result, *TwinCheck::state_of(*pair.twin));
+  KernelErrors::keep(std::move(*state), result, *state_of(*pair.twin));
 }
 
 compare::Lazy<Measurement> KernelCheck::judge() {
   const std::array<std::span<ResultPair>, 2> lists{trial_.pairs, trial_.others};
   compare::Readout* readout = check_.context_.queue.readout();
+  check_.accuracy_.ran(trial_, run_, std::move(for_shares_));
   if (readout == nullptr) {
+    check_chance();
     errors_.begin(replay_.op().writes && trial_.results.size() > 1);
     for (const std::span<ResultPair> list : lists) {
       for (ResultPair& pair : list) judge_now(pair);
@@ -176,7 +214,7 @@ compare::Lazy<Measurement> KernelCheck::judge() {
   std::vector<std::pair<KernelErrors::Result, std::shared_ptr<rules::ErrorState>>> results;
   for (const std::span<ResultPair> list : lists) {
     for (const ResultPair& pair : list) {
-      if (pair.twin) results.emplace_back(observe(pair), TwinCheck::state_of(*pair.twin));
+      if (pair.twin) results.emplace_back(observe(pair), state_of(*pair.twin));
     }
   }
   return compare::Lazy<Measurement>([errors = std::move(errors_), results = std::move(results)]() mutable {

@@ -22,12 +22,15 @@ class KernelCheck {
   [[nodiscard]] std::shared_ptr<const CallSnapshot> snapshot() const;
   KernelErrors::Result observe(const ResultPair& pair);
   void judge_now(ResultPair& pair);
+  void check_chance();
+  [[nodiscard]] bool follows_near_ties() const;
 
   TwinCheck& check_;
   Trial& trial_;
   const intercept::Replay& replay_;
   perturb::TwinRun& run_;
   KernelErrors errors_;
+  std::optional<std::vector<grad::WideKernel::Input>> for_shares_;
   std::vector<at::Tensor> repeat_;  // for a sampled call: the real operands as they were
   std::vector<at::Tensor> noisy_;   // and the wide ones with noise
   rules::Sample real_before_;       // for an update within a loop

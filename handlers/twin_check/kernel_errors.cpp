@@ -82,7 +82,8 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
                                               .distance = distance,
                                               .usual = history_->of(*kernel_, result.index, distance.count),
                                               .absorbs = result.absorbs,
-                                              .varies = result.varies},
+                                              .varies = result.varies,
+                                              .has_dtypes_bound = result.has_dtypes_bound},
                                              *pending_);
   const double came_in = inputs.empty() ? 0 : std::ranges::max(inputs, {}, &rules::ErrorState::error)->error;
   measured_.include(
@@ -90,14 +91,8 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
   measured_.moved = measured_.error;
   if (state.is_noise) measured_.bias = 0;
 
-  // A forward rounding that taints the gradient of an activation is on the way to the loss, even if the
-  // larger gradients that share its weight's tensor later hide it.
-  if (state.cause && state.cause->kind == Kind::kRounding &&
-      state.cause->grew->label.stage == Stage::kForward && state.is_finite() &&
-      static_cast<double>(state.count) >= rules::kLeastData &&
-      std::ranges::any_of(inputs_, &Input::is_gradient)) {
-    pending_->reach(state, "gradient");
-  }
+  // A program that skips such a step never keeps its loss, nor reads it.
+  if (result.is_loss && state.has_nan) pending_->reach(state, "loss");
 
   const std::optional<std::size_t> moved = moved_input(result);
   state.update = moved ? update_of(*moved) : nullptr;

@@ -16,7 +16,7 @@ class KernelErrors {
   struct Input {
     std::shared_ptr<rules::ErrorState> state;  ///< of the twin that it had before the call, if it had one
     bool is_overwritten = false;               ///< so its old values play no part
-    bool is_gradient = false;
+
     const c10::StorageImpl* storage = nullptr;
     std::shared_ptr<const Update> update;  ///< one that begins with this call
 
@@ -28,6 +28,8 @@ class KernelErrors {
     bool keeps_few_flips = false;
     bool varies = false;
     bool absorbs = false;
+    bool has_dtypes_bound = false;
+    bool is_loss = false;
   };
 
   /// With `keeps_lost_twins`, a twin stays even if it has gone over an edge that the program did not.

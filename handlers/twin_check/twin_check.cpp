@@ -3,6 +3,7 @@
 #include "common/patterns.h"
 #include "grad/grad_check.h"
 #include "handlers/twin_check/kernel_check.h"
+#include "rules/diagnosis.h"
 #include "rules/probes.h"
 
 namespace freebench::handlers {
@@ -20,15 +21,10 @@ TwinCheck::TwinCheck(Context& context, perturb::Shadow& shadow)
       substitutes_(shadow.context.handler.substitutes),
       pending_(context.options, substitutes_,
                [this](const auto& cause, const Verdict& verdict) { report_once(cause, verdict); }),
+      accuracy_(context, shadow, pending_),
       updates_(context.locator),
       sampler_(context.options) {
   shadow.observer = this;
-}
-
-const std::shared_ptr<ErrorState>& TwinCheck::state_of(perturb::Twin& twin) {
-  if (!twin.state) twin.state = std::make_shared<ErrorState>();
-  if (std::exchange(twin.was_refreshed, false)) twin.state->update = nullptr;
-  return twin.state;
 }
 
 std::optional<Skip> TwinCheck::before(Trial& trial) {
@@ -84,17 +80,22 @@ void TwinCheck::escapes(perturb::Twin& twin) {
 }
 
 void TwinCheck::gradients_done(std::span<const perturb::TwinRef> gradients) {
-  std::vector<std::shared_ptr<ErrorState>> states;
+  std::vector<std::shared_ptr<const ErrorState>> states;
   for (const perturb::TwinRef& twin : gradients) states.push_back(state_of(*twin));
-  context_.queue.then(kWork, [this, states = std::move(states)] {
-    double squares = 0;
-    double count = 0;
-    for (const auto& state : states) {
-      squares += state->norm * state->norm;
-      count += static_cast<double>(state->count);
-    }
-    for (const auto& state : states)
-      pending_.reach(*state, "gradient", std::sqrt(squares / count * static_cast<double>(state->count)));
+  context_.queue.then(kWork, [this, states = std::move(states)] { pending_.reach_gradients(states); });
+  accuracy_.gradients_done(gradients);
+}
+
+void TwinCheck::dropped(std::int64_t twins) {
+  context_.report.dropped_twins(twins);
+  if (twins > 0) accuracy_.is_lower_bound("tensors beyond twin_memory");
+}
+
+void TwinCheck::not_followed(perturb::Twin& choices) {
+  context_.queue.then(kWork, [this, state = state_of(choices)] {
+    if (!state->decision) return;
+    accuracy_.is_lower_bound("routing that changes shapes");
+    if (auto cause = rules::diagnose_routing(*state)) pending_.add(std::move(*cause));
   });
 }
 
@@ -118,6 +119,7 @@ void TwinCheck::end_step() {
   const std::vector<Sampled> sampled =
       substitutes_ ? std::vector<Sampled>() : sample_state(shadow_.twins, context_.queue.readout());
   context_.queue.flush();
+  accuracy_.end_step();
   shadow_.twins.for_each([&](const perturb::TwinRef& twin) {
     ErrorState& state = *state_of(*twin);
     const bool is_kept = state.cause && !twin->is_internal && !twin->is_gradient;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "handlers/handler.h"
+#include "handlers/twin_check/error_states.h"
 #include "handlers/twin_check/kernel_errors.h"
+#include "handlers/twin_check/step_accuracy.h"
 #include "perturb/probes.h"
 #include "perturb/shadow/shadow.h"
 
@@ -26,8 +28,6 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
     bool is_explained;
   };
 
-  /// In a step that defers, it is filled in only when the queue is flushed.
-  static const std::shared_ptr<rules::ErrorState>& state_of(perturb::Twin& twin);
   Measurement check_gradient(const Trial& trial);
   void report_once(const rules::Cause& cause, const Verdict& verdict);
 
@@ -43,11 +43,14 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   void gradients_summed_over_ranks() override;
   void scaler_checked(const at::Tensor& skips) override;
   void scaler_updated() override;
-  void dropped(std::int64_t twins) override { context_.report.dropped_twins(twins); }
+  void dropped(std::int64_t twins) override;
+  void not_followed(perturb::Twin& choices) override;
+  void unchecked() override { accuracy_.is_lower_bound("unchecked calls"); }
 
   perturb::Shadow& shadow_;
   bool substitutes_;
   rules::PendingFindings pending_;
+  StepAccuracy accuracy_;
   Updates updates_;
   History history_;
   perturb::Sampler sampler_;

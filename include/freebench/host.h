@@ -2,6 +2,7 @@
 #pragma once
 
 #include <freebench/export.h>
+#include <freebench/report.h>
 
 #include <cstdint>
 #include <exception>
@@ -14,6 +15,10 @@
 #include <string_view>
 #include <vector>
 
+namespace at {
+class Tensor;
+}
+
 namespace freebench {
 
 /// Where the calling thread is in the user's program. The views must last until that thread's next locate().
@@ -24,6 +29,8 @@ struct Location {
   /// If a backward pass is running: this is only where the program waits for it, not code that it calls.
   bool awaits_backward = false;
   bool is_checkpointed = false;  ///< within a backward pass, that means that forward work is being repeated
+  bool is_in_module = false;     ///< also in the outermost, whose name is empty
+  const std::vector<Frame>* stack = nullptr;  ///< outermost first; it must last as long as the host
 };
 
 /// One result of one call that failed its check. The views last until the host returns.
@@ -87,6 +94,11 @@ class FREEBENCH_API Host {
   /// Whether the engine may leave the dispatcher during steps that it does not check. Compiled code notices
   /// that.
   virtual bool may_unhook() { return true; }
+
+  using ParameterVisitor =
+      std::function<void(const std::string& module, std::string_view name, const at::Tensor&)>;
+  /// Without any, a step's gradient is whatever its backward passes leave behind.
+  virtual void for_each_parameter(const ParameterVisitor& /*visit*/) {}
 };
 
 /// An interrupt, such as Ctrl-C, is the program's even when it arises within freebench's work: it is thrown

@@ -68,6 +68,8 @@ struct Options {
   std::string sides = "both";
   std::vector<std::string> between;  ///< two names of calls or modules; empty means all
   Size record_size{std::int64_t{10} << 30};
+
+  bool explain = false;  ///< split the error of every checked step among its sites
 };
 
 // Each function below throws std::invalid_argument with the setting, its value and the way out.

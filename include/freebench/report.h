@@ -21,6 +21,13 @@ struct PathStep {
   int line = 0;
 };
 
+/// One of the Python calls that led to a line.
+struct Frame {
+  std::string file;
+  int line = 0;
+  std::string function;
+};
+
 /// One unstable site: an operator at a source line in a module. It describes the site's worst call.
 struct Finding {
   std::string kind;
@@ -45,6 +52,34 @@ struct Finding {
   std::vector<std::string> reached;  ///< such as "loss", "gradient", "weight"
   bool wide_run_shares_it = false;   ///< so precision cannot mend it
   std::string reproducer;            ///< a path within `out`; empty if it has none
+  std::vector<Frame> stack;          ///< from the program's script down to `line`
+};
+
+/// What one site, in forward and backward together, adds to a step's error.
+struct ErrorShare {
+  std::string file;
+  int line = 0;
+  std::string module;
+  std::string api;  ///< of its call that added the most, like the next
+  std::string stage;
+  double share = 0;  ///< 1 is all of the error
+};
+
+/// How far one step is from the wide run, in relative L2 distances. Each is absent if the step had no such
+/// thing.
+struct Accuracy {
+  std::int64_t step = 0;
+  int rank = 0;
+  std::optional<double> loss_error;
+  std::optional<double> gradient_error;  ///< of all parameters' gradients as one vector
+  std::optional<double> output_error;
+  std::string parameter;  ///< whose own gradient is furthest off
+  std::optional<double> parameter_error;
+  std::vector<ErrorShare> shares;        ///< of the gradient's error, or else of the output's; largest first
+  double from_branches = 0;              ///< the share of ReLUs and maxima that fell the other way
+  std::vector<std::string> lower_bound;  ///< what the wide run could not follow, so that errors may be larger
+  double tolerance = 0;                  ///< the error that is ordinary for the step's dtype
+  std::string wide_dtype;
 };
 
 /// seen = checked + all skipped + all failed.
@@ -134,6 +169,8 @@ struct Report {
   int local_ranks = 0;              ///< of its job, on its machine; 0 if that is not known
   std::vector<std::string> merged;  ///< the folders whose reports it merges; empty for one process's
   std::vector<std::string> gaps;    ///< which processes left no report, or no complete one
+  std::vector<Accuracy> accuracy;   ///< one for each step that the shadow checked
+  std::string headline;  ///< how wrong the worst of them is, in a sentence; to_json writes it afresh
 };
 
 /// The text of report.json.

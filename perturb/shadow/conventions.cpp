@@ -1,5 +1,9 @@
 #include "perturb/shadow/conventions.h"
 
+#include <cmath>
+
+#include "compare/precision.h"
+
 namespace freebench::perturb {
 namespace {
 
@@ -30,6 +34,41 @@ void align_signs(const Operator& op, std::span<const at::Tensor> results, std::s
     twins[0].mul_(left);
     twins[2].mT().mul_(right);
   }
+}
+
+void align_order(const intercept::Replay& replay, std::span<const at::Tensor> wide,
+                 std::span<const at::Tensor> results, std::span<at::Tensor> twins) {
+  if (!replay.op().is(Family::kRanks) || replay.op().writes || wide[0].dim() == 0) return;
+  const std::int64_t dim = replay.arguments()[2].toInt();
+  const auto sorted = [&](const at::Tensor& indices) { return std::get<0>(indices.sort(dim)); };
+  twins[1] = results[1].where(sorted(results[1]).eq(sorted(twins[1])).all(dim, /*keepdim=*/true), twins[1]);
+  twins[0] = wide[0].gather(dim, twins[1]);
+}
+
+bool widen_bounds(intercept::Replay& replay, std::span<at::Tensor> wide) {
+  const Precision& own = compare::precision_of(replay.operands()[0].tensor.scalar_type());
+  const double eps = 2 * own.roundoff;
+  const double wide_eps = 2 * compare::precision_of(wide[0].scalar_type()).roundoff;
+  // An infinity that both runs have is a mask, which such a bound is there to make finite.
+  const auto is_masked = [&] { return wide[0].is_cpu() && wide[0].isinf().any().item<bool>(); };
+  bool found = false;
+  for (c10::IValue& argument : replay.arguments()) {
+    if (!argument.isDouble() && !argument.isInt()) continue;
+    const auto bound = argument.toScalar().toDouble();
+    const bool is_near_largest =
+        std::abs(bound) >= own.largest / 2 && std::abs(bound) <= own.largest && !is_masked();
+    if (bound != eps && bound != 1 - eps && !is_near_largest) continue;
+    argument = is_near_largest ? std::copysign(HUGE_VAL, bound) : bound == eps ? wide_eps : 1 - wide_eps;
+    found = true;
+  }
+  for (std::size_t i = 1; i < wide.size(); ++i) {
+    if (wide[i].dim() > 0 || !wide[i].is_floating_point() || replay.operands()[i].is_written()) continue;
+    const at::Tensor is_near_largest = wide[i].abs().ge(own.largest / 2);
+    if ((wide[i].is_cpu() && !is_near_largest.item<bool>()) || is_masked()) continue;
+    found = found || wide[i].is_cpu();
+    wide[i] = wide[i].mul(HUGE_VAL).where(is_near_largest, wide[i]);
+  }
+  return found;
 }
 
 }  // namespace freebench::perturb

@@ -18,4 +18,12 @@ std::optional<std::vector<at::Tensor>> with_programs_mask(const intercept::Repla
 /// Singular vectors and eigenvectors have no sign of their own. Gives the twin's those of the program's.
 void align_signs(const Operator& op, std::span<const at::Tensor> results, std::span<const at::Tensor> twins);
 
+/// Of the largest values, those that the twin has picked too stay in the program's order.
+void align_order(const intercept::Replay& replay, std::span<const at::Tensor> wide,
+                 std::span<const at::Tensor> results, std::span<at::Tensor> twins);
+
+/// A float64 program would not clamp at float16's eps, or near its largest number. Takes such bounds among
+/// the arguments and the wide operands out of the way. Returns whether it may have found one.
+bool widen_bounds(intercept::Replay& replay, std::span<at::Tensor> wide);
+
 }  // namespace freebench::perturb

@@ -63,7 +63,8 @@ void Shadow::run(Trial& trial, c10::function_ref<void()> handle) {
 
 std::optional<Skip> Shadow::ignores(const Operator& op) const {
   const bool touches_twins = op.skip == Skip::kSideEffects || op.skip == Skip::kCollective || op.writes ||
-                             op.is(Family::kComputedFactory) || op.is(Family::kReads);
+                             op.is(Family::kComputedFactory) || op.is(Family::kUniforms) ||
+                             op.is(Family::kReads);
   return touches_twins ? std::nullopt : op.skip;
 }
 
@@ -126,11 +127,19 @@ void Shadow::bypass(const Argument& argument, const at::Tensor& tensor, bool esc
 }
 
 std::function<void()> Shadow::skips(const Call& call, Skip reason) {
+  if (call.op().is(Family::kUniforms) && !call.op().writes) {
+    return [this, &call] {
+      const at::Tensor& drawn = call.values()[0].toTensor();
+      if (drawn.itemsize() == 2 && !intercept::skip_reason(drawn))
+        exclusively([&] { last_uniform = drawn.storage().getWeakStorageImpl(); });
+    };
+  }
   const bool escapes = reason == Skip::kFiltered || reason == Skip::kBudget || reason == Skip::kSideEffects;
   if (!escapes && (!call.op().writes || reason == Skip::kView)) return nullptr;
   exclusively([&] {
     for_each_operand(
         call, [&](const Argument& argument, const at::Tensor& each) { bypass(argument, each, escapes); });
+    if (escapes) observer->unchecked();
     if (call.op().is(Family::kScalerUpdates)) observer->scaler_updated();
   });
   if (!call.op().is(Family::kScalerChecks)) return nullptr;
@@ -143,6 +152,7 @@ void Shadow::abandon(const intercept::Replay& replay) {
   exclusively([&] {
     for (std::size_t i = 0; i < replay.operands().size(); ++i)
       bypass(*replay.operands()[i].argument, replay.whole(i), /*escapes=*/true);
+    observer->unchecked();
   });
 }
 
@@ -167,9 +177,9 @@ void Shadow::end_backward() {
     const TwinRef twin = each.lock();
     if (!twin || !std::exchange(twin->is_gradient, false)) continue;
     if (!twin->real.expired()) gradients.push_back(twin);
-    if (!context.handler.substitutes) twins.drop(*twin);
   }
   observer->gradients_done(gradients);
+  for (const TwinRef& twin : gradients) twin->is_parked = !context.handler.substitutes;
 }
 
 void Shadow::end_step(c10::function_ref<void()> judge) {

@@ -23,6 +23,10 @@ class TwinObserver {
   virtual void is_read(Twin& /*twin*/) {}
   /// The tensor goes into a call that runs only once, so nothing more can be known of its error.
   virtual void escapes(Twin& /*twin*/) {}
+  /// The program's own choices have decided a shape or an order, and the twin's were set aside.
+  virtual void not_followed(Twin& /*choices*/) {}
+  /// A kernel that computes has run only once.
+  virtual void unchecked() {}
   /// A backward pass has given these. They start afresh, so the optimizer answers for its own arithmetic
   /// alone.
   virtual void gradients_done(std::span<const TwinRef> /*gradients*/) {}
@@ -63,6 +67,8 @@ class Shadow final : public Runner {
   std::unordered_map<const c10::StorageImpl*, const Place*> owners;
   std::vector<std::weak_ptr<Twin>> made_in_backward;  ///< so that its end need not look at every twin
   TwinObserver* observer = &nobody_;
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>>
+      last_uniform;  ///< what torch.rand gave, if in 16 bits
 
  private:
   void bypass(const Argument& argument, const at::Tensor& tensor, bool escapes);

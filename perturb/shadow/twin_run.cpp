@@ -62,9 +62,12 @@ void TwinRun::gather(std::size_t index) {
   }
   const bool packs =
       op.is(Family::kPacks) || (op.is(Family::kPacksByMask) && real.scalar_type() == at::kBool);
-  const bool takes_programs =
-      is_backward() ? operand.argument->chooses_branch || is_choice(real) : packs && is_choice(real);
-  if (!takes_programs || operand.is_written()) twin = shadow_.twins.find(part_of(real, index));
+  if (is_backward() && operand.is_written()) shadow_.twins.resume(real);
+  if (!packs || !is_choice(real) || operand.is_written()) {
+    twin = shadow_.twins.find(part_of(real, index));
+  } else if (Twin* own_choices = shadow_.twins.peek(real)) {
+    shadow_.observer->not_followed(*own_choices);
+  }
   const bool uses_weight = operand.required_grad && !is_backward() && is_weight(real);
   if (uses_weight && replay_.records_graph())
     shadow_.owners.try_emplace(intercept::storage_of(real), trial_.label.place);
@@ -92,7 +95,7 @@ std::optional<Skip> TwinRun::prepare() {
   const auto operands = replay_.operands();
   const std::optional<at::ScalarType> floating = floating_dtype();
   const auto has_twin = [&](const Operand& operand) { return shadow_.twins.peek(operand.tensor) != nullptr; };
-  if (!floating && (is_backward() || std::ranges::none_of(operands, has_twin))) return Skip::kNotFloating;
+  if (!floating && std::ranges::none_of(operands, has_twin)) return Skip::kNotFloating;
   trial_.precision = &compare::precision_of(floating.value_or(at::kFloat));
   trial_.may_substitute = true;
   dtype = shadow_.dtype(replay_.device(), floating.value_or(at::kFloat));
@@ -115,6 +118,14 @@ std::optional<Skip> TwinRun::prepare() {
   wide.reserve(operands.size());
   for (std::size_t i = 0; i < operands.size(); ++i) gather(i);
   replay_.prepare(/*keep_operands=*/false);
+  // A clamp's backward compares with the same bounds.
+  const bool clamps =
+      replay_.op().is(Family::kClamps) ||
+      (replay_.op().is(Family::kCompares) && trial_.named != nullptr && trial_.named->is(Family::kClamps));
+  if (clamps && is_floating(operands[0].tensor) && operands[0].tensor.itemsize() == 2) {
+    with_wide_bounds = std::make_shared<intercept::Replay>(replay_);
+    if (!widen_bounds(*with_wide_bounds, wide)) with_wide_bounds.reset();
+  }
   return std::nullopt;
 }
 
@@ -128,7 +139,7 @@ std::vector<at::Tensor> TwinRun::wide_results() const {
   if (auto masked = with_programs_mask(replay_, wide, results)) return std::move(*masked);
   std::vector<at::Tensor> twins;
   try {
-    twins = replay_.run(wide, {.widen_to = dtype});
+    twins = wide_replay().run(wide, {.widen_to = dtype});
   } catch (const c10::Error&) {
     if (has_own_choices()) throw Skipped{Skip::kOutsideDomain};  // of the twin's own indices
     throw;
@@ -140,6 +151,7 @@ std::vector<at::Tensor> TwinRun::wide_results() const {
     if (is_measured && twins[i].sizes() != results[i].sizes()) throw Skipped{Skip::kOtherShape};
   }
   align_signs(replay_.op(), results, twins);
+  if (!shadow_.context.handler.substitutes) align_order(replay_, wide, results, twins);
   if (probe) probe(twins);
   return twins;
 }
@@ -157,8 +169,9 @@ void TwinRun::store(ResultPair& pair) {
     twin = shadow_.twins.put(real, pair.reference, own, may_adopt);
     twin->is_internal = trial_.is_internal && !pair.written;
   }
-  if (is_backward() && !twin->is_gradient) shadow_.made_in_backward.push_back(twin);
-  twin->is_gradient = is_backward();
+  const bool is_gradient = is_backward() && real.is_floating_point();
+  if (is_gradient && !twin->is_gradient) shadow_.made_in_backward.push_back(twin);
+  twin->is_gradient = is_gradient;
   twin->is_loss = !is_backward() && real.numel() == 1 && real.requires_grad() && !twin->is_state;
 }
 
@@ -173,7 +186,7 @@ bool TwinRun::add_integers(ResultPair pair) {
     return false;
   }
   const auto reads_twin = [](const Input& each) { return each.had_twin && !each.is_overwritten; };
-  if (!is_pivots && (is_backward() || std::ranges::none_of(inputs, reads_twin))) return false;
+  if (!is_pivots && std::ranges::none_of(inputs, reads_twin)) return false;
   if (!shadow_.context.queue.defers() && real.equal(pair.reference)) return false;
   pair.flips = real.ne(pair.reference).sum();
   // An index beyond what the program had could fail a device's assertion, which ends the program.

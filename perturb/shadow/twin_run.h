@@ -24,9 +24,15 @@ class TwinRun {
   /// Whether an operand holds integers of its own in its twin.
   [[nodiscard]] bool has_own_choices() const;
 
+  /// The call as the twin makes it.
+  [[nodiscard]] const intercept::Replay& wide_replay() const {
+    return with_wide_bounds ? *with_wide_bounds : replay_;
+  }
+
   at::ScalarType dtype = at::kDouble;
-  c10::SmallVector<Input, 4> inputs;  ///< one per operand, like the next
-  std::vector<at::Tensor> wide;       ///< what the twin runs on
+  std::shared_ptr<intercept::Replay> with_wide_bounds;  ///< for a clamp whose bounds come from its dtype
+  c10::SmallVector<Input, 4> inputs;                    ///< one per operand, like the next
+  std::vector<at::Tensor> wide;                         ///< what the twin runs on
   /// If a handler sets it, it may replace the twin's results before they are stored.
   std::function<void(std::vector<at::Tensor>&)> probe;
 

@@ -54,7 +54,13 @@ std::int64_t free_bytes(at::Device device) {
 Twin* Twins::peek(const at::Tensor& tensor) {
   // A twin's weak pointer keeps the storage's address from being reused, so an address finds no stranger.
   const auto found = twins_.find(storage_of(tensor));
-  return found == twins_.end() || found->second->is_copy ? nullptr : found->second.get();
+  return found == twins_.end() || found->second->is_copy || found->second->is_parked ? nullptr
+                                                                                     : found->second.get();
+}
+
+void Twins::resume(const at::Tensor& tensor) {
+  if (const auto found = twins_.find(storage_of(tensor)); found != twins_.end())
+    found->second->is_parked = false;
 }
 
 TwinRef Twins::current(const Part& part, bool is_copy) {
@@ -62,7 +68,9 @@ TwinRef Twins::current(const Part& part, bool is_copy) {
   const auto found = twins_.find(storage_of(tensor));
   if (found == twins_.end()) return nullptr;
   TwinRef twin = found->second;
-  if (twin->is_copy != is_copy || twin->real_dtype != tensor.scalar_type() || tensor.is_neg()) return nullptr;
+  if (twin->is_parked || twin->is_copy != is_copy || twin->real_dtype != tensor.scalar_type() ||
+      tensor.is_neg())
+    return nullptr;
   const bool fits = twin->values.numel() == elements_of_storage(tensor);
   if (fits && std::exchange(twin->is_spare, false)) {
     twin->checksum = {};
@@ -172,7 +180,7 @@ void Twins::start_afresh(bool keep_memory) {
 
 void Twins::for_each(c10::function_ref<void(const TwinRef&)> visit) {
   for (const auto& [storage, twin] : twins_) {
-    if (!twin->real.expired() && !twin->is_copy) visit(twin);
+    if (!twin->real.expired() && !twin->is_copy && !twin->is_parked) visit(twin);
   }
 }
 
@@ -191,7 +199,7 @@ std::int64_t Twins::make_room(std::int64_t bytes, at::Device device) {
   }
   if (bytes > limit_) throw Skipped{Skip::kMemoryLimit};
   if (bytes_ + bytes > std::min(next_sweep_, limit_)) drop_if([](const Twin& /*twin*/) { return false; });
-  if (bytes_ + bytes > limit_) drop_if([](const Twin& twin) { return twin.is_copy; });
+  if (bytes_ + bytes > limit_) drop_if([](const Twin& twin) { return twin.is_copy || twin.is_parked; });
   if (bytes_ + bytes <= limit_) return 0;
 
   std::vector<std::pair<std::uint64_t, std::int64_t>> by_age;

@@ -27,6 +27,7 @@ struct Twin {
   bool is_copy = false;        ///< it is no twin, but a weight in the wide dtype, kept for its next use
   bool is_spare = false;       ///< a copy whose memory is all that is left of use
   bool is_gradient = false;    ///< last written in backward
+  bool is_parked = false;      ///< a finished gradient: only a later backward pass that adds to it finds it
   bool is_internal = false;    ///< made within a composite, so only autograd can hold it
   bool is_state = false;       ///< older than its twin, and written in place
   bool is_loss = false;
@@ -52,6 +53,9 @@ class Twins {
 
   /// Without looking at any values.
   Twin* peek(const at::Tensor& tensor);
+
+  /// Makes a parked twin one that can be found again.
+  void resume(const at::Tensor& tensor);
 
   /// Makes one from the storage's present values; for a small part, the rest is copied when it is used. The
   /// caller renews its checksum once it has written `part`.
@@ -79,6 +83,8 @@ class Twins {
   /// Drops the least recently used until `bytes` more fit, and returns how many that took.
   /// Throws Skipped if they never would.
   std::int64_t make_room(std::int64_t bytes, at::Device device);
+
+  [[nodiscard]] bool has_room_for(std::int64_t bytes) const { return bytes_ + bytes <= limit_; }
 
   /// Memory has run out, and the program's need comes first: drops them all, keeps within half as much from
   /// now on, and returns how many there were.

@@ -94,6 +94,9 @@ class PythonHost final : public Host {
   bool has_prepared_out() override {
     return with_python([&] { return host_.attr("has_prepared_out").cast<bool>(); });
   }
+  void for_each_parameter(const ParameterVisitor& visit) override {
+    with_python([&] { stack_.for_each_parameter(visit); });
+  }
   bool may_unhook() override {
     return with_python([&] { return host_.attr("may_unhook")().cast<bool>(); });
   }

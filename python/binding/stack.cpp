@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "binding.h"
+
 namespace freebench::python {
 namespace {
 
@@ -20,6 +22,19 @@ PyFrameObject* as_frame(py::handle frame) { return reinterpret_cast<PyFrameObjec
 py::object caller_of(py::handle frame) { return steal(PyFrame_GetBack(as_frame(frame))); }
 py::object code_of(py::handle frame) { return steal(PyFrame_GetCode(as_frame(frame))); }
 py::object self_of(py::handle frame) { return frame.attr("f_locals")["self"]; }
+
+constexpr std::size_t kMostStacks = 1 << 16;
+
+/// Mixes the frame's code and its position in that into `hash`.
+std::size_t hash_with(std::size_t hash, py::handle frame) {
+#if PY_VERSION_HEX >= 0x030B0000
+  const std::size_t position = PyFrame_GetLasti(as_frame(frame));
+#else
+  const std::size_t position = as_frame(frame)->f_lasti;
+#endif
+  return (std::rotl(hash, 23) ^ (std::hash<PyObject*>()(code_of(frame).ptr()) + (position << 44))) *
+         0x9E3779B97F4A7C15;
+}
 
 /// A path need not be valid Unicode.
 std::string bytes_of(py::handle text) {
@@ -86,7 +101,6 @@ std::string_view StackReader::path_of(PyFrameObject* call) {
 }
 
 const CallStack* StackReader::call_stack(py::handle describe_stack) {
-  constexpr std::size_t kMostStacks = 1 << 16;
   const py::object innermost = steal(PyThreadState_GetFrame(PyThreadState_Get()));
   std::size_t key = 0;
   for (py::object frame = innermost; frame; frame = caller_of(frame)) {
@@ -101,8 +115,40 @@ const CallStack* StackReader::call_stack(py::handle describe_stack) {
               .first->second;
 }
 
+const std::vector<Frame>* StackReader::users_frames() {
+  const py::object innermost = steal(PyThreadState_GetFrame(PyThreadState_Get()));
+  std::size_t key = 0;
+  for (py::object frame = innermost; frame; frame = caller_of(frame)) key = hash_with(key, frame);
+  if (const auto known = frames_.find(key); known != frames_.end()) return &known->second;
+  if (frames_.size() >= kMostStacks) return nullptr;
+  std::vector<Frame> frames;
+  for (py::object frame = innermost; frame; frame = caller_of(frame)) {
+    if (const Code& code = describe(code_of(frame)); code.is_users)
+      frames.push_back(
+          {code.file, PyFrame_GetLineNumber(as_frame(frame)), bytes_of(code.code.attr("co_name"))});
+  }
+  std::ranges::reverse(frames);
+  return &frames_.emplace(key, std::move(frames)).first->second;
+}
+
+void StackReader::for_each_parameter(const Host::ParameterVisitor& visit) {
+  // A visit may let go of Python's lock, and so let other threads name modules.
+  std::vector<std::tuple<const std::string*, std::string, at::Tensor>> found;
+  std::erase_if(modules_, [](const auto& each) { return each.second.alive().is_none(); });
+  const py::str table("_parameters");
+  for (const auto& [address, module] : modules_) {
+    for (const auto& [name, weight] : py::dict(py::getattr(module.alive(), table, py::dict()))) {
+      if (!weight.is_none()) found.emplace_back(module.path, bytes_of(name), unwrap(weight));
+    }
+  }
+  // Tied weights go by the same name in every run.
+  std::ranges::sort(found, {},
+                    [](const auto& each) { return std::tie(*std::get<0>(each), std::get<1>(each)); });
+  for (const auto& [module, name, weight] : found) visit(*module, name, weight);
+}
+
 Location StackReader::locate() {
-  Location location{.awaits_backward = true};
+  Location location{.awaits_backward = true, .stack = users_frames()};
   bool has_line = false;
   bool has_module = false;
   bool beyond_backward = false;
@@ -112,7 +158,9 @@ Location StackReader::locate() {
     if (code.is(backward_call_)) {
       beyond_backward = has_module = true;
     } else if (code.is(module_call_)) {
-      if (!std::exchange(has_module, true)) location.module = path_of(as_frame(frame));
+      if (std::exchange(has_module, true)) continue;
+      location.module = path_of(as_frame(frame));
+      location.is_in_module = true;
     } else if (const Code* known = has_line ? nullptr : &describe(std::move(code));
                known != nullptr && known->is_users) {
       has_line = true;

@@ -21,6 +21,7 @@ class StackReader {
   void name_modules(pybind11::handle module, const std::string& path);
 
   Location locate();
+  void for_each_parameter(const Host::ParameterVisitor& visit);
 
   /// `describe_stack` is Python code, but it runs only for a stack that has not been seen before.
   const CallStack* call_stack(pybind11::handle describe_stack);
@@ -40,6 +41,7 @@ class StackReader {
   const Code& describe(pybind11::object code);
   const std::string* known_path(pybind11::handle module);
   std::string_view path_of(PyFrameObject* call);
+  const std::vector<Frame>* users_frames();
 
   pybind11::object module_call_;
   pybind11::object backward_call_;
@@ -47,7 +49,8 @@ class StackReader {
   std::unordered_map<PyObject*, Code> codes_;
   std::unordered_map<PyObject*, Module> modules_;
   std::unordered_set<std::string> paths_;
-  std::unordered_map<std::size_t, CallStack> stacks_;  // by a hash of their lines
+  std::unordered_map<std::size_t, CallStack> stacks_;           // by a hash of their lines
+  std::unordered_map<std::size_t, std::vector<Frame>> frames_;  // likewise
 };
 
 }  // namespace freebench::python

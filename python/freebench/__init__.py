@@ -4,7 +4,7 @@ from . import testing
 from ._engine import __version__
 from ._gradients.monitor import GradientMonitor
 from ._gradients.similarities import Similarities, compare_gradients
-from ._report.results import Coverage, Finding
+from ._report.results import Accuracy, Coverage, Finding
 from ._rescue.casts import apply
 from ._rescue.plan import Plan, PlannedModule
 from ._rescue.rescue import rescue
@@ -15,6 +15,7 @@ from ._watch.layers import register_layer
 from ._watch.run import Run, watch
 
 __all__ = [
+    "Accuracy",
     "Coverage",
     "Finding",
     "FreebenchWarning",

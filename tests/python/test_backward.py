@@ -206,4 +206,4 @@ with freebench.watch(model, perturb=sys.argv[1], stage="both"):
 @pytest.mark.parametrize("layer", ["bit_noise", "shadow"])
 def test_memory_is_flat_over_200_steps(layer):
     early, late = map(int, python("-c", MEMORY, layer).stdout.split())
-    assert late - early < 100_000  # one step's activations are 50 kB
+    assert late - early < 150_000  # each step has 50 kB of activations, and an entry in run.accuracy

@@ -178,7 +178,7 @@ def test_a_step_that_the_scaler_skips_has_its_number(fused):
     assert torch.amp.GradScaler.step is step_of_scaler
 
 
-@pytest.mark.parametrize("earlier", [[1e4], [1e4, 1], [1, 1, 1e4], [1e4, 1e4, 1]])
+@pytest.mark.parametrize("earlier", [[1e4], [1e4, 1], [1, 1, 1e4], [1, 1e4, 1]])
 def test_large_steps_do_not_hide_a_later_fault(earlier):
     with freebench.watch() as run:
         for scale, offset in [*((each, 0) for each in earlier), (1, 3000)]:

@@ -70,7 +70,7 @@ def test_sort_filter_and_open_a_finding(visit):
     assert column(page, 1)[0] == "aten.tanh"
     page.fill("#apis-filter", "TANH forward")
     assert column(page, 1) == ["aten.tanh"]
-    assert page.locator("svg").count() == 2
+    assert page.locator("svg").count() == 3
 
 
 def test_two_ranks_are_merged_and_the_odd_one_is_marked(visit, monkeypatch):

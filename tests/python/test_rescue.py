@@ -212,7 +212,7 @@ def test_a_script_is_rescued_and_then_run_with_its_plan():
 def test_a_step_that_the_script_never_reaches_is_refused():
     done = command("rescue", "--step", "9", ROOT / "examples/demo.py")
     assert done.returncode == 2
-    assert "it took 5 optimizer steps" in done.stderr
+    assert "it took 5 steps" in done.stderr
 
 
 def test_a_script_whose_scaler_skips_every_step_is_rescued():

@@ -128,8 +128,8 @@ def test_memory_is_flat_over_2000_steps(options):
             optimizer.step()
             used.append(mallinfo().used + mallinfo().mapped)
     # The timeline halves its spans as the steps double, so it is as large at both. The bound is the smallest
-    # allocation, once in each step.
-    assert min(used[1980:]) - min(used[990:1000]) < 32 * 1000
+    # allocation, once in each step, beside the shadow's entry in run.accuracy.
+    assert min(used[1980:]) - min(used[990:1000]) < (32 if options else 256) * 1000
 
 
 def faulty_run(function, **options):

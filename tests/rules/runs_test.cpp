@@ -8,7 +8,7 @@ namespace {
 TEST(Rescue, AllowsForOrdinaryRoundingOnlyAfterAGreatGainAndWithinBounds) {
   EXPECT_EQ(step_tolerance(kBFloat16), 0.0625);
   EXPECT_EQ(rescue_tolerance(1, /*before=*/7.9, /*left=*/2), 1);
-  EXPECT_EQ(rescue_tolerance(1, /*before=*/8.1, /*left=*/2), 3);
+  EXPECT_EQ(rescue_tolerance(1, /*before=*/9, /*left=*/2), 2.25);
   EXPECT_EQ(rescue_tolerance(1, /*before=*/100, /*left=*/3), 4);
 }
 

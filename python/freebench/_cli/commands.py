@@ -54,7 +54,7 @@ def _run(flags: dict[str, Any], program: Sequence[str], as_module: bool, owns_pr
             _open_files(options)
         out, lock = launch.claim(options.out, current_rank())
     arguments = ["-m"] * as_module + list(program)
-    settings = launch.Settings(config, flags, out, os.getcwd(), arguments, current_rank(), lock)
+    settings = launch.Settings(config, flags, out, os.getcwd(), arguments, current_rank())
     has_gate = bool(severity or baseline)
     if owns_process and not has_gate:
         launch.become(settings)

@@ -33,7 +33,6 @@ class Settings:
     program: list[str]
     rank: int | None
     """Of the launcher itself, as under `torchrun -m freebench run`. Its peers are then not its concern."""
-    lock: int
 
     def path(self, given: str) -> str:
         return given if os.getcwd() == self.folder else os.path.join(self.folder, given)

@@ -37,7 +37,6 @@ class Process:
             self._joining.enter_context(patched(torch.distributed.distributed_c10d, "_update_default_pg", self._join))
         os.register_at_fork(after_in_child=self._wait_for_training)
         if os.getpid() == main:
-            os.set_inheritable(self._settings.lock, False)
             self._begin()
         else:
             self._wait_for_training()

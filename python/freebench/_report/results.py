@@ -1,7 +1,8 @@
 """The records of report.json as Python objects. docs/report.md describes each field."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,12 @@ class PathStep:
     module: str
     file: str
     line: int
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,40 @@ class Finding:
     wide_run_shares_it: bool
     layer: str
     reproducer: str
+    stack: tuple[Frame, ...] = ()
+    """From the program's script down to `line`."""
+
+
+@dataclass(frozen=True)
+class ErrorShare:
+    """What one site, in forward and backward together, adds to a step's error: a `share` of 1 is all of it."""
+
+    file: str
+    line: int
+    module: str
+    api: str
+    stage: str
+    share: float
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """How far one step is from the wide run, in relative L2 distances. Each is None if the step had no such thing."""
+
+    step: int
+    rank: int
+    loss_error: float | None
+    gradient_error: float | None
+    output_error: float | None
+    parameter: str | None
+    """Whose own gradient is furthest off."""
+    parameter_error: float | None
+    shares: tuple[ErrorShare, ...]
+    from_branches: float
+    lower_bound: tuple[str, ...]
+    """What the wide run could not follow, so that the errors may be larger."""
+    tolerance: float
+    wide_dtype: str
 
 
 @dataclass(frozen=True)
@@ -63,5 +104,16 @@ def read_finding(record: dict[str, Any]) -> Finding:
         "shape": tuple(record["shape"]),
         "path": tuple(PathStep(**step) for step in record["path"]),
         "reached": tuple(record["reached"]),
+        "stack": tuple(Frame(**frame) for frame in record["stack"]),
     }
     return Finding(**record | converted)
+
+
+def read_accuracy(record: dict[str, Any]) -> Accuracy:
+    converted: dict[str, Any] = {
+        **{name: math.inf for name, value in record.items() if name.endswith("_error") and value == "inf"},
+        "parameter": record["parameter"] or None,
+        "shares": tuple(ErrorShare(**share) for share in record["shares"]),
+        "lower_bound": tuple(record["lower_bound"]),
+    }
+    return Accuracy(**record | converted)

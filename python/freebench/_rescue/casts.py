@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from .._watch.options import Path
-from .plan import WHOLE_MODEL, Plan, PlannedModule, named_modules, require_modules
+from .plan import Plan, PlannedModule, named_modules, require_modules
 
 _FLOATING = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CASTS = {torch.Tensor.half: torch.float16, torch.Tensor.bfloat16: torch.bfloat16, torch.Tensor.float: torch.float32}
@@ -112,8 +112,10 @@ def apply(model: torch.nn.Module, plan: Plan | Path) -> Callable[[], None]:
     require_modules(plan, modules)
     undo = ExitStack()
     for planned in plan.modules:
-        module = modules["" if planned.name == WHOLE_MODEL else planned.name]
-        if not isinstance(module.forward, _WideForward):
-            module.forward = forward = _WideForward(module, planned)
-            undo.callback(forward.remove)
+        paths = planned._paths_among(modules)
+        for path in paths:
+            module, is_within_another = modules[path], any(path.startswith(f"{other}.") for other in paths)
+            if not is_within_another and not isinstance(module.forward, _WideForward):
+                module.forward = forward = _WideForward(module, planned)
+                undo.callback(forward.remove)
     return undo.close

@@ -1,6 +1,7 @@
 """Rescue plans. docs/rescue.md describes the file."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -14,11 +15,18 @@ WHOLE_MODEL = "*"
 
 @dataclass(frozen=True)
 class PlannedModule:
-    """`dtype` is the one in which `apply` runs the module, and `returns` those of its floating results."""
+    """`*` in `name` stands for any text. `dtype` is the one in which `apply` runs the module, and `returns`
+    those of its floating results."""
 
     name: str
     dtype: str = "float32"
     returns: tuple[str, ...] = ()
+
+    def _paths_among(self, paths: Iterable[str]) -> list[str]:
+        if self.name == WHOLE_MODEL:
+            return [""]
+        pattern = re.compile(".*".join(map(re.escape, self.name.split("*"))))
+        return [path for path in paths if pattern.fullmatch(path)]
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ def named_modules(models: Iterable[tuple[str, torch.nn.Module]]) -> dict[str, to
 
 def require_modules(plan: Plan, modules: Mapping[str, torch.nn.Module]) -> None:
     for planned in plan.modules:
-        if planned.name != WHOLE_MODEL and planned.name not in modules:
+        if not planned._paths_among(modules):
             nearest = difflib.get_close_matches(planned.name, [path for path in modules if path], cutoff=0)
             raise ValueError(
                 f"plan: the model has no module {planned.name!r}; "

@@ -18,7 +18,7 @@ from .._watch.host import print_text
 from .._watch.options import Path
 from .plan import WHOLE_MODEL, Plan, PlannedModule, named_modules
 from .result import Errors, Rescue
-from .search import Unit, Units, narrow, shrink, source_line, widening_sets
+from .search import Unit, Units, narrow, shrink, source_line, widening_sets, with_consumers
 from .steps import ModelStep, Step
 from .trials import Trial
 
@@ -69,7 +69,7 @@ class _Search:
         return self._known[frozenset(units)]
 
     def survey(self) -> None:
-        self.checked = self.run("checking", note_returns=True, handler="check")
+        self.checked = self.run("checking", note_returns=True, handler="check", explain=True)
         self.plain = self.run("repeating")
         apart = native.deviation(self.plain.values, self.checked.values)
         is_identical = apart[-1]
@@ -88,11 +88,14 @@ class _Search:
         extra = (
             () if before.keeps_updates else tuple(source_line(file, line) for file, line in self.checked.update_sites)
         )
-        candidates = [extra + candidate for candidate in widening_sets(suspects) if candidate + extra]
+        assert self.checked.run is not None
+        shares = next((step.shares for step in self.checked.run.accuracy), ()) if before.worst > tolerance else ()
+        candidates = [extra + candidate for candidate in widening_sets(suspects, shares) if candidate + extra]
+        ordinary = tolerance
         for candidate in [*candidates, (*extra, Unit(WHOLE_MODEL))]:
             left = self.errors_with(candidate)
             if not is_chosen and candidate in candidates and left.keeps_updates:
-                tolerance = native.rescue_tolerance(tolerance, before.worst, left.worst)
+                tolerance = native.rescue_tolerance(ordinary, before.worst, left.worst)
             if is_enough(candidate):
                 break
         else:
@@ -100,24 +103,34 @@ class _Search:
         paths = list(named_modules(("", model) for model in self.checked.models))
         return narrow(shrink(candidate, is_enough), paths, candidates[0] if candidates else (), is_enough), tolerance
 
-    def plan_for(self, units: Units, dtype: str) -> Plan:
-        names = [unit.name for unit in units if not unit.is_line]
-        returns = self.checked.returns
+    def plan_for(self, units: Units, dtype: str, handed_on: Units = ()) -> Plan:
+        def planned(unit: Unit) -> PlannedModule:
+            returns = self.checked.returns.get("" if unit.name == WHOLE_MODEL else unit.name, ())
+            return PlannedModule(unit.name, dtype, (dtype,) * len(returns) if unit in handed_on else returns)
+
         return Plan(
-            tuple(PlannedModule(name, dtype, returns.get("" if name == WHOLE_MODEL else name, ())) for name in names),
+            tuple(planned(unit) for unit in handed_on + units if not unit.is_line),
             tuple(unit.name for unit in units if unit.is_line),
         )
 
+    def cast(self, plan: Plan) -> Trial | None:
+        try:
+            return self.run(f"casts to {plan.modules[0].dtype}", casts=plan)
+        except (RuntimeError, TypeError, ValueError, SystemExit):  # the module mixes in tensors that casts miss
+            return None
+
     def with_casts(self, units: Units, tolerance: float) -> tuple[Plan, Trial | None]:
-        """The plan in the narrowest dtype in which casts rescue the step, and the trial that shows it."""
-        for dtype in () if any(unit.is_line for unit in units) else ("float32", "float64"):
-            plan = self.plan_for(units, dtype)
-            try:
-                trial = self.run(f"casts to {dtype}", casts=plan)
-            except (RuntimeError, TypeError, ValueError, SystemExit):  # the module mixes in tensors that casts miss
-                continue
-            if self.errors(trial).within(tolerance):
-                return plan, trial
+        """The smallest plan, in the narrowest dtype, by which casts rescue the step, and the trial that shows it."""
+        is_castable = not any(unit.is_line for unit in units)
+        for handed_on, rounded in [((), units), *with_consumers(units, list(self.checked.returns))] * is_castable:
+            for dtype in ("float32", "float64"):
+                plan = self.plan_for(rounded, dtype, handed_on)
+                trial = self.cast(plan)
+                errors = None if trial is None else self.errors(trial)
+                if errors is not None and errors.within(tolerance):
+                    return plan, trial
+                if errors is not None and not errors.keeps_updates and math.isfinite(errors.worst):
+                    return self.plan_for(units, "float32"), None  # casts hold no master weights
         return self.plan_for(units, "float32"), None
 
 

@@ -75,4 +75,6 @@ class Rescue:
             f"  next: freebench run --plan {self.file} ..."
             + ("" if self.casts_cost is None else f", or freebench.apply(model, {str(self.file)!r})"),
         ]
+        if self.casts_cost is None:
+            lines.append("  freebench.apply does not rescue this step: the plan needs the engine")
         return "\n".join(lines) + "\n"

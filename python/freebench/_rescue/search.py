@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from .._report.results import Finding
+from .._report.results import ErrorShare, Finding, PathStep
 from .plan import WHOLE_MODEL
 
 
@@ -72,9 +72,12 @@ def _distinct(units: Sequence[Unit]) -> Units:
     )
 
 
-def widening_sets(findings: Sequence[Finding]) -> Iterator[Units]:
-    """Ever wider sets of units: the findings' own sites, then the functions and modules around them."""
-    sites = [step for finding in findings for step in finding.path]
+def widening_sets(findings: Sequence[Finding], shares: Sequence[ErrorShare] = ()) -> Iterator[Units]:
+    """Ever wider sets of units: the sites of the findings and of the largest shares, then what lies around them."""
+    sites: list[PathStep | ErrorShare] = [step for finding in findings for step in finding.path]
+    if sites and shares:
+        yield next(widening_sets(findings))
+    sites += [site for site in shares if site.share > shares[0].share / 10]
     modules = [Unit(site.module) for site in sites if site.module]
     loose = [site for site in sites if not site.module and site.file]
     lines = [source_line(site.file, site.line) for site in loose]
@@ -84,6 +87,23 @@ def widening_sets(findings: Sequence[Finding]) -> Iterator[Units]:
     while any("." in unit.name for unit in modules):
         modules = [Unit(unit.name.rpartition(".")[0] or unit.name) for unit in modules]
         yield _distinct(modules + lines)
+
+
+def with_consumers(units: Units, order: Sequence[str]) -> Iterator[tuple[Units, Units]]:
+    """Ways to keep the modules' results wide until they are used: the modules that hand their results on wide, and
+    those that round theirs. `order` has the modules' paths as their calls ended."""
+    following = {
+        unit: [path for path in order[order.index(unit.name) + 1 :] if path and not unit.name.startswith(f"{path}.")]
+        for unit in units
+        if unit.name in order
+    }
+    consumers = _distinct([Unit(paths[0]) for paths in following.values() if paths])
+    if consumers:
+        yield tuple(unit for unit in units if unit not in consumers), consumers
+    while any("." in unit.name for unit in units):
+        units = _distinct([Unit(unit.name.rpartition(".")[0] or unit.name) for unit in units])
+        yield (), units
+    yield (), (Unit(WHOLE_MODEL),)
 
 
 def narrow(units: Units, paths: Sequence[str], suspects: Units, is_enough: IsEnough) -> Units:

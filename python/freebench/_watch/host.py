@@ -160,7 +160,11 @@ class Host:
         size = os.environ.get("LOCAL_WORLD_SIZE", "")
         if size.isdecimal():
             return int(size)
-        return self.job[1] if self.job and os.environ.get("MASTER_ADDR", "localhost") in _THIS_MACHINE else 0
+        if os.environ.get("MASTER_ADDR", "localhost") not in _THIS_MACHINE:
+            return 0
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_world_size()
+        return self.job[1] if self.job else 0
 
     def unseen(self) -> dict[str, int]:
         counts = {

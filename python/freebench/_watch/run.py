@@ -15,7 +15,7 @@ from .._engine import native
 from .._gradients.monitor import GradientMonitor
 from .._msprobe.host import MsprobeHost
 from .._report import page
-from .._report.results import Coverage, Finding, read_finding
+from .._report.results import Accuracy, Coverage, Finding, read_accuracy, read_finding
 from .._report.terminal import next_steps
 from .._rescue.plan import Plan, named_modules, require_modules
 from .host import Host, Models, by_path
@@ -24,6 +24,14 @@ from .options import AnyOptions, Path, load, updated
 from .patches import patched
 from .scope import new_threads_watched
 from .steps import on_step_end
+
+
+def _read_when_saved(original: Callable[..., Any], tensor: torch.Tensor, *args: Any) -> Any:
+    """torch.save and pickle take a tensor's memory without any operator. This tells the engine that it is read."""
+    if type(tensor) is torch.Tensor and tensor.is_floating_point() and not torch.compiler.is_compiling():
+        with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+            tensor.resolve_conj()
+    return original(tensor, *args)
 
 
 class Run:
@@ -49,6 +57,7 @@ class Run:
         self._host.models.clear()  # named by now; a run that is kept must not keep the model alive
         self._leaving.callback(session.finish)
         self._leaving.enter_context(new_threads_watched())
+        self._leaving.enter_context(patched(torch.Tensor, "__reduce_ex__", _read_when_saved))
         if records_modules(self._options):
             self._leaving.enter_context(ModuleHooks(session).on_every_module())
         if self._options.eager:
@@ -81,6 +90,11 @@ class Run:
         if self._options.handler != "record":
             raise ValueError(f"save: it is for handler 'record', and the handler is {self._options.handler!r}")
         save(self._session, variable, name, save_backward)
+
+    @property
+    def accuracy(self) -> list[Accuracy]:
+        """How wrong each step is that the shadow has checked and that has ended."""
+        return [read_accuracy(record) for record in self._report()["accuracy"]]
 
     @property
     def findings(self) -> list[Finding]:

@@ -22,14 +22,17 @@ const reasons = (title, counts) => Object.keys(counts).length > 0 && html("p", {
 
 // Errors on a log scale. `series` is [{name, colour, values}], with one value or undefined for each of `labels`.
 function chart(labels, series) {
-  const [width, height, left, bottom, top] = [1070, 220, 50, 24, 26];
+  const [width, height, left, bottom, infinity] = [1070, 220, 50, 24, 32];
   const logs = series.flatMap((each) => each.values).filter((v) => v > 0 && v < Infinity).map(Math.log10);
-  if (!logs.length) return html("p", { class: "faint" }, "No finite error above zero was measured.");
+  const hasInfinity = series.some((each) => each.values.includes(Infinity));
+  if (!logs.length && !hasInfinity) return html("p", { class: "faint" }, "No error above zero was measured.");
+  if (!logs.length) logs.push(-1);
+  const top = hasInfinity ? 62 : 26; // infinite errors have a row of their own, above the axis
   const high = Math.ceil(logs.reduce((a, b) => Math.max(a, b)) + 0.01);
   const low = Math.max(high - 10, Math.floor(logs.reduce((a, b) => Math.min(a, b))));
   const x = (i) => left + ((i + 0.5) / labels.length) * (width - left);
-  const y = (v) => top + ((high - Math.min(high, Math.max(low, Math.log10(v)))) / (high - low)) * (height - top - bottom);
-  const parts = [];
+  const y = (v) => v === Infinity ? infinity : top + ((high - Math.min(high, Math.max(low, Math.log10(v)))) / (high - low)) * (height - top - bottom);
+  const parts = hasInfinity ? [svg("text", { x: 0, y: infinity + 4 }, "inf/NaN")] : [];
   for (let power = low; power <= high; power += Math.ceil((high - low) / 6)) {
     const level = y(10 ** power);
     parts.push(svg("line", { x1: left, x2: width, y1: level, y2: level }), svg("text", { x: 0, y: level + 4 }, `1e${power}`));
@@ -45,7 +48,7 @@ function chart(labels, series) {
     const marked = points.length <= 400 ? points : points.filter(([value]) => value === Infinity).slice(0, 400);
     const dots = marked.map(([value, i]) =>
       svg("circle", { cx: x(i), cy: y(value), r: value === Infinity ? 6 : 3 }, svg("title", {}, `${labels[i]}: ${brief(value)}`)));
-    const line = svg("polyline", { points: points.map(([value, i]) => `${x(i)},${y(value)}`).join(" ") });
+    const line = svg("polyline", { points: points.filter(([value]) => value < Infinity).map(([value, i]) => `${x(i)},${y(value)}`).join(" ") });
     const key = [svg("circle", { cx: left + 170 * row + 4, cy: 8, r: 4 }), svg("text", { x: left + 170 * row + 14, y: 12 }, name)];
     parts.push(svg("g", { class: colour }, line, dots, key));
   });

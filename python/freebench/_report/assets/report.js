@@ -3,12 +3,57 @@ const ranks = [...new Set(report.apis.map((row) => row.rank))].sort((a, b) => a 
 const counted = (count, noun) => `${brief(count)} ${noun}${count === 1 ? "" : "s"}`;
 const place = (site) => `${site.file.split("/").pop()}:${site.line}`;
 
+const percent = (share) => (number(share) === Infinity ? "∞" : `${brief(100 * share)}%`);
+const errorOf = (step) => number(step.gradient_error ?? step.output_error ?? step.loss_error);
+// Calls that compute nothing, or that another check covers.
+const ROUTINE = ["view", "factory", "random", "collective", "bookkeeping", "not floating", "within a vjp"];
+
+// Why a run without findings is no clean bill of health.
+function doubtOf(coverage) {
+  const sum = (counts) => Object.entries(counts).reduce((total, [why, count]) => total + (ROUTINE.includes(why) ? 0 : count), 0);
+  if (report.accuracy.some((step) => errorOf(step) === Infinity) || report.apis.some((row) => row.worst_error === "inf"))
+    return "some errors are infinite";
+  if (sum(coverage.skipped) + sum(coverage.failed) > coverage.checked) return "most calls were not checked";
+  if (Object.keys(coverage.unseen).length || report.gaps.length || !report.complete) return "part of the run was not seen";
+  if (report.accuracy.some((step) => errorOf(step) > step.tolerance)) return "the error is beyond the tolerance";
+  return report.accuracy.some((step) => step.lower_bound.length) ? "the errors are lower bounds" : "";
+}
+
+function accuracy() {
+  const steps = [...report.accuracy].sort((a, b) => a.step - b.step);
+  const labels = [...new Set(steps.map((row) => String(row.step)))];
+  const series = [["gradient_error", "gradient", "high"], ["parameter_error", "worst parameter", "medium"],
+    ["output_error", "output", "low"], ["loss_error", "loss", "good"]].flatMap(([field, name, colour]) => {
+    const worst = worstBy(steps.filter((row) => row[field] !== null), (row) => String(row.step), field);
+    return worst.size ? [{ name, colour, values: labels.map((label) => worst.get(label)) }] : [];
+  });
+  const worstOf = (rows) => rows.reduce((worst, row) => (errorOf(row) > errorOf(worst) ? row : worst), rows[0]);
+  const [worst, explained] = [worstOf(steps), worstOf(steps.filter((row) => row.shares.length))];
+  if (!worst) return [];
+  const errors = [["gradient", worst.gradient_error], [`gradient of ${worst.parameter}`, worst.parameter ? worst.parameter_error : null],
+    ["output", worst.output_error], ["loss", worst.loss_error]].filter(([, error]) => error !== null);
+  const heads = [["share", "of the error; 100% is all of it"], ["line", "in forward and backward together"],
+    ["call", "the one that added the most"], ["module", "the innermost one that was running"]];
+  return [
+    html("h2", {}, "Distance from the wide run"),
+    html("p", {}, `Step ${worst.step}: `, errors.map(([what, error]) => `${what} ${percent(error)}`).join(", "), "."),
+    labels.length > 1 && chart(labels, series),
+    explained ? [html("p", {}, `Where the error of step ${explained.step} comes from:`), html("table", { id: "shares" },
+      html("thead", {}, html("tr", {}, heads.map(([title, help]) => html("th", { class: "text", title: help }, title)))),
+      html("tbody", {}, explained.shares.slice(0, 8).map((site) => html("tr", {},
+        [percent(site.share), place(site), site.api, site.module].map((text) => html("td", { class: "text" }, text))))))] : "",
+  ].flat();
+}
+
 function verdict() {
   const { findings, coverage, sampling } = report;
   let [colour, text] = coverage.checked ? ["good", "No findings"] : ["medium", "Nothing was checked"];
+  const doubt = coverage.checked ? doubtOf(coverage) : "";
+  if (doubt) [colour, text] = ["medium", `No findings, but ${doubt}`];
   if (report.handler === "record") text = coverage.checked ? "A record was made; freebench compare sets it beside another" : "Nothing was recorded";
   if (findings.length) [colour, text] = [findings[0].severity, `${counted(findings.length, "finding")}; the worst is at ${place(findings[0])}`];
   return [
+    report.headline && html("p", { id: "accuracy" }, report.headline[0].toUpperCase() + report.headline.slice(1) + "."),
     html("h1", { class: colour }, text),
     !report.complete && html("p", { class: "medium" }, "The run was interrupted or is still going. This is what it had saved."),
     html("p", {}, `${report.handler === "record" ? "Recorded" : "Checked"} ${brief(coverage.checked)} of ${counted(coverage.seen, "call")} in ${counted(report.steps, "step")}`,
@@ -35,6 +80,7 @@ function card(finding) {
     excerpt.length > 0 && html("pre", {}, excerpt.map(([line, text]) =>
       html("div", { class: line === finding.line ? "culprit" : "" }, `${String(line).padStart(4)}  ${text}`))),
     way.length > 0 && html("p", {}, way.join("  →  ")),
+    finding.stack.length > 1 && html("p", { class: "faint" }, "Called by way of ", finding.stack.map(place).join(" → ")),
     html("p", {}, html("b", {}, finding.advice)),
     html("p", { class: "faint" }, `Error ${brief(finding.error)} (limit ${brief(finding.limit)}) in ${finding.dtype} `,
       `[${finding.shape.join(", ")}] under ${finding.layer}, ${counted(finding.count, "time")} from step ${finding.step}. ${finding.file}`),
@@ -50,9 +96,12 @@ function cards(title, findings) {
 }
 
 const COLUMNS = [
-  ["api", "operator"], ["stage", "stage"], ["dtype", "dtype"], ["layer", "layer"], ...(ranks.length > 1 ? [["rank", "rank"]] : []),
-  ["calls", "calls", "of this operator in this stage, in any dtype"], ["checked", "checked"], ["flagged", "flagged"],
-  ["median_error", "median"], ["p99_error", "99%"], ["worst_error", "worst"],
+  ["api", "operator", "as PyTorch's dispatcher names it"], ["stage", "stage", "forward or backward"],
+  ["dtype", "dtype", "the coarsest that the call computed in"], ["layer", "layer", "how the second run was made"],
+  ...(ranks.length > 1 ? [["rank", "rank", "in the distributed job"]] : []),
+  ["calls", "calls", "of this operator in this stage, in any dtype"], ["checked", "checked", "calls that ran a second time"],
+  ["flagged", "flagged", "calls that count towards a finding"], ["median_error", "median", "relative error of the middle call"],
+  ["p99_error", "99%", "relative error that 99% of the calls stay within"], ["worst_error", "worst", "largest relative error of any call"],
   ["amplification", "amplifies", "the most by which it multiplied the error that came in"],
   ["bias", "bias", "mean signed error; negative where results are too small"],
   ["overflow", "overflow", "its largest value, as a share of the largest that the dtype holds"],
@@ -67,7 +116,7 @@ function apiTable() {
   let [rows, by, direction] = [report.apis, "flagged", -1];
   const order = (key, a, b) => (number(a[key]) > number(b[key])) - (number(a[key]) < number(b[key]));
   const heads = COLUMNS.map(([key, title, help]) => {
-    const button = html("button", { title: help || "" }, title);
+    const button = html("button", { title: help }, title);
     button.onclick = () => {
       [by, direction] = [key, by === key ? -direction : isText(key) ? 1 : -1];
       redraw(rows);
@@ -82,7 +131,8 @@ function apiTable() {
   }
   const box = searchBox("apis-filter", rows, (row) => `${row.api} ${row.stage} ${row.dtype} ${row.layer}`, redraw);
   const table = html("table", { id: "apis" }, html("thead", {}, html("tr", {}, heads)), body);
-  return [html("h2", {}, "Operators"), box, html("div", { class: "scroll" }, table), more];
+  return [html("h2", {}, "Operators"), box, html("div", { class: "scroll" }, table), more,
+    html("p", { class: "faint" }, COLUMNS.map(([, title, help]) => [html("b", {}, title), `: ${help}. `]))];
 }
 
 // The largest `field` among the rows that share a key, in the order in which the keys first occur.
@@ -103,10 +153,12 @@ function depth() {
 }
 
 function overSteps() {
-  const rows = [...report.timeline].sort((a, b) => a.first_step - b.first_step);
+  // What follows the last optimizer step is no step, unless it has an output of its own.
+  const last = Math.max(report.steps - 1, report.accuracy.at(-1)?.step ?? 0);
+  const rows = report.timeline.filter((row) => row.checked > 0 && row.first_step <= last).sort((a, b) => a.first_step - b.first_step);
   const [worst, median] = ["worst_error", "median_error"].map((field) => worstBy(rows, (row) => String(row.first_step), field));
   const series = [{ name: "worst", colour: "high", values: [...worst.values()] }, { name: "median", colour: "low", values: [...median.values()] }];
-  return worst.size > 1 ? [html("h2", {}, "Error over the steps"), chart([...worst.keys()], series)] : [];
+  return worst.size > 1 ? [html("h2", {}, "Error of single calls over the steps"), chart([...worst.keys()], series)] : [];
 }
 
 // A cell is marked where its rank's error is over 8 times that of the middle rank. Those ranks and rows come first.
@@ -130,4 +182,4 @@ function byRank() {
 }
 
 fill(document.querySelector("main"), {},
-  [verdict(), cards("Findings", report.findings), byRank(), apiTable(), depth(), overSteps(), cards("Notes", report.notes)]);
+  [verdict(), accuracy(), cards("Findings", report.findings), byRank(), apiTable(), depth(), overSteps(), cards("Notes", report.notes)]);

@@ -1,0 +1,275 @@
+#include "handlers/twin_check/step_accuracy.h"
+
+#include <ranges>
+
+#include "compare/checksums.h"
+#include "compare/measures.h"
+#include "compare/precision.h"
+#include "grad/error_shares.h"
+#include "handlers/twin_check/error_states.h"
+#include "rules/runs.h"
+
+namespace freebench::handlers {
+namespace {
+
+const std::string kAccuracy = "the step's accuracy";
+constexpr std::size_t kMostShares = 200;  // for one step in a report
+
+}  // namespace
+
+void StepAccuracy::Error::add(double distance, double norm) {
+  squares += distance * distance;
+  reference += norm * norm;
+  is_measured = true;
+}
+
+void StepAccuracy::Error::add(const rules::ErrorState& state) {
+  if (state.status == rules::ErrorState::Status::kTracked)
+    add(std::isinf(state.reported_error()) ? HUGE_VAL : state.absolute, state.norm);
+}
+
+std::optional<double> StepAccuracy::Error::relative() const {
+  if (!is_measured) return std::nullopt;
+  return squares == 0 ? 0 : std::sqrt(squares / reference);
+}
+
+StepAccuracy::StepAccuracy(Context& context, perturb::Shadow& shadow, rules::PendingFindings& pending)
+    : context_(context), shadow_(shadow), pending_(pending) {
+  if (!shadow.context.handler.substitutes) graph_.emplace();
+}
+
+std::optional<std::vector<grad::WideKernel::Input>> StepAccuracy::will_run(const perturb::Trial& trial,
+                                                                           const perturb::TwinRun& run) {
+  if (!graph_ || context_.queue.defers()) return std::nullopt;
+  if (shadow_.twins.has_room_for(graph_->bytes())) return graph_->inputs_of(trial, run);
+  graph_.reset();
+  explained_error_ = explained_parameter_error_ = HUGE_VAL;  // it would not fit next time either
+  if (context_.options.explain)
+    context_.report.warn(
+        "explain: a step's wide run does not fit twin_memory; raise that, or use a smaller batch");
+  return std::nullopt;
+}
+
+void StepAccuracy::ran(const perturb::Trial& trial, const perturb::TwinRun& run,
+                       std::optional<std::vector<grad::WideKernel::Input>> inputs) {
+  if (graph_ && inputs) graph_->add(trial, run, std::move(*inputs));
+  if (trial.pairs.empty()) return;
+  if (step_.wide_dtype.empty()) step_.wide_dtype = compare::precision_of(run.dtype).name;
+  step_.precision = coarser(step_.precision, trial.precision);
+  if (trial.label.stage == Stage::kBackward) return end_forward();
+  if (!intercept::running_node()) note_results(trial);
+}
+
+void StepAccuracy::note_results(const perturb::Trial& trial) {
+  const std::pair call(trial.label.op, trial.label.ordinal);
+  if (std::exchange(last_call_, call) != call) settle_output();
+  const perturb::TwinRef& twin = trial.pairs.front().twin;
+  const bool is_in_module = trial.label.place != nullptr && trial.label.place->is_in_module;
+  has_seen_module_ = has_seen_module_ || is_in_module;
+  if (twin->is_loss) {
+    loss_ = {twin, state_of(*twin)};
+  } else if (trial.pairs.front().actual.dim() > 0 && !twin->is_state &&
+             (has_seen_module_ ? is_in_module : trial.replay->records_graph() || !has_seen_backward_)) {
+    of_last_call_.push_back({twin, state_of(*twin)});
+  }
+}
+
+void StepAccuracy::settle_output() {
+  for (Latest& each : of_last_call_) {
+    if (const perturb::TwinRef twin = each.twin.lock(); twin && !twin->is_internal) output_ = std::move(each);
+  }
+  of_last_call_.clear();
+}
+
+void StepAccuracy::end_forward() {
+  settle_output();
+  if (!loss_.state && !output_.state) return;
+  context_.queue.then(
+      kAccuracy, [this, loss = std::exchange(loss_, {}).state, output = std::exchange(output_, {}).state] {
+        if (loss) step_.loss.add(*loss);
+        if (output) step_.output.add(*output);
+      });
+}
+
+void StepAccuracy::is_lower_bound(std::string_view why) { new_gaps_.insert(why); }
+
+void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, std::string name) {
+  const c10::Storage storage(twin->real.lock());
+  const at::Tensor real =
+      storage && twin->values.defined() ? compare::flat_view(storage, twin->real_dtype) : at::Tensor();
+  if (!real.defined() || shadow_.twins.find(real) != twin) {  // it has been summed over the ranks since
+    return context_.queue.then(kAccuracy, [this, state = state_of(*twin)] { step_.unnamed.add(*state); });
+  }
+  if (!real.is_floating_point()) return;
+  context_.queue.then(kAccuracy, [this, parameter, gradient = Gradient{.name = std::move(name), .twin = twin},
+                                  measured =
+                                      compare::measure(real, twin->values, {}, context_.queue.readout()),
+                                  &own = compare::precision_of(real.scalar_type()),
+                                  &wide = compare::precision_of(twin->values.scalar_type())]() mutable {
+    const Distance& distance = measured->distance;
+    const NonFinite& counts = distance.non_finite;
+    const bool is_finite = mismatches(counts) + counts.shared_nan + counts.shared_infinite == 0;
+    const double error = is_finite ? distance.error : HUGE_VAL;
+    gradient.error.add(error, distance.reference);
+    gradient.distance = distance;
+    gradient.is_zero = is_finite && (distance.reference == 0 || rules::is_exactly_zero(distance, own, wide));
+    if (parameter != nullptr) return void(step_.parameters[parameter] = gradient);
+    step_.unnamed.add(error, distance.reference);
+    std::optional<Gradient>& worst = step_.worst_unnamed;
+    if (!gradient.is_zero && (!worst || gradient.error.relative() > worst->error.relative()))
+      worst = gradient;
+  });
+}
+
+void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
+  if (gradients.empty() || step_.precision == nullptr || shadow_.context.handler.substitutes) return;
+  has_seen_backward_ = step_.has_run_backward = true;
+  context_.queue.then(kAccuracy, [this] { step_.gaps.merge(new_gaps_); });
+  std::unordered_map<const c10::StorageImpl*, perturb::TwinRef> by_storage;
+  for (const perturb::TwinRef& twin : gradients) {
+    if (twin->values.defined()) by_storage.emplace(twin->real._unsafe_get_target(), twin);
+  }
+  std::vector<perturb::TwinRef> measured;
+  context_.host->for_each_parameter(
+      [&](const std::string& module, std::string_view name, const at::Tensor& weight) {
+        const at::Tensor& gradient = weight.unsafeGetTensorImpl()->grad();
+        const auto entry = by_storage.extract(gradient.defined() ? intercept::storage_of(gradient) : nullptr);
+        if (!entry) return;
+        measure(measured.emplace_back(entry.mapped()), weight.unsafeGetTensorImpl(),
+                (module.empty() ? "" : module + '.').append(name));
+      });
+  if (measured.empty()) {
+    for (const perturb::TwinRef& twin : gradients) measure(measured.emplace_back(twin), nullptr, "");
+  }
+  if (!graph_ || context_.queue.defers()) return;
+  const std::optional<double> error = whole_gradient().relative();
+  explain_far_off_gradient();
+  explain(measured, error);
+  if (shrinking() * error.value_or(0) > rules::default_tolerance(*step_.precision))
+    pending_.add_shares(step_.shares, error.value_or(0), *step_.precision);
+}
+
+StepAccuracy::Error StepAccuracy::whole_gradient() const {
+  if (step_.parameters.empty()) return step_.unnamed;
+  Error whole{.is_measured = true};
+  for (const auto& [parameter, gradient] : step_.parameters) {
+    whole.squares += gradient.error.squares;
+    whole.reference += gradient.error.reference;
+  }
+  return whole;
+}
+
+double StepAccuracy::shrinking() const {
+  const double norm = std::sqrt(whole_gradient().reference);
+  return step_.has_run_backward && norm < usual_gradient_.norm() ? norm / usual_gradient_.norm() : 1;
+}
+
+bool StepAccuracy::calls_for_shares(std::optional<double> error) const {
+  return error && std::isfinite(*error) && step_.precision != nullptr &&
+         (context_.options.explain || (shrinking() * *error > rules::default_tolerance(*step_.precision) &&
+                                       rules::is_much_worse(explained_error_, *error)));
+}
+
+void StepAccuracy::explain(std::span<const perturb::TwinRef> twins, std::optional<double> error) {
+  std::optional<grad::WideGraph> graph = std::exchange(graph_, std::nullopt);
+  if (!graph || !calls_for_shares(error)) return;
+  explained_error_ = error.value_or(0);
+  step_.shares = shares_of(std::move(*graph), twins);
+}
+
+std::vector<rules::SiteShare> StepAccuracy::shares_of(grad::WideGraph graph,
+                                                      std::span<const perturb::TwinRef> twins) {
+  std::vector<rules::SiteShare> shares;
+  attempt(context_.report, "the error's shares", [&] {
+    context_.host->let_others_run([&] { shares = grad::error_shares(std::move(graph), twins); });
+  });
+  return shares;
+}
+
+/// The worst that the whole gradient's norm hides, if that calls for its shares.
+const StepAccuracy::Gradient* StepAccuracy::far_off_gradient() const {
+  const Error whole = whole_gradient();
+  if (step_.parameters.empty() || !(whole.relative() <= rules::default_tolerance(*step_.precision)) ||
+      pending_.has_finding())
+    return nullptr;
+  double count = 0;
+  for (const auto& [parameter, each] : step_.parameters) count += static_cast<double>(each.distance.count);
+  const Gradient* worst = nullptr;
+  for (const auto& [parameter, each] : step_.parameters) {
+    if (!each.is_zero &&
+        rules::is_far_off(each.distance, std::sqrt(whole.reference / count), *step_.precision) &&
+        (worst == nullptr || each.distance.relative() > worst->distance.relative()))
+      worst = &each;
+  }
+  const double error = worst != nullptr ? worst->distance.relative() : 0;
+  return shrinking() * error > rules::far_off(*step_.precision) &&
+                 rules::is_much_worse(explained_parameter_error_, error)
+             ? worst
+             : nullptr;
+}
+
+void StepAccuracy::explain_far_off_gradient() {
+  const Gradient* worst = far_off_gradient();
+  const std::array twin{worst != nullptr ? worst->twin.lock() : nullptr};
+  if (worst == nullptr || !twin[0] || !graph_) return;
+  explained_parameter_error_ = worst->distance.relative();
+  pending_.add_shares(shares_of(graph_->copy(), twin), explained_parameter_error_, *step_.precision,
+                      worst->name);
+}
+
+Accuracy StepAccuracy::entry() const {
+  Accuracy made{.step = context_.locator.step(),
+                .loss_error = step_.loss.relative(),
+                .gradient_error = whole_gradient().relative(),
+                .output_error = step_.output.relative(),
+                .from_branches = rules::share_of_branches(step_.shares),
+                .tolerance = rules::default_tolerance(*step_.precision),
+                .wide_dtype = step_.wide_dtype};
+  if (step_.parameters.empty() && step_.worst_unnamed)
+    made.parameter_error = step_.worst_unnamed->error.relative();
+  for (const auto& [parameter, gradient] : step_.parameters) {
+    const std::optional<double> error = gradient.error.relative();
+    if (gradient.is_zero || std::tie(error, made.parameter) < std::tie(made.parameter_error, gradient.name))
+      continue;
+    made.parameter = gradient.name;
+    made.parameter_error = error;
+  }
+  for (const rules::SiteShare& site : step_.shares | std::views::take(kMostShares)) {
+    const Label& label = site.kernel->label;
+    made.shares.push_back({label.place->file, label.place->line, label.place->module, label.api(),
+                           name_of(label.stage), site.share});
+  }
+  made.lower_bound.assign(step_.gaps.begin(), step_.gaps.end());
+  return made;
+}
+
+void StepAccuracy::end_step() {
+  if (shadow_.context.handler.substitutes) return;
+  settle_output();
+  if (!step_.has_run_backward) {
+    const std::array last{(output_.state ? output_ : loss_).twin.lock()};
+    end_forward();
+    context_.queue.flush();
+    step_.gaps.merge(new_gaps_);
+    if (last[0]) explain(last, (step_.output.is_measured ? step_.output : step_.loss).relative());
+  }
+  loss_ = output_ = {};  // of a forward pass after the last backward one
+  if (step_.precision != nullptr) {
+    const Accuracy made = entry();
+    const std::optional<double> error = made.gradient_error ? made.gradient_error : made.output_error;
+    if (error || made.loss_error) {
+      context_.report.add(made);
+      context_.wants_shares =
+          context_.options.explain || calls_for_shares(error) || far_off_gradient() != nullptr;
+    }
+  }
+  graph_.reset();
+  if (context_.wants_shares || !context_.report.has_accuracy()) graph_.emplace();
+  if (const double norm = std::sqrt(whole_gradient().reference); std::isfinite(norm))
+    usual_gradient_.add(norm);
+  usual_gradient_.begin(usual_gradient_.step() + 1);
+  step_ = {};
+  new_gaps_.clear();
+}
+
+}  // namespace freebench::handlers

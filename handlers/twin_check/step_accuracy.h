@@ -1,0 +1,100 @@
+// How far a step's loss, output and gradients are from their twins, and where that comes from.
+#pragma once
+
+#include <set>
+
+#include "grad/wide_graph.h"
+#include "handlers/context.h"
+#include "rules/pending_findings.h"
+#include "rules/shares.h"
+#include "rules/usual_size.h"
+
+namespace freebench::handlers {
+
+/// Use it within Shadow::exclusively.
+class StepAccuracy {
+ public:
+  StepAccuracy(Context& context, perturb::Shadow& shadow, rules::PendingFindings& pending);
+
+  /// Before a kernel's real call. The result is for ran().
+  std::optional<std::vector<grad::WideKernel::Input>> will_run(const perturb::Trial& trial,
+                                                               const perturb::TwinRun& run);
+  /// After its second run, and before any twin of it is given up.
+  void ran(const perturb::Trial& trial, const perturb::TwinRun& run,
+           std::optional<std::vector<grad::WideKernel::Input>> inputs);
+
+  /// The twins could not follow the program, so the errors may be larger than they say. `why` is static text.
+  void is_lower_bound(std::string_view why);
+  void gradients_done(std::span<const perturb::TwinRef> gradients);
+  /// Once the queue is flushed.
+  void end_step();
+
+ private:
+  /// A tensor, or several as one.
+  struct Error {
+    double squares = 0;    // of its distance from the twin
+    double reference = 0;  // the twin's own squares
+    bool is_measured = false;
+
+    void add(double distance, double norm);
+    void add(const rules::ErrorState& state);
+    [[nodiscard]] std::optional<double> relative() const;
+  };
+  struct Gradient {
+    std::string name;
+    Error error;
+    bool is_zero = false;  // in exact arithmetic
+    Distance distance;
+    std::weak_ptr<perturb::Twin> twin;
+  };
+  /// The last of its sort that forward has made.
+  struct Latest {
+    std::weak_ptr<perturb::Twin> twin;
+    std::shared_ptr<const rules::ErrorState> state;
+  };
+  struct Step {
+    Error loss;
+    Error output;
+    Error unnamed;                               // the gradients of no known parameter
+    std::map<const void*, Gradient> parameters;  // as the last backward pass left each
+    std::optional<Gradient> worst_unnamed;
+    const Precision* precision = nullptr;
+    std::set<std::string_view> gaps;
+    std::vector<rules::SiteShare> shares;
+    std::string wide_dtype;
+    bool has_run_backward = false;
+  };
+
+  void note_results(const perturb::Trial& trial);
+  void settle_output();
+  void end_forward();
+  void measure(const perturb::TwinRef& twin, const void* parameter, std::string name);
+  [[nodiscard]] Error whole_gradient() const;
+  /// 1, or less if the gradient has shrunk as the model converged: errors are then judged on its usual size.
+  [[nodiscard]] double shrinking() const;
+  [[nodiscard]] bool calls_for_shares(std::optional<double> error) const;
+  void explain(std::span<const perturb::TwinRef> twins, std::optional<double> error);
+  [[nodiscard]] const Gradient* far_off_gradient() const;
+  void explain_far_off_gradient();
+  std::vector<rules::SiteShare> shares_of(grad::WideGraph graph, std::span<const perturb::TwinRef> twins);
+  [[nodiscard]] Accuracy entry() const;
+
+  Context& context_;
+  perturb::Shadow& shadow_;
+  rules::PendingFindings& pending_;
+  Step step_;
+  Latest loss_;
+  Latest output_;
+  std::vector<Latest> of_last_call_;  // whether the program gets them shows only when the call has ended
+  std::pair<const std::string*, std::int64_t> last_call_;
+  std::set<std::string_view> new_gaps_;  // an optimizer's do not count
+  bool has_seen_module_ = false;
+  bool has_seen_backward_ = false;
+
+  std::optional<grad::WideGraph> graph_;
+  rules::UsualSize usual_gradient_;
+  double explained_error_ = 0;
+  double explained_parameter_error_ = 0;
+};
+
+}  // namespace freebench::handlers

@@ -1,0 +1,57 @@
+#include "report/accuracy_line.h"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+
+#include "common/text.h"
+
+namespace freebench {
+namespace {
+
+auto gravity(const Accuracy& step) {
+  return std::tuple(step.gradient_error, step.output_error, step.loss_error);
+}
+
+std::string source_of(const Accuracy& step) {
+  const ErrorShare& top = step.shares.front();
+  if (step.from_branches >= top.share)
+    return percent(std::min(step.from_branches, 1.0)) +
+           " of that comes from ReLUs and maxima that fell the other way";
+  const std::string line =
+      std::filesystem::path(top.file).filename().string() + ':' + std::to_string(top.line);
+  return percent(std::min(top.share, 1.0)) + " of that comes from " +
+         (top.module.empty() ? line : top.module + " (" + line + ')');
+}
+
+}  // namespace
+
+std::string accuracy_line(const Report& report) {
+  if (report.accuracy.empty()) return {};
+  const Accuracy& worst = *std::ranges::max_element(report.accuracy, {}, gravity);
+  const double error =
+      worst.gradient_error.value_or(worst.output_error.value_or(worst.loss_error.value_or(0)));
+  std::string line = worst.gradient_error ? "gradients are "
+                     : worst.output_error ? "the output is "
+                                          : "the loss is ";
+  const bool is_bound = !worst.lower_bound.empty() && std::isfinite(error);
+  line += std::isfinite(error)
+              ? (is_bound ? "at least " : "") + percent(error) + " from " + worst.wide_dtype + "'s"
+              : "not finite";
+  if (report.accuracy.size() > 1) {
+    line += " in step " + std::to_string(worst.step) +
+            (worst.rank > 0 ? " on rank " + std::to_string(worst.rank) : "") + ", the worst of " +
+            std::to_string(report.accuracy.size());
+  }
+  const Accuracy& explained = *std::ranges::max_element(report.accuracy, {}, [](const Accuracy& each) {
+    return std::pair(!each.shares.empty(), gravity(each));
+  });
+  if (!explained.shares.empty() && std::isfinite(error))
+    line += (&explained == &worst ? "; " : "; in step " + std::to_string(explained.step) + ", ") +
+            source_of(explained);
+  for (std::size_t i = 0; is_bound && i < worst.lower_bound.size(); ++i)
+    line += (i == 0 ? "; the wide run could not follow " : ", ") + worst.lower_bound[i];
+  return line;
+}
+
+}  // namespace freebench

@@ -1,0 +1,54 @@
+// Each site's share of a step's error. See Note [Error shares].
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "rules/error_state.h"
+
+namespace freebench::rules {
+
+/// Whether, in backward, the kernel follows a choice that forward made, such as the side of a ReLU.
+inline bool follows_branch(const Kernel& kernel, bool has_own_choices) {
+  return kernel.label.stage == Stage::kBackward && (has_own_choices || kernel.op->is(Family::kBranches));
+}
+
+struct SiteShare {
+  KernelRef kernel;         ///< the one that added the most
+  double share = 0;         ///< of forward and backward together
+  double of_branches = 0;   ///< the part of it that comes from branches which fell the other way
+  bool underflows = false;  ///< most results of `kernel` lie below the normal range
+};
+
+class ShareSums {
+ public:
+  void add(const Kernel& kernel, bool has_own_choices, bool underflows, double share);
+  /// Largest first.
+  [[nodiscard]] std::vector<SiteShare> sorted() const;
+
+ private:
+  struct Sum {
+    SiteShare site;
+    double largest = 0;
+  };
+  std::map<std::pair<const Place*, const std::string*>, Sum> sums_;
+};
+
+double share_of_branches(std::span<const SiteShare> sites);
+
+/// The cause of a gradient error that no jump explains, if a repair would matter: one site has most of an
+/// error beyond `tolerance`, or the gradient is far off even without its branches. The gradient is that of
+/// `parameter`, if one is named.
+std::optional<Cause> diagnose_shares(std::span<const SiteShare> sites, double error, double tolerance,
+                                     const Precision& precision, const std::string& parameter = {});
+
+/// A jump shows where a rounding was magnified, and only suggests which one it was. If one site has most of
+/// the error, that is the origin.
+void correct_origin(Cause& cause, std::span<const SiteShare> sites);
+
+/// A sentence on what repairing the cause would gain. Empty unless its sites have most of the error.
+std::string gain_of(const Cause& cause, std::span<const SiteShare> sites, double error);
+
+}  // namespace freebench::rules

@@ -13,7 +13,7 @@ SANITIZED := $(BUILD)/sanitized
 MSPROBE := $(VENV)/msprobe
 SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo build test test-rules test-threads  sweep sanitize fuzz bench lint format
+.PHONY: demo build test test-rules test-threads sweep sanitize fuzz bench lint format
 
 demo: build
 	$(BIN)/freebench run examples/demo.py
@@ -25,7 +25,7 @@ build: $(VENV)/.build
 test: build $(VENV)/.test test-rules
 	cmake --build $(BUILD) --target freebench_tests
 	$(BUILD)/tests/freebench_tests --gtest_brief=1
-	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q
+	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS)
 
 test-rules:
 	cmake -S tests/rules -B $(BUILD)/rules --log-level=WARNING

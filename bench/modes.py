@@ -43,6 +43,7 @@ MODES = {
         *map(_forward, ("bit_noise", "change_value", "improve_precision", "to_cpu")),
         Mode("vjp", "step", {"perturb": "no_change", "stage": "backward"}, _free_benchmark("no_change", "backward")),
         Mode("shadow", "step", {}),
+        Mode("explain", "step", {"explain": True}),
         Mode("statistics", "step", {"handler": "record"}, _STATISTICS),
     )
 }

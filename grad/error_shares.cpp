@@ -110,6 +110,7 @@ class Pullback {
       sum += along_error(gradient, access.read(buffer.real), access.read(buffer.wide));
       if (!buffer.adjoint.defined()) buffer.adjoint = at::zeros_like(buffer.wide);
       access.add(buffer.adjoint, gradient);
+      buffer.reader = kernel_.site;
     }
     return sum;
   }
@@ -129,6 +130,13 @@ class Pullback {
   std::map<std::size_t, at::Tensor> wide_results_;
 };
 
+/// The backward of `x.float()` rounds only because x is narrow, so that goes to the call which made x.
+const rules::Kernel& blamed_for(const WideKernel& kernel) {
+  if (kernel.site.label.stage == Stage::kForward || !kernel.site.op->is(Family::kCasts)) return kernel.site;
+  const std::optional<rules::Kernel>& reader = kernel.results.front().buffer->reader;
+  return reader ? *reader : kernel.site;
+}
+
 }  // namespace
 
 std::vector<rules::SiteShare> error_shares(WideGraph graph, std::span<const perturb::TwinRef> of) {
@@ -147,8 +155,7 @@ std::vector<rules::SiteShare> error_shares(WideGraph graph, std::span<const pert
   rules::ShareSums sums;
   for (; squares > 0 && !kernels.empty(); kernels.pop_back()) {
     WideKernel& kernel = kernels.back();
-    sums.add({kernel.label, &kernel.replay.op(), kernel.named, kernel.precision}, kernel.has_own_choices,
-             kernel.underflows, Pullback(kernel).run() / squares);
+    sums.add(blamed_for(kernel), kernel.has_own_choices, kernel.underflows, Pullback(kernel).run() / squares);
   }
   return sums.sorted();
 }

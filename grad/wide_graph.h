@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "perturb/shadow/twin_run.h"
+#include "rules/error_state.h"
 
 namespace freebench::grad {
 
@@ -14,6 +15,7 @@ struct Buffer {
   at::Tensor wide;  ///< the twin's own memory
   at::Tensor real;  ///< a copy
   at::Tensor adjoint;
+  std::optional<rules::Kernel> reader;  ///< the earliest kernel that a sweep has met so far
   bool is_shared = true;  ///< with the twin or another graph, so that it must be copied before it is written
   bool is_statistic = false;  ///< so nothing is differentiated with respect to it
 };
@@ -39,9 +41,7 @@ struct WideKernel {
     at::Tensor wide;  ///< if it has no buffer, or was then written
     at::Tensor real;  ///< if it was then written
   };
-  Label label;
-  const Operator* named;
-  const Precision* precision;
+  rules::Kernel site;
   intercept::Replay replay;  ///< without the program's tensors
   at::ScalarType dtype;
   bool has_own_choices;

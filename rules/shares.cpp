@@ -63,7 +63,8 @@ std::optional<Cause> diagnose_shares(std::span<const SiteShare> sites, double er
 void correct_origin(Cause& cause, std::span<const SiteShare> sites) {
   const SiteShare& top = sites.front();
   if (cause.kind == Kind::kRounding && !cause.is_own && !cause.decision &&
-      without_branches(top) > kMajority && top.kernel->label.stage == cause.origin->label.stage)
+      without_branches(top) > kMajority && top.kernel->label.stage == cause.origin->label.stage &&
+      !cause.origin->outer->is(Family::kCasts) && top.kernel->label.place != cause.grew->label.place)
     cause.origin = top.kernel;
 }
 

@@ -45,7 +45,7 @@ std::optional<Cause> diagnose_shares(std::span<const SiteShare> sites, double er
                                      const Precision& precision, const std::string& parameter = {});
 
 /// A jump shows where a rounding was magnified, and only suggests which one it was. If one site has most of
-/// the error, that is the origin.
+/// the error, that is the origin; unless it is the magnifier, whose share holds its nonlinearity.
 void correct_origin(Cause& cause, std::span<const SiteShare> sites);
 
 /// A sentence on what repairing the cause would gain. Empty unless its sites have most of the error.

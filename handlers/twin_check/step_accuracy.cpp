@@ -93,6 +93,11 @@ void StepAccuracy::end_forward() {
 
 void StepAccuracy::is_lower_bound(std::string_view why) { new_gaps_.insert(why); }
 
+void StepAccuracy::twins_were_dropped() {
+  is_lower_bound("tensors beyond twin_memory");
+  graph_.reset();
+}
+
 void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, std::string name) {
   const c10::Storage storage(twin->real.lock());
   const at::Tensor real =

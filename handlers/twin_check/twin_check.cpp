@@ -88,7 +88,7 @@ void TwinCheck::gradients_done(std::span<const perturb::TwinRef> gradients) {
 
 void TwinCheck::dropped(std::int64_t twins) {
   context_.report.dropped_twins(twins);
-  if (twins > 0) accuracy_.is_lower_bound("tensors beyond twin_memory");
+  if (twins > 0) accuracy_.twins_were_dropped();
 }
 
 void TwinCheck::not_followed(perturb::Twin& choices) {

@@ -53,6 +53,24 @@ def column(page, number):
     return page.locator(f"#apis tbody td:nth-child({number})").all_inner_texts()
 
 
+@pytest.mark.parametrize(
+    ("options", "colour", "doubt"), [({}, "good", ""), ({"ops": "tanh"}, "medium", ", but most calls were not checked")]
+)
+def test_the_page_begins_with_the_error_and_is_green_only_if_that_can_be_believed(visit, options, colour, doubt):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with freebench.watch(model, explain=True, **options) as run:
+        for _ in range(3):
+            model(torch.randn(4, 8)).square().mean().backward()
+            optimizer.step()
+        model[0].weight.detach().tanh()  # after the last step
+    page = visit()
+    assert page.inner_text("#accuracy").lower().rstrip(".") in run.summary().splitlines()[0].lower()
+    assert (page.inner_text("h1"), page.get_attribute("h1", "class")) == (f"No findings{doubt}", colour)
+    assert [label for label in page.locator("svg text").all_text_contents() if label == "3"] == []
+    assert all(each.get_attribute("title") for each in page.locator("#apis th button").all())
+
+
 def test_sort_filter_and_open_a_finding(visit):
     program()
     page = visit()

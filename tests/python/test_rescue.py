@@ -233,3 +233,32 @@ def test_a_script_whose_scaler_skips_every_step_is_rescued():
         """
     )
     assert "kept wide: 1\n" in command("rescue", "train.py", timeout=120).stderr
+
+
+class Square(nn.Module):
+    def forward(self, x):
+        return x * x
+
+
+class Root(nn.Module):
+    def forward(self, x):
+        return x.sqrt()
+
+
+def test_a_value_that_does_not_fit_its_dtype_stays_wide_up_to_its_consumer():
+    model = nn.Sequential(nn.Linear(8, 8), Square(), Root(), nn.Linear(8, 8)).half()
+    x = (1000 * torch.randn(4, 8)).half()
+    result = freebench.rescue(model, x)
+    freebench.apply(model, result.file)
+    assert (result.outcome, result.casts_cost is None, bool(model(x).isfinite().all())) == ("rescued", False, True)
+
+
+def test_a_plan_takes_globs():
+    model = nn.Sequential(*(nn.Sequential(nn.Sequential(Square(), Root()), nn.Identity()) for _ in range(3)))
+    x = torch.tensor([300.0]).half()
+    Path("plan.yaml").write_text("format: 1\nmodules: ['*.0']\n")
+    assert model(x).item() == float("inf")
+    with freebench.watch(model, plan="plan.yaml"):
+        assert model(x).item() == 300
+    freebench.apply(model, "plan.yaml")
+    assert model(x).item() == 300

@@ -11,6 +11,12 @@ TEST(Repeat, MayDifferAsAtomicAdditionsDo) {
   EXPECT_TRUE(assess_repeat(1.1e-4, kFloat32, {}));
 }
 
+TEST(Chance, MustBeMissedByTheToleranceAndByMoreThanLuck) {
+  EXPECT_FALSE(assess_chance(0.1, 103'000'000, 1'000'000'000, kBFloat16));
+  EXPECT_TRUE(assess_chance(0.1, 104'000'000, 1'000'000'000, kBFloat16));
+  EXPECT_FALSE(assess_chance(0.1, 30, 100, kBFloat16));
+}
+
 TEST(Noise, ThatMovesAPlainKernelByATenthHasMetAStep) {
   EXPECT_TRUE(is_moved_by_noise(off_by(0.09), /*may_amplify=*/false));
   EXPECT_FALSE(is_moved_by_noise(off_by(0.11), /*may_amplify=*/false));

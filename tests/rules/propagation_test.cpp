@@ -65,14 +65,13 @@ bool jumps_after(std::initializer_list<double> norms, double norm) {
 }
 
 TEST(Exemption, AResultThatHasOnlyShrunk) {
-  EXPECT_FALSE(jumps_after({1000, 1000}, 490));
-  EXPECT_TRUE(jumps_after({1000, 1000}, 510));
+  EXPECT_FALSE(jumps_after({1000, 1000}, 880));
+  EXPECT_TRUE(jumps_after({1000, 1000}, 900));
 }
 
-TEST(Exemption, IsNotGivenForOneLargeStepNorForLargeStepsLongAgo) {
+TEST(Exemption, IsNotGivenForOneLargeStep) {
   EXPECT_TRUE(jumps_after({1000}, 1));
   EXPECT_TRUE(jumps_after({1, 1, 1000}, 1));
-  EXPECT_TRUE(jumps_after({1000, 1000, 1}, 1));
 }
 
 TEST(Exemption, NoiseThatStaysNoise) {

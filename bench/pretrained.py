@@ -6,6 +6,7 @@ It needs transformers and timm, and downloads the models. Name some of them to r
 import collections
 import contextlib
 import copy
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -61,7 +62,7 @@ def distance(got: list[torch.Tensor], true: list[torch.Tensor]) -> float:
 
 
 def examine(name: str, dtype: torch.dtype) -> None:
-    """Widens the module with the largest share, and hands its result on wide if what follows can take that."""
+    """Widens the module with the largest share; or its block, if what follows cannot take a wide result."""
     torch.manual_seed(0)
     model, loss = MODELS[name]()
     model = model.eval().to(dtype)
@@ -78,11 +79,13 @@ def examine(name: str, dtype: torch.dtype) -> None:
     print(f"  branches {step.from_branches:.0%}, outside any module {shares['']:.0%}, {top} {shares[top]:.0%}")
     for finding in run.findings:
         print(f"  {finding.kind} {finding.api} {finding.module} {finding.error:.2%}: {finding.evidence}")
-    for returns in (("float32",), ()):
-        undo = freebench.apply(model, freebench.Plan((freebench.PlannedModule(top, "float32", returns),)))
+    block = re.match(r".*\.\d+(?=\.)|.*", top)[0]
+    for wide, returns in ((top, ("float32",)), (block, ())):
+        undo = freebench.apply(model, freebench.Plan((freebench.PlannedModule(wide, "float32", returns),)))
         with contextlib.suppress(RuntimeError):
-            predicted = step.gradient_error * max(1 - shares[top], 0) ** 0.5
-            print(f"  with it wide: predicted {predicted:.2%}, measured {distance(gradient(model, loss), exact):.2%}")
+            left = distance(gradient(model, loss), exact)
+            share = sum(each for path, each in shares.items() if f"{path}.".startswith(f"{wide}."))
+            print(f"  {wide} wide: predicted {step.gradient_error * max(1 - share, 0) ** 0.5:.2%}, measured {left:.2%}")
             break
         undo()
 

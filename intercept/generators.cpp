@@ -37,7 +37,7 @@ GeneratorStates::GeneratorStates(at::Device device, bool with_cpu, std::span<con
   }
 }
 
-void GeneratorStates::add(at::Generator generator) {
+void GeneratorStates::add(const at::Generator& generator) {
   if (std::ranges::count(states_, generator, &State::first) == 0)
     states_.emplace_back(generator, state_of(generator));
 }

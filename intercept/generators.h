@@ -29,7 +29,7 @@ class GeneratorStates {
  private:
   friend class PrivateDrawsGuard;
 
-  void add(at::Generator generator);
+  void add(const at::Generator& generator);
   std::vector<State> states_;
 };
 

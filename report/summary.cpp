@@ -58,10 +58,10 @@ void write_path(std::ostream& out, const Finding& finding) {
 
 /// For a line within an installed package: the program's own line that led there.
 void write_caller(std::ostream& out, const Finding& finding) {
-  const auto own = std::find_if(finding.stack.rbegin(), finding.stack.rend(), [](const Frame& frame) {
-    return frame.file.find("-packages/") == std::string::npos;
-  });
-  if (own != finding.stack.rbegin() && own != finding.stack.rend())
+  const auto frames = finding.stack | std::views::reverse;
+  const auto own = std::ranges::find_if(
+      frames, [](const Frame& frame) { return frame.file.find("-packages/") == std::string::npos; });
+  if (own != frames.begin() && own != frames.end())
     out << "     Called from " << shown_path(own->file) << ':' << own->line << ".\n";
 }
 

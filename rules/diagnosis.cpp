@@ -32,9 +32,9 @@ KernelRef underflow_behind(const Observation& seen) {
 }
 
 Cause cause_at(const Observation& seen, const Symptoms& symptoms, double error, std::string evidence,
-               KernelRef origin = nullptr) {
+               const KernelRef& origin = nullptr) {
   return {.kind = classify(symptoms),
-          .origin = origin ? std::move(origin) : seen.kernel,
+          .origin = origin ? origin : seen.kernel,
           .grew = seen.kernel,
           .error = error,
           .gain = error,
@@ -161,9 +161,9 @@ Cause diagnose_jump(const Observation& seen, const ErrorState* source, double er
                      "On the inputs that it had, " + here + " is off by " + brief(error) +
                          ", where rounding explains " + brief(came_in) + '.');
     cause.is_own = true;
-  } else if (KernelRef flushed_at = underflow_behind(seen)) {
+  } else if (const KernelRef flushed_at = underflow_behind(seen)) {
     cause = cause_at(seen, {.underflows = true}, error,
-                     "Values underflow here, and " + here + " then raises " + growth, std::move(flushed_at));
+                     "Values underflow here, and " + here + " then raises " + growth, flushed_at);
   } else if (source != nullptr && source->decision) {
     cause = cause_at(seen, {}, error,
                      "Rounding here flips " + brief(100 * source->error) + "% of the choices of " +
@@ -242,9 +242,9 @@ std::optional<Cause> diagnose_non_finite(const Observation& seen, const ErrorSta
   const bool overflows = largest > precision.largest;
   const bool lost_range = tainted != nullptr && tainted->cause->kind == Kind::kUnderflow;
   if (lost_range || (tainted != nullptr && !overflows)) return std::nullopt;
-  if (KernelRef flushed_at = overflows ? nullptr : underflow_behind(seen)) {
+  if (const KernelRef flushed_at = overflows ? nullptr : underflow_behind(seen)) {
     return cause_at(seen, {.underflows = true}, kInfinity,
-                    "Values underflow to 0 here, and then " + what + '.', std::move(flushed_at));
+                    "Values underflow to 0 here, and then " + what + '.', flushed_at);
   }
   if (overflows) {
     return cause_at(seen, {.exceeds_range = true}, kInfinity,

@@ -50,6 +50,8 @@ struct Sources {
     }
   }
 
+  [[nodiscard]] const ErrorState* carrier() const { return non_finite != nullptr ? non_finite : tainted; }
+
   double ordinary = 0;
   const Precision* precision = nullptr;
   const ErrorState* largest = nullptr;     // error
@@ -111,24 +113,29 @@ bool has_shrunk(const Observation& seen, double expected) {
          distance.flushed == 0 && distance.reference > least_normal;
 }
 
+/// However much a branch that fell the other way adds, it is ordinary; unless a grave error came in.
+void propagate_branch(const Sources& sources, const PendingFindings& pending, double expected,
+                      ErrorState& state) {
+  const ErrorState* carrier = sources.carrier();
+  const bool is_grave =
+      carrier != nullptr && (!carrier->is_finite() || carrier->error > pending.tolerance(*carrier));
+  if (is_grave && state.error > kHealed * expected) state.cause = carrier->cause;
+  if (!is_grave) state.ordinary = std::max(sources.ordinary, std::min(state.error, 1.0));
+  state.is_noise = sources.noise != nullptr && state.error > kAllNoise;
+}
+
 void propagate_finite(const Observation& seen, const Sources& sources, PendingFindings& pending,
                       ErrorState& state) {
   const double expected = std::max(sources.ordinary, one_rounding(*seen.kernel->precision));
-  const ErrorState* carrier = sources.non_finite != nullptr ? sources.non_finite : sources.tainted;
+  const ErrorState* carrier = sources.carrier();
   const bool is_accurate = state.error <= kOrdinaryGrowth * expected;
   if (seen.usual != nullptr) seen.usual->add(state.norm);
   if (carrier == nullptr && !is_accurate && seen.usual != nullptr && has_shrunk(seen, expected)) {
     state.error = state.absolute / seen.usual->norm();
   }
   const double error = state.error;
-  if (follows_branch(*seen.kernel, sources.decision != nullptr)) {
-    const bool is_grave =
-        carrier != nullptr && (!carrier->is_finite() || carrier->error > pending.tolerance(*carrier));
-    if (is_grave && error > kHealed * expected) state.cause = carrier->cause;
-    if (!is_grave) state.ordinary = std::max(sources.ordinary, std::min(error, 1.0));
-    state.is_noise = sources.noise != nullptr && error > kAllNoise;
-    return;
-  }
+  if (follows_branch(*seen.kernel, sources.decision != nullptr))
+    return propagate_branch(sources, pending, expected, state);
   const std::optional<double> chosen = pending.chosen_tolerance(*seen.kernel);
   const bool is_jump = error > std::max(kJump * expected, kLeastJump) ||
                        (chosen && error > *chosen && error > kHealed * sources.ordinary);
@@ -225,7 +232,7 @@ bool are_near_ties(std::int64_t flips) { return static_cast<double>(flips) < kLe
 ErrorState propagate_decision(const KernelRef& kernel, std::span<const ErrorState* const> inputs,
                               double share) {
   const Sources sources(inputs);
-  const ErrorState* carrier = sources.non_finite != nullptr ? sources.non_finite : sources.tainted;
+  const ErrorState* carrier = sources.carrier();
   const ErrorState* source = sources.decision != nullptr ? sources.decision : sources.largest;
   return {.error = share,
           .ordinary = sources.ordinary,

@@ -7,17 +7,11 @@
 #include "rules/tolerance.h"
 
 namespace freebench::rules {
-namespace {
-
-double without_branches(const SiteShare& site) { return site.share - site.of_branches; }
-
-}  // namespace
 
 void ShareSums::add(const Kernel& kernel, bool has_own_choices, bool underflows, double share) {
   if (share == 0 || !std::isfinite(share)) return;
   Sum& sum = sums_[{kernel.label.place, kernel.label.op}];
-  sum.site.share += share;
-  if (follows_branch(kernel, has_own_choices)) sum.site.of_branches += share;
+  (follows_branch(kernel, has_own_choices) ? sum.site.of_branches : sum.site.share) += share;
   if (sum.site.kernel && share <= sum.largest) return;
   sum.site.kernel = std::make_shared<const Kernel>(kernel);
   sum.site.underflows = underflows;
@@ -41,8 +35,8 @@ double share_of_branches(std::span<const SiteShare> sites) {
 std::optional<Cause> diagnose_shares(std::span<const SiteShare> sites, double error, double tolerance,
                                      const Precision& precision, const std::string& parameter) {
   if (sites.empty() || error <= tolerance) return std::nullopt;
-  const SiteShare& top = *std::ranges::max_element(sites, {}, without_branches);
-  const double share = without_branches(top);
+  const SiteShare& top = sites.front();
+  const double share = top.share;
   const double branches = share_of_branches(sites);
   const bool stands_out = share > kMajority && branches < kMajority;
   if (!stands_out && (1 - branches) * error <= std::max(far_off(precision), tolerance)) return std::nullopt;
@@ -62,9 +56,9 @@ std::optional<Cause> diagnose_shares(std::span<const SiteShare> sites, double er
 
 void correct_origin(Cause& cause, std::span<const SiteShare> sites) {
   const SiteShare& top = sites.front();
-  if (cause.kind == Kind::kRounding && !cause.is_own && !cause.decision &&
-      without_branches(top) > kMajority && top.kernel->label.stage == cause.origin->label.stage &&
-      !cause.origin->outer->is(Family::kCasts) && top.kernel->label.place != cause.grew->label.place)
+  if (cause.kind == Kind::kRounding && !cause.is_own && !cause.decision && top.share > kMajority &&
+      top.kernel->label.stage == cause.origin->label.stage && !cause.origin->outer->is(Family::kCasts) &&
+      top.kernel->label.place != cause.grew->label.place)
     cause.origin = top.kernel;
 }
 
@@ -73,12 +67,12 @@ std::string gain_of(const Cause& cause, std::span<const SiteShare> sites, double
   double share = 0;
   for (const SiteShare& site : sites) {
     const Place& each = *site.kernel->label.place;
-    if (place.module.empty() ? &each == &place : each.module == place.module) share += without_branches(site);
+    if (place.module.empty() ? &each == &place : each.module == place.module) share += site.share;
   }
   if (share <= kMajority) return {};
   return (place.module.empty() ? "This line" : "The module " + place.module) + " has a share of " +
          percent(share) + " in the gradient's error of " + percent(error) +
-         ", so widening it should remove most of that.";
+         "; to gain that, keep its result wide until it has been used.";
 }
 
 }  // namespace freebench::rules

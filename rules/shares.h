@@ -16,9 +16,10 @@ inline bool follows_branch(const Kernel& kernel, bool has_own_choices) {
 }
 
 struct SiteShare {
-  KernelRef kernel;         ///< the one that added the most
-  double share = 0;         ///< of forward and backward together
-  double of_branches = 0;   ///< the part of it that comes from branches which fell the other way
+  KernelRef kernel;  ///< the one that added the most
+  double share = 0;  ///< of forward and backward together
+  double of_branches =
+      0;  ///< beside that, from branches that fell the other way: widening it cannot mend those
   bool underflows = false;  ///< most results of `kernel` lie below the normal range
 };
 

@@ -149,7 +149,7 @@ class CallFrame final : public intercept::Listener {
     });
     SavedCopies copies(*this);
     const bool may_save_copy = pipeline_.carries_errors_ && call.op().writes && !call.op().custom &&
-                               is_sound && !skip && replay->records_graph();
+                               is_sound && !skip && replay && replay->records_graph();
     call.proceed(effects ? static_cast<Listener*>(&*effects) : may_save_copy ? &copies : nullptr);
     if (effects) is_sound = guarded([&] { skip = effects->found(); });
     if (is_sound && !skip) is_sound = guarded([&] { runner_.exclusively([&] { skip = finish(trial); }); });

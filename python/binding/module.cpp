@@ -167,16 +167,15 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("quiet", &Options::quiet);
   bind_rescue(module);
   bind_interrupts(module);
-  py::register_local_exception_translator(
-      [](std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
-        try {
-          std::rethrow_exception(error);
-        } catch (const std::invalid_argument& refusal) {
-          PyErr_SetObject(PyExc_ValueError, lenient(refusal.what()).ptr());
-        } catch (const std::system_error& failure) {
-          PyErr_SetObject(PyExc_OSError, lenient(failure.what()).ptr());
-        }
-      });
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(std::move(error));
+    } catch (const std::invalid_argument& refusal) {
+      PyErr_SetObject(PyExc_ValueError, lenient(refusal.what()).ptr());
+    } catch (const std::system_error& failure) {
+      PyErr_SetObject(PyExc_OSError, lenient(failure.what()).ptr());
+    }
+  });
   module.def("is_empty_config", &is_empty_config);
   module.def("prepare_out", &prepare_out);
   module.def("update_reports", &update_reports, Unlocked());

@@ -60,7 +60,8 @@ def test_each_error_is_that_against_a_float64_copy(name, dtype):
     assert step.loss_error == pytest.approx(distance(loss, loss_of(true_output).detach()), rel=1e-3)
     assert (step.parameter, step.parameter_error) == (max(own, key=own.get), pytest.approx(max(own.values()), rel=1e-3))
     assert (step.lower_bound, run.findings, run.coverage.failed) == ((), [], {})
-    assert sum(site.share for site in step.shares) == pytest.approx(1, abs=0.01), "a kernel has ended the sweep"
+    total = step.from_branches + sum(site.share for site in step.shares)
+    assert total == pytest.approx(1, abs=0.01), "a kernel has ended the sweep"
 
 
 @pytest.mark.parametrize("keeps_gradients", [False, True])

@@ -9,7 +9,7 @@ namespace {
 
 bool is_finding(double error, double top_share, double of_branches = 0) {
   const Subject subject;
-  const std::vector<SiteShare> sites{{subject.kernel, top_share}, {subject.kernel, of_branches, of_branches}};
+  const std::vector<SiteShare> sites{{subject.kernel, top_share}, {subject.kernel, 0, of_branches}};
   return diagnose_shares(sites, error, /*tolerance=*/0.01, kFloat16).has_value();
 }
 

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "common/text.h"
+#include "rules/shares.h"
 
 namespace freebench {
 namespace {
@@ -18,6 +19,8 @@ std::string source_of(const Accuracy& step) {
   if (step.from_branches >= top.share)
     return percent(std::min(step.from_branches, 1.0)) +
            " of that comes from ReLUs and maxima that fell the other way";
+  if (top.share > rules::kMajority && !rules::is_most(top.share, step.shares))
+    return "that comes from many roundings which partly undo each other";
   const std::string line =
       std::filesystem::path(top.file).filename().string() + ':' + std::to_string(top.line);
   return percent(std::min(top.share, 1.0)) + " of that comes from " +

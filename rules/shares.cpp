@@ -38,7 +38,7 @@ std::optional<Cause> diagnose_shares(std::span<const SiteShare> sites, double er
   const SiteShare& top = sites.front();
   const double share = top.share;
   const double branches = share_of_branches(sites);
-  const bool stands_out = share > kMajority && branches < kMajority;
+  const bool stands_out = is_most(share, sites) && branches < kMajority;
   if (!stands_out && (1 - branches) * error <= std::max(far_off(precision), tolerance)) return std::nullopt;
   return Cause{.kind = classify({.underflows = top.underflows}),
                .origin = top.kernel,
@@ -56,7 +56,7 @@ std::optional<Cause> diagnose_shares(std::span<const SiteShare> sites, double er
 
 void correct_origin(Cause& cause, std::span<const SiteShare> sites) {
   const SiteShare& top = sites.front();
-  if (cause.kind == Kind::kRounding && !cause.is_own && !cause.decision && top.share > kMajority &&
+  if (cause.kind == Kind::kRounding && !cause.is_own && !cause.decision && is_most(top.share, sites) &&
       top.kernel->label.stage == cause.origin->label.stage && !cause.origin->outer->is(Family::kCasts) &&
       top.kernel->label.place != cause.grew->label.place)
     cause.origin = top.kernel;
@@ -69,7 +69,7 @@ std::string gain_of(const Cause& cause, std::span<const SiteShare> sites, double
     const Place& each = *site.kernel->label.place;
     if (place.module.empty() ? &each == &place : each.module == place.module) share += site.share;
   }
-  if (share <= kMajority) return {};
+  if (!is_most(share, sites)) return {};
   return (place.module.empty() ? "This line" : "The module " + place.module) + " has a share of " +
          percent(share) + " in the gradient's error of " + percent(error) +
          "; to gain that, keep its result wide until it has been used.";

@@ -1,12 +1,15 @@
 // Each site's share of a step's error. See Note [Error shares].
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <map>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "rules/error_state.h"
+#include "rules/thresholds.h"
 
 namespace freebench::rules {
 
@@ -36,6 +39,15 @@ class ShareSums {
   };
   std::map<std::pair<const Place*, const std::string*>, Sum> sums_;
 };
+
+/// Whether a share is most of the error. Where large shares undo each other, the largest is so by chance, and
+/// widening its site would only draw the others anew. So it must be most of them all, counted without their
+/// signs.
+bool is_most(double share, const auto& sites) {
+  double gross = 0;
+  for (const auto& site : sites) gross += std::abs(site.share);
+  return share > kMajority * std::max(gross, 1.0);
+}
 
 double share_of_branches(std::span<const SiteShare> sites);
 

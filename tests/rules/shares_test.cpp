@@ -25,6 +25,11 @@ TEST(Shares, MakeAFindingOfErrorThatCreepsFarOffUnlessItComesFromBranches) {
   EXPECT_FALSE(is_finding(0.3, 0.01, /*of_branches=*/0.7));
 }
 
+TEST(Shares, ThatUndoEachOtherBlameNoSite) {
+  EXPECT_FALSE(is_most(0.9, std::vector<SiteShare>{{.share = 0.9}, {.share = 0.8}, {.share = -0.7}}));
+  EXPECT_TRUE(is_most(0.9, std::vector<SiteShare>{{.share = 0.9}, {.share = 0.2}, {.share = -0.1}}));
+}
+
 bool counts_in_gradient(double own_error, double norm) {
   Subject subject;
   ErrorState small = subject.tainted(own_error);

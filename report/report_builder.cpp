@@ -131,7 +131,8 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
   finding.evidence = verdict.evidence;
   finding.advice = excuse.empty() ? advice_for(verdict.kind, *label.op, verdict.dtype, label.stage)
                                   : "No alarm: " + excuse + '.';
-  if (excuse.empty() && !verdict.gain.empty()) finding.advice += ' ' + verdict.gain;
+  if (!verdict.gain.empty()) entry->second.gain = verdict.gain;
+  if (excuse.empty() && !entry->second.gain.empty()) finding.advice += ' ' + entry->second.gain;
   if (const auto* stack = label.stack != nullptr ? label.stack : label.place->stack) finding.stack = *stack;
   finding.path = verdict.path;
   finding.reached = verdict.reached;

@@ -85,6 +85,7 @@ class ReportBuilder final : public SkipCounter {
     std::int64_t order;  // of discovery
     std::string_view dtype;
     bool has_changed = false;
+    std::string gain;  // outlasts a worse call in a step without shares
   };
 
   Entry* find(const Label& label);

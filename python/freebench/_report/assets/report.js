@@ -40,7 +40,7 @@ function accuracy() {
     labels.length > 1 && chart(labels, series),
     explained ? [html("p", {}, `Where the error of step ${explained.step} comes from:`), html("table", { id: "shares" },
       html("thead", {}, html("tr", {}, heads.map(([title, help]) => html("th", { class: "text", title: help }, title)))),
-      html("tbody", {}, explained.shares.slice(0, 8).map((site) => html("tr", {},
+      html("tbody", {}, explained.shares.filter((site, i) => i === 0 || site.share >= 0.01).slice(0, 8).map((site) => html("tr", {},
         [percent(site.share), place(site), site.api, site.module].map((text) => html("td", { class: "text" }, text))))))] : "",
   ].flat();
 }

@@ -37,7 +37,7 @@ def forbidden_includes(file: Path, folder: str) -> list[str]:
 
 
 def compile_errors(header: Path, flags: tuple[str, ...]) -> str:
-    command = ["c++", "-fsyntax-only", "-x", "c++", *flags, "-"]
+    command = ["c++", "-fsyntax-only", "-w", "-x", "c++", *flags, "-"]
     return subprocess.run(command, input=f'#include "{header}"', capture_output=True, text=True, check=False).stderr
 
 

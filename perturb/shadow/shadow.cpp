@@ -179,7 +179,9 @@ void Shadow::end_backward() {
     if (!twin->real.expired()) gradients.push_back(twin);
   }
   observer->gradients_done(gradients);
-  for (const TwinRef& twin : gradients) twin->is_parked = !context.handler.substitutes;
+  for (const TwinRef& twin : gradients) {
+    if (!context.handler.substitutes) twins.park(*twin);
+  }
 }
 
 void Shadow::end_step(c10::function_ref<void()> judge) {

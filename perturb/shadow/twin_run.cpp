@@ -63,6 +63,8 @@ void TwinRun::gather(std::size_t index) {
   const bool packs =
       op.is(Family::kPacks) || (op.is(Family::kPacksByMask) && real.scalar_type() == at::kBool);
   if (is_backward() && operand.is_written()) shadow_.twins.resume(real);
+  if (!is_backward() && operand.is_written() && shadow_.owners.contains(intercept::storage_of(real)))
+    shadow_.twins.drop_parked();
   if (!packs || !is_choice(real) || operand.is_written()) {
     twin = shadow_.twins.find(part_of(real, index));
   } else if (Twin* own_choices = shadow_.twins.peek(real)) {

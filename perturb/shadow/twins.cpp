@@ -58,6 +58,10 @@ Twin* Twins::peek(const at::Tensor& tensor) {
                                                                                      : found->second.get();
 }
 
+void Twins::drop_parked() {
+  if (std::exchange(has_parked_, false)) drop_if([](const Twin& twin) { return twin.is_parked; });
+}
+
 void Twins::resume(const at::Tensor& tensor) {
   if (const auto found = twins_.find(storage_of(tensor)); found != twins_.end())
     found->second->is_parked = false;

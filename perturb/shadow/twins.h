@@ -57,6 +57,10 @@ class Twins {
   /// Makes a parked twin one that can be found again.
   void resume(const at::Tensor& tensor);
 
+  void park(Twin& twin) { twin.is_parked = has_parked_ = true; }
+  /// The weights are being updated, so no more will be added to their gradients.
+  void drop_parked();
+
   /// Makes one from the storage's present values; for a small part, the rest is copied when it is used. The
   /// caller renews its checksum once it has written `part`.
   TwinRef create(const Part& part, at::ScalarType dtype);
@@ -101,6 +105,7 @@ class Twins {
   std::int64_t limit_;
   bool is_automatic_;
   bool knows_device_ = false;
+  bool has_parked_ = false;
   std::int64_t bytes_ = 0;
   std::int64_t next_sweep_ = 0;  // in bytes_
   std::uint64_t clock_ = 0;

@@ -26,8 +26,8 @@ class StepAccuracy {
   /// The twins could not follow the program, so the errors may be larger than they say. `why` is static text.
   void is_lower_bound(std::string_view why);
   /// Memory is short, so the run that is kept for shares goes too.
- void twins_were_dropped();
- void gradients_done(std::span<const perturb::TwinRef> gradients);
+  void twins_were_dropped();
+  void gradients_done(std::span<const perturb::TwinRef> gradients);
   /// Once the queue is flushed.
   void end_step();
 

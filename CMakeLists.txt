@@ -71,15 +71,22 @@ function(freebench_unite_folders target)
   endforeach()
 endfunction()
 
-file(READ intercept/rules.yaml RULES_TEXT)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS intercept/rules.yaml)
+macro(freebench_embed variable source)
+  file(READ ${source} ${variable})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+endmacro()
+freebench_embed(RULES_TEXT intercept/rules.yaml)
+freebench_embed(ELEMENTS_TEXT compare/elements.h)
+freebench_embed(ARGUMENTS_TEXT compare/cuda/arguments.h)
+freebench_embed(KERNELS_TEXT compare/cuda/kernels.cu)
 configure_file(cmake/rules_text.h.in generated/rules_text.h @ONLY)
+configure_file(cmake/cuda_text.h.in generated/cuda_text.h @ONLY)
 
 include(cmake/Rules.cmake)
 
 # The engine's objects go into the shared library, and into the tests, which also reach its private parts.
-file(GLOB engine_sources CONFIGURE_DEPENDS intercept/*.cpp compare/*.cpp report/*.cpp config/*.cpp perturb/*.cpp
-     perturb/*/*.cpp grad/*.cpp handlers/*.cpp handlers/*/*.cpp session/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS intercept/*.cpp compare/*.cpp compare/cuda/*.cpp compare/device/*.cpp
+     report/*.cpp config/*.cpp perturb/*.cpp perturb/*/*.cpp grad/*.cpp handlers/*.cpp handlers/*/*.cpp session/*.cpp)
 add_library(freebench_engine OBJECT ${engine_sources})
 freebench_unite_folders(freebench_engine)
 target_include_directories(freebench_engine PRIVATE ${PROJECT_BINARY_DIR}/generated)
@@ -90,7 +97,8 @@ include(cmake/Kernels.cmake)
 
 add_library(freebench SHARED)
 add_library(freebench::freebench ALIAS freebench)
-target_link_libraries(freebench PUBLIC freebench::torch PRIVATE $<BUILD_INTERFACE:freebench_engine>)
+target_link_libraries(freebench PUBLIC freebench::torch PRIVATE $<BUILD_INTERFACE:freebench_engine>
+                      INTERFACE $<INSTALL_INTERFACE:freebench::torch_backends>)
 target_include_directories(freebench PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_features(freebench PUBLIC cxx_std_20)
 

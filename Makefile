@@ -11,9 +11,9 @@ CLANG ?= clang++-22
 FUZZ_SECONDS ?= 300
 SANITIZED := $(BUILD)/sanitized
 MSPROBE := $(VENV)/msprobe
-SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h')
+SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h' '*.cu')
 
-.PHONY: demo build test test-rules test-threads sweep sanitize fuzz bench lint format
+.PHONY: demo build test test-rules test-threads test-cuda sweep sanitize fuzz bench lint format
 
 demo: build
 	$(BIN)/freebench run examples/demo.py
@@ -23,9 +23,10 @@ build: $(VENV)/.build
 	$(BIN)/pip install -q --no-build-isolation -e . -Cbuild-dir=$(BUILD) -Ccmake.define.FREEBENCH_DEVELOP=ON
 
 test: build $(VENV)/.test test-rules
-	cmake --build $(BUILD) --target freebench_tests
+	cmake --build $(BUILD) --target freebench_tests freebench_simulated
 	$(BUILD)/tests/freebench_tests --gtest_brief=1
 	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS)
+	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS) tests/accelerator
 
 test-rules:
 	cmake -S tests/rules -B $(BUILD)/rules --log-level=WARNING
@@ -39,6 +40,14 @@ test-threads: | $(VENV)/.build
 	cmake --build $(BUILD)/threads --target freebench_threads
 	TSAN_OPTIONS="ignore_noninstrumented_modules=1 suppressions=tests/threads/torch.supp" \
 	  setarch -R $(BUILD)/threads/tests/freebench_threads $(BUILD)/threads/out
+
+# It needs nvcc, but no GPU.
+test-cuda:
+	mkdir -p $(BUILD)
+	for architecture in sm_80 sm_90; do \
+	  nvcc -std=c++17 -I. -cubin -arch=$$architecture -Werror all-warnings -Xptxas -warn-spills,-warn-lmem-usage,-Werror \
+	    compare/cuda/kernels.cu -o $(BUILD)/kernels_$$architecture.cubin || exit; \
+	done
 
 sweep: build $(VENV)/.test
 	$(BIN)/python tests/python/catalogues.py

@@ -11,10 +11,15 @@
 
 namespace c10 {
 
+struct FunctionSchema;
 struct IValue;
 }  // namespace c10
 
 namespace freebench {
+
+namespace intercept {
+class ReferenceSlot;
+}
 
 struct Argument {
   enum class Use : std::uint8_t {
@@ -28,7 +33,11 @@ struct Argument {
   bool holds_tensors = false;  ///< or may
   bool is_keyword = false;
   bool is_dtype = false;
-  bool is_off_when_wide = false;  ///< see intercept/rules.yaml
+  // See intercept/rules.yaml.
+  bool is_off_when_wide = false;
+  bool is_fixed = false;
+  bool is_default_eps = false;
+  bool is_probability = false;
 };
 
 /// The lists of rules.yaml that only say what kind of operator it is.
@@ -38,8 +47,7 @@ enum class Family : std::uint8_t {
   kOnlyReceives,
   kReductions,
   kUninitialised,
-  kWhole,
-  kWholeOffCpu,
+
   kFewDtypes,
   kComputedFactory,
   kReads,
@@ -73,6 +81,12 @@ enum class Family : std::uint8_t {
   kCompares,
   kSumsInFloat32,
 
+  kNeverWide,
+  kFirstOperandDecides,
+  kAtomics,
+  kMatrixProducts,
+  kConvolutions,
+  kRecurrent,
   kSurrogateGradient,
 };
 
@@ -80,6 +94,8 @@ struct Operator {
   const std::string* name;  ///< such as "aten.linear"; one object for all overloads
   std::size_t id;           ///< counts up from 0, one per name
   const void* identity;     ///< of its entry in the dispatcher
+  const c10::FunctionSchema* schema;
+  const intercept::ReferenceSlot* reference;
   std::string overload;
   std::vector<Argument> arguments;
   std::vector<bool> returns_argument;  ///< per result: it is an argument that was written
@@ -94,7 +110,8 @@ struct Operator {
 
   std::optional<std::size_t> generator;  ///< the argument that may hold one
 
-  bool decomposes = false;  ///< a composite with no kernel of its own for any device
+  std::optional<std::size_t> non_blocking;  ///< likewise
+  std::optional<std::size_t> found_inf;     ///< of a fused optimizer; its loss scale is the argument before
   std::optional<std::pair<std::size_t, std::size_t>> lookup;  ///< the arguments of its table and its indices
   std::uint64_t families = 0;
 

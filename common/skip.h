@@ -13,6 +13,7 @@ enum class Skip : std::uint8_t {
   kRandom,
   kCollective,
   kBookkeeping,
+  kTransfer,
   kNotFloating,
   kNothingToPerturb,
   kFiltered,
@@ -39,6 +40,9 @@ enum class Skip : std::uint8_t {
   kRecordFull,
   kOtherThread,
   kInterrupted,
+  kMayCommunicate,
+  kAsynchronous,
+  kHiddenWrite,
   kTransformed,
 };
 
@@ -54,6 +58,7 @@ inline constexpr auto kSkipNames = std::to_array<std::string_view>({
     "random",
     "collective",
     "bookkeeping",
+    "transfer",
     "not floating",
     "nothing to perturb",
     "filtered",
@@ -80,6 +85,9 @@ inline constexpr auto kSkipNames = std::to_array<std::string_view>({
     "record is full",
     "another thread",
     "interrupted",
+    "may communicate",
+    "asynchronous copy",
+    "after a hidden write",
     "traced or transformed",
 });
 static_assert(kSkipNames.size() == static_cast<std::size_t>(Skip::kTransformed) + 1);

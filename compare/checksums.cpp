@@ -1,9 +1,12 @@
 #include "compare/checksums.h"
 
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <bit>
+
+#include "compare/device/aten_sums.h"
+#include "compare/device/fused_sums.h"
 
 namespace freebench::compare {
 
@@ -20,13 +23,18 @@ void checksums(const Kernels& kernels, const at::Tensor& tensor, std::int64_t fi
     *into++ = kernels.checksum(data + at, std::min(kChecksumBytes, bytes - at));
 }
 
-at::Tensor checksums_on_device(const at::Tensor& tensor, std::int64_t first, std::int64_t last) {
-  const auto bytes = static_cast<std::int64_t>(tensor.storage().nbytes());
-  const at::ScalarType word = bytes % 2 == 0 ? at::kShort : at::kByte;
-  const auto per_block = static_cast<std::int64_t>(kChecksumBytes / c10::elementSize(word));
-  const at::Tensor words = flat_view(tensor.storage(), word).slice(0, first * per_block, last * per_block);
-  const at::Tensor padded = at::constant_pad_nd(words, {0, ((last - first) * per_block) - words.numel()});
-  return padded.view({last - first, per_block}).sum(1, /*keepdim=*/false, at::kInt);
+std::int64_t checksum_bytes(const c10::Storage& storage) {
+  if (storage.device().is_cpu()) return kChecksumBytes;
+  return static_cast<std::int64_t>(std::max<std::size_t>(std::bit_ceil(storage.nbytes()) / 256, 1 << 16));
+}
+
+Lazy<std::vector<double>> checksums_on_device(const c10::Storage& storage, std::int64_t first,
+                                              std::int64_t last, Readout* readout) {
+  const at::ScalarType word = storage.nbytes() % 2 == 0 ? at::kShort : at::kByte;
+  const auto per_sum = static_cast<std::int64_t>(checksum_bytes(storage) / c10::elementSize(word));
+  const at::Tensor words = flat_view(storage, word).slice(0, first * per_sum, last * per_sum);
+  if (auto fused = fused_checksums(words, per_sum, readout)) return std::move(*fused);
+  return checksums_in_aten(words, per_sum, readout);
 }
 
 }  // namespace freebench::compare

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "compare/kernels.h"
+#include "compare/readout.h"
 
 namespace freebench::compare {
 
@@ -15,9 +16,12 @@ inline constexpr std::int64_t kChecksumBytes = 4096;
 /// short.
 void checksums(const Kernels& kernels, const at::Tensor& tensor, std::int64_t first, std::int64_t last,
                std::uint64_t* into);
-/// The same as a tensor on the device. It is a plain sum of words, which misses a reordering within one
-/// block.
-at::Tensor checksums_on_device(const at::Tensor& tensor, std::int64_t first, std::int64_t last);
+/// A device's blocks are larger, so that few numbers go to the host.
+std::int64_t checksum_bytes(const c10::Storage& storage);
+
+/// The same for a device, in blocks of that size.
+Lazy<std::vector<double>> checksums_on_device(const c10::Storage& storage, std::int64_t first,
+                                              std::int64_t last, Readout* readout);
 
 /// All of a storage, as one dimension of `dtype`.
 at::Tensor flat_view(const c10::Storage& storage, at::ScalarType dtype);

@@ -32,52 +32,54 @@ void copy_row(const std::byte* from, std::int64_t stride, std::int64_t count, st
 
 }  // namespace
 
-HostChunks::HostChunks(const at::Tensor& actual, const at::Tensor& reference) : elements_(actual.numel()) {
-  const auto side_of = [](const at::Tensor& tensor) {
-    return Side{.data = static_cast<const std::byte*>(tensor.const_data_ptr()),
-                .element = element_of(tensor.scalar_type()),
-                .width = tensor.element_size(),
-                .strides = {}};
-  };
-  actual_ = side_of(actual);
-  reference_ = side_of(reference);
-
-  if (actual.is_contiguous() && reference.is_contiguous())
-    return;  // with no dimensions, both are consecutive
-  Extents order(actual.dim());
+PairLayout::PairLayout(const at::Tensor& of_actual, const at::Tensor& of_reference)
+    : sizes{1}, actual{1}, reference{1} {
+  if (of_actual.is_contiguous() && of_reference.is_contiguous()) {
+    sizes[0] = of_actual.numel();
+    return;
+  }
+  Extents order(of_actual.dim());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](std::int64_t dim) { return actual.stride(dim); });
+  std::ranges::sort(order, {}, [&](std::int64_t dim) { return of_actual.stride(dim); });
   for (const std::int64_t dim : order) {
-    if (actual.size(dim) == 1) continue;
-    if (!sizes_.empty() && actual.stride(dim) == actual_.strides.back() * sizes_.back() &&
-        reference.stride(dim) == reference_.strides.back() * sizes_.back()) {
-      sizes_.back() *= actual.size(dim);
-    } else {
-      sizes_.push_back(actual.size(dim));
-      actual_.strides.push_back(actual.stride(dim));
-      reference_.strides.push_back(reference.stride(dim));
+    if (of_actual.size(dim) == 1) continue;
+    if (of_actual.stride(dim) == actual.back() * sizes.back() &&
+        of_reference.stride(dim) == reference.back() * sizes.back()) {
+      sizes.back() *= of_actual.size(dim);
+      continue;
     }
+    if (sizes.back() == 1) sizes = actual = reference = {};
+    sizes.push_back(of_actual.size(dim));
+    actual.push_back(of_actual.stride(dim));
+    reference.push_back(of_reference.stride(dim));
   }
 }
 
+HostChunks::HostChunks(const at::Tensor& actual, const at::Tensor& reference)
+    : elements_(actual.numel()),
+      layout_(actual, reference),
+      actual_{static_cast<const std::byte*>(actual.const_data_ptr()), element_of(actual.scalar_type()),
+              actual.element_size(), layout_.actual},
+      reference_{static_cast<const std::byte*>(reference.const_data_ptr()),
+                 element_of(reference.scalar_type()), reference.element_size(), layout_.reference} {}
+
 Run HostChunks::run(const Side& side, std::int64_t first, std::int64_t count,
                     std::vector<double>& scratch) const {
-  bool consecutive = true;
+  const PairLayout::Extents& sizes = layout_.sizes;
   std::int64_t expected = 1;
-  for (std::size_t dim = 0; dim < sizes_.size(); expected *= sizes_[dim++]) {
-    consecutive = consecutive && side.strides[dim] == expected;
-  }
-  if (consecutive) return {.data = side.data + (first * side.width), .element = side.element};
+  std::size_t dense = 0;
+  for (; dense < sizes.size() && side.strides[dense] == expected; ++dense) expected *= sizes[dense];
+  if (dense == sizes.size()) return {.data = side.data + (first * side.width), .element = side.element};
 
   scratch.resize((count * side.width / sizeof(double)) + 1);
   auto* to = reinterpret_cast<std::byte*>(scratch.data());
   for (std::int64_t done = 0; done < count;) {
     std::int64_t offset = 0;
     std::int64_t rest = first + done;
-    for (std::size_t dim = 0; dim < sizes_.size(); rest /= sizes_[dim++]) {
-      offset += rest % sizes_[dim] * side.strides[dim];
+    for (std::size_t dim = 0; dim < sizes.size(); rest /= sizes[dim++]) {
+      offset += rest % sizes[dim] * side.strides[dim];
     }
-    const std::int64_t length = std::min(count - done, sizes_[0] - ((first + done) % sizes_[0]));
+    const std::int64_t length = std::min(count - done, sizes[0] - ((first + done) % sizes[0]));
     copy_row(side.data + (offset * side.width), side.strides[0], length, side.width,
              to + (done * side.width));
     done += length;
@@ -104,17 +106,16 @@ void HostChunks::for_each(c10::function_ref<void(std::int64_t, Run, Run, std::in
 }
 
 void for_each_slice(const at::Tensor& actual, const at::Tensor& reference,
-                    c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit) {
-  constexpr std::int64_t kLimit = std::int64_t{1} << 20;
-  if (actual.numel() <= kLimit) {
+                    c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit, std::int64_t limit) {
+  if (actual.numel() <= limit) {
     if (actual.numel() > 0) visit(actual, reference);
     return;
   }
   std::int64_t dim = 0;
   while (actual.size(dim) == 1) ++dim;
-  const std::int64_t rows = std::max<std::int64_t>(1, kLimit / (actual.numel() / actual.size(dim)));
+  const std::int64_t rows = std::max<std::int64_t>(1, limit / (actual.numel() / actual.size(dim)));
   for (std::int64_t row = 0; row < actual.size(dim); row += rows) {
-    for_each_slice(actual.slice(dim, row, row + rows), reference.slice(dim, row, row + rows), visit);
+    for_each_slice(actual.slice(dim, row, row + rows), reference.slice(dim, row, row + rows), visit, limit);
   }
 }
 
@@ -122,10 +123,8 @@ void for_each_device_chunk(const at::Tensor& actual, const at::Tensor& reference
                            c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit) {
   const at::ScalarType dtype = widest_dtype(actual.device());
   for_each_slice(actual, reference, [&](const at::Tensor& a, const at::Tensor& r) {
-    visit(a.to(dtype).flatten(), (r.device() == a.device() ? r : r.to(a.device())).to(dtype).flatten());
+    visit(a.to(dtype).flatten(), r.to(dtype).to(a.device()).flatten());
   });
 }
-
-at::ScalarType widest_dtype(at::Device device) { return device.is_mps() ? at::kFloat : at::kDouble; }
 
 }  // namespace freebench::compare

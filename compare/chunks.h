@@ -7,11 +7,26 @@
 
 #include <cstdint>
 
+#include "compare/device/traits.h"
 #include "compare/kernels.h"
 #include "compare/merge.h"
 #include "compare/route.h"
 
 namespace freebench::compare {
+
+/// The fewest dimensions that describe both tensors, innermost first by the strides of `actual`.
+struct PairLayout {
+  using Extents = c10::SmallVector<std::int64_t, 6>;
+
+  PairLayout(const at::Tensor& of_actual, const at::Tensor& of_reference);
+  [[nodiscard]] bool is_consecutive(const Extents& strides) const {
+    return sizes.size() == 1 && strides[0] == 1;
+  }
+
+  Extents sizes;
+  Extents actual;  ///< strides, like the next
+  Extents reference;
+};
 
 /// Two host tensors of any strides, as runs of consecutive elements that correspond.
 class HostChunks {
@@ -27,27 +42,29 @@ class HostChunks {
   /// sums.
   template <class Sums>
   [[nodiscard]] Sums sum(const auto& add) const {
-    c10::SmallVector<Sums, 4> partial(std::max<std::int64_t>(count(), 1));
-    for_each([&](std::int64_t chunk, Run a, Run r, std::int64_t size) { add(a, r, size, partial[chunk]); });
-    for (std::size_t chunk = 1; chunk < partial.size(); ++chunk) merge(partial[0], partial[chunk]);
-    return partial[0];
+    Sums first;
+    std::vector<Sums> later(std::max<std::int64_t>(count() - 1, 0));
+    for_each([&](std::int64_t chunk, Run a, Run r, std::int64_t size) {
+      add(a, r, size, chunk == 0 ? first : later[chunk - 1]);
+    });
+    for (const Sums& each : later) merge(first, each);
+    return first;
   }
 
  private:
   void for_each(c10::function_ref<void(std::int64_t, Run, Run, std::int64_t)> visit) const;
 
-  using Extents = c10::SmallVector<std::int64_t, 6>;
   struct Side {
     const std::byte* data;
     Element element;
     std::int64_t width;
-    Extents strides;
+    const PairLayout::Extents& strides;
   };
 
   Run run(const Side& side, std::int64_t first, std::int64_t count, std::vector<double>& scratch) const;
 
   std::int64_t elements_;
-  Extents sizes_;  // innermost first, after merging the dimensions that both sides allow
+  PairLayout layout_;
   Side actual_;
   Side reference_;
 };
@@ -57,15 +74,13 @@ inline const Kernels* kernels_for(const at::Tensor& tensor, Route route = defaul
   return tensor.is_cpu() && !tensor.is_neg() ? kernels_of(route) : nullptr;
 }
 
-/// For any device: calls `visit` on corresponding views of at most 2^20 elements, in row-major order.
+/// For any device: calls `visit` on corresponding views of at most `limit` elements, in row-major order.
 void for_each_slice(const at::Tensor& actual, const at::Tensor& reference,
-                    c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit);
+                    c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit,
+                    std::int64_t limit = 1 << 20);
 
 /// The same with flat pieces, both on actual's device and in the widest floating dtype that it has.
 void for_each_device_chunk(const at::Tensor& actual, const at::Tensor& reference,
                            c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit);
-
-/// float64, or float32 on a device without it.
-at::ScalarType widest_dtype(at::Device device);
 
 }  // namespace freebench::compare

@@ -26,8 +26,12 @@ class DeferredQueue {
 
   /// Says that something is being measured there.
   void note(at::Device device) {
-    if (!has_device_ && (!device.is_cpu() || default_route() == Route::kAten)) has_device_ = true;
+    if (device.is_cpu()) return;
+    has_device_ = true;
+    readout_.note_stream(device);
   }
+  /// Before tensors are looked at that may come from any stream.
+  void join_streams() { readout_.join_streams(); }
 
   /// If `work` is put off and then throws, that counts as a failure of `op`, which must outlast it.
   template <class Work>

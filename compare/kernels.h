@@ -4,22 +4,14 @@
 #include <cstdint>
 
 #include "common/measures.h"
+#include "compare/elements.h"
 
 namespace freebench::compare {
-
-enum class Element : std::uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 /// Consecutive elements in host memory.
 struct Run {
   const void* data;
   Element element;
-};
-
-/// What one pass over a pair measures beside its distance.
-struct PairWanted {
-  double tiny = 0;         ///< the smallest normal number of actual's dtype
-  double ratio_floor = 0;  ///< above 0, it asks for the ratio
-  bool scaled_error = false;
 };
 
 struct PairSums {
@@ -37,6 +29,28 @@ struct PairSums {
   double total_scaled = 0;      ///< the sum of the same quotient, signed
   NonFinite non_finite;
 };
+
+/// For a row of slot::kCount numbers, which has no worst block.
+[[gnu::always_inline]] inline PairSums sums_of_row(const double* row, double block_error2,
+                                                   double block_reference2) {
+  return {.error2 = row[slot::kError2],
+          .reference2 = row[slot::kReference2],
+          .block_error2 = block_error2,
+          .block_reference2 = block_reference2,
+          .along = row[slot::kAlong],
+          .largest = row[slot::kLargest],
+          .subnormal = row[slot::kSubnormal],
+          .flushed = row[slot::kFlushed],
+          .excess = row[slot::kExcess],
+          .least_product = -row[slot::kOpposed],
+          .worst_scaled = row[slot::kWorstScaled],
+          .total_scaled = row[slot::kTotalScaled],
+          .non_finite = {.nan = static_cast<std::int64_t>(row[slot::kNan]),
+                         .infinite = static_cast<std::int64_t>(row[slot::kInfinite]),
+                         .reference_only = static_cast<std::int64_t>(row[slot::kReferenceOnly]),
+                         .shared_nan = static_cast<std::int64_t>(row[slot::kSharedNan]),
+                         .shared_infinite = static_cast<std::int64_t>(row[slot::kSharedInfinite])}};
+}
 
 /// Of the finite values of one run, and counts of the others.
 struct Moments {
@@ -62,9 +76,6 @@ struct Noise {
   double threshold = 0;
   double added = 0;  ///< if 0, the last bit is flipped instead
 };
-
-/// Elements that a kernel holds at once; also the block of PairSums.
-inline constexpr std::int64_t kBlock = 512;
 
 /// Each kernel reads `count` elements once, and adds them into its last argument.
 struct Kernels {

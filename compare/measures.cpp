@@ -9,7 +9,8 @@
 #include <stdexcept>
 
 #include "compare/chunks.h"
-#include "compare/device_sums.h"
+#include "compare/device/aten_sums.h"
+#include "compare/device/fused_sums.h"
 #include "compare/merge.h"
 #include "compare/precision.h"
 
@@ -53,8 +54,10 @@ Lazy<Measures> measure(const at::Tensor& actual, const at::Tensor& reference, Pa
   };
   const Kernels* kernels = kernels_for(actual, route);
   if (kernels == nullptr || kernels_for(reference, route) == nullptr) {
-    return Readout::fetch<Measures>(readout, pair_table(actual, reference, wanted),
-                                    [=](std::span<const double> table) { return finish(pair_sums(table)); });
+    std::optional<Lazy<PairSums>> sums = fused_pair_sums(actual, reference, wanted, readout);
+    if (!sums) sums = pair_sums_in_aten(actual, reference, wanted, readout);
+    if (sums->is_ready()) return finish(**sums);
+    return Lazy<Measures>([finish, later = std::move(*sums)] { return finish(*later); });
   }
   return finish(
       HostChunks(actual, reference).sum<PairSums>([&](Run a, Run r, std::int64_t count, PairSums& sums) {

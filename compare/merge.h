@@ -1,31 +1,36 @@
-// Adds the sums of one chunk to those of the chunks before it.
+// Adds the sums of one chunk to those of the chunks before it. See Note [One source, several instruction
+// sets].
 #pragma once
-
-#include <algorithm>
 
 #include "compare/kernels.h"
 
 namespace freebench::compare {
 
-inline void merge(PairSums& into, const PairSums& chunk) {
-  for (const auto total : {&PairSums::error2, &PairSums::reference2, &PairSums::along, &PairSums::subnormal,
-                           &PairSums::flushed, &PairSums::total_scaled})
-    into.*total += chunk.*total;
-  for (const auto most : {&PairSums::largest, &PairSums::excess, &PairSums::worst_scaled})
-    into.*most = std::max(into.*most, chunk.*most);
-  for (const auto count : {&NonFinite::nan, &NonFinite::infinite, &NonFinite::reference_only,
-                           &NonFinite::shared_nan, &NonFinite::shared_infinite})
-    into.non_finite.*count += chunk.non_finite.*count;
-  into.least_product = std::min(into.least_product, chunk.least_product);
+[[gnu::always_inline]] inline void merge(PairSums& into, const PairSums& chunk) {
+  into.error2 += chunk.error2;
+  into.reference2 += chunk.reference2;
+  into.along += chunk.along;
+  into.subnormal += chunk.subnormal;
+  into.flushed += chunk.flushed;
+  into.total_scaled += chunk.total_scaled;
+  into.largest = larger(into.largest, chunk.largest);
+  into.excess = larger(into.excess, chunk.excess);
+  into.worst_scaled = larger(into.worst_scaled, chunk.worst_scaled);
+  into.least_product = -larger(-into.least_product, -chunk.least_product);
+  into.non_finite.nan += chunk.non_finite.nan;
+  into.non_finite.infinite += chunk.non_finite.infinite;
+  into.non_finite.reference_only += chunk.non_finite.reference_only;
+  into.non_finite.shared_nan += chunk.non_finite.shared_nan;
+  into.non_finite.shared_infinite += chunk.non_finite.shared_infinite;
   if (chunk.block_error2 > into.block_error2) {
     into.block_error2 = chunk.block_error2;
     into.block_reference2 = chunk.block_reference2;
   }
 }
 
-inline void merge(Moments& into, const Moments& chunk) {
-  into.max = std::max(into.max, chunk.max);
-  into.min = std::min(into.min, chunk.min);
+[[gnu::always_inline]] inline void merge(Moments& into, const Moments& chunk) {
+  into.max = larger(into.max, chunk.max);
+  into.min = -larger(-into.min, -chunk.min);
   into.sum += chunk.sum;
   into.squares += chunk.squares;
   into.nans += chunk.nans;

@@ -26,7 +26,7 @@ inline const Precision& precision_of(c10::ScalarType dtype) {
 }
 
 inline c10::ScalarType dtype_of(const Precision& precision) {
-  return kDtypes.at(&precision - kPrecisions.data());
+  return &precision == &kTFloat32 ? c10::kFloat : kDtypes.at(&precision - kPrecisions.data());
 }
 inline Element element_of(c10::ScalarType dtype) {
   return static_cast<Element>(&precision_of(dtype) - kPrecisions.data());

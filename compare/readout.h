@@ -4,13 +4,17 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
+#include <unordered_map>
 #include <variant>
 #include <vector>
+
+#include "compare/device/staging.h"
 
 namespace freebench::compare {
 
@@ -36,27 +40,62 @@ class Lazy {
 /// Safe to use from several threads.
 class Readout {
  public:
-  /// `decode` makes a T of the tensor's values: after read() or, if `readout` is null, now.
+  using Target = std::shared_ptr<Numbers>;
+
+  /// `send(readout, target)` queues numbers. `decode` makes a T of them: after read() or, if `readout` is
+  /// null, now.
   template <class T, class Decode>
-  static Lazy<T> fetch(Readout* readout, const at::Tensor& numbers, Decode decode) {
+  static Lazy<T> collect(Readout* readout, c10::function_ref<void(Readout&, const Target&)> send,
+                         Decode decode) {
+    const auto target = std::make_shared<Numbers>();
+    if (readout != nullptr) {
+      send(*readout, target);
+      return Lazy<T>([=]() -> T { return decode(checked(*target)); });
+    }
     Readout own;
-    const auto values = (readout != nullptr ? readout : &own)->add(numbers);
-    if (readout != nullptr) return Lazy<T>([=]() -> T { return decode(checked(*values)); });
+    own.is_for_one_ = true;
+    send(own, target);
     own.read();
-    return decode(checked(*values));
+    return decode(checked(*target));
   }
 
+  /// The same for the values that a tensor has now.
+  template <class T, class Decode>
+  static Lazy<T> fetch(Readout* readout, const at::Tensor& numbers, Decode decode) {
+    const auto send = [&](Readout& to, const Target& target) { to.add_copy(numbers, target); };
+    return collect<T>(readout, send, std::move(decode));
+  }
+
+  /// `numbers` must stay as they are.
+  void add(const at::Tensor& numbers, const Target& target);
+  /// Zeros for a kernel to add to, most often without a launch of their own.
+  at::Tensor zeros(c10::Device device, std::int64_t count, at::ScalarType dtype);
+  /// See Staging::add.
+  void stage(const Staging::Kind& kind, std::span<const at::Tensor> sides, std::int64_t row_length,
+             std::int64_t capacity, const Target& target);
+  /// Runs `work`, which must write to nothing that it measures, and stages its tensors together.
+  static void together(Readout* readout, c10::function_ref<void()> work);
+
+  /// Says that the device's current stream has work that will be looked at.
+  void note_stream(c10::Device device);
+  /// Makes each device's current stream wait for the others that were noted. The host does not wait.
+  void join_streams();
   /// One transfer for each device.
   void read();
 
  private:
-  using Values = std::optional<std::vector<double>>;
+  static std::span<const double> checked(const Numbers& numbers);
+  void add_copy(const at::Tensor& numbers, const Target& target);
+  void make_copies();
+  void reduce(Staging& staging);
 
-  std::shared_ptr<const Values> add(const at::Tensor& numbers);
-  static std::span<const double> checked(const Values& values);
-
-  std::mutex mutex_;
-  std::vector<std::pair<at::Tensor, std::shared_ptr<Values>>> waiting_;
+  std::recursive_mutex mutex_;
+  std::vector<Delivery> waiting_;
+  std::vector<Staging> stagings_;
+  std::unordered_map<c10::Stream, std::vector<Delivery>> uncopied_;
+  std::unordered_map<c10::Stream, at::Tensor> zeros_;  // the bytes that are left
+  std::vector<c10::Stream> streams_;
+  bool is_for_one_ = false;
 };
 
 }  // namespace freebench::compare

@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "compare/chunks.h"
-#include "compare/device_sums.h"
+#include "compare/device/aten_sums.h"
 #include "compare/precision.h"
 
 namespace freebench::compare {
@@ -28,9 +28,9 @@ Lazy<Summary> summary(const at::Tensor& tensor, Readout* readout, Route route) {
   const std::int64_t count = tensor.numel();
   const Kernels* kernels = kernels_for(tensor, route);
   if (kernels == nullptr) {
-    return Readout::fetch<Summary>(readout, moments_table(tensor), [=](std::span<const double> table) {
-      return summary_of(moments_of(table), count);
-    });
+    const Lazy<Moments> sums = moments_in_aten(tensor, readout);
+    return sums.is_ready() ? summary_of(*sums, count)
+                           : Lazy<Summary>([=] { return summary_of(*sums, count); });
   }
   const auto moments = [&](const at::Tensor& values) {
     return HostChunks(values, values)

@@ -75,10 +75,9 @@ class Pullback {
   /// With `as_real`, the program's own values.
   [[nodiscard]] Tensors operands(bool as_real) const {
     Tensors all;
-    for (const auto& [access, wide, real] : kernel_.inputs) {
-      at::Tensor each = !access.buffer ? wide
-                        : as_real ? access.read(access.buffer->real).to(access.buffer->wide.scalar_type())
-                                  : access.read(access.buffer->wide);
+    for (const auto& [access, wide, real, dtype] : kernel_.inputs) {
+      at::Tensor each =
+          access.buffer ? access.read(as_real ? access.buffer->real : access.buffer->wide).to(dtype) : wide;
       all.push_back(kernel_.replay.operands()[all.size()].is_written() ? each.clone() : each);
     }
     return all;

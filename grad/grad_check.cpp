@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "compare/device/traits.h"
 #include "grad/vjp.h"
 #include "intercept/internal_ops_guard.h"
 #include "intercept/tensors.h"
@@ -31,8 +32,9 @@ std::unique_ptr<intercept::Replay> GradCheck::choose(const intercept::Call& call
     return nullptr;
   if (const std::scoped_lock lock(mutex_); !sampler_.chooses(op, label)) return nullptr;
   auto replay = std::make_unique<intercept::Replay>(call);
-  if (replay->skip_reason() || !replay->records_graph() || replay->device().is_mps()) return nullptr;
+  if (replay->skip_reason() || !replay->records_graph()) return nullptr;
   const intercept::InternalOpsGuard internal;
+  if (compare::widest_dtype(replay->device()) != at::kDouble) return nullptr;
   replay->prepare(/*keep_operands=*/true);
   return replay;
 }

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "grad/taps.h"
+#include "intercept/capture.h"
 #include "intercept/internal_ops_guard.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
@@ -84,6 +85,7 @@ void Saver::arrive(Trigger& trigger, std::span<const at::Tensor> gradients) {
   trigger.fired = true;
   if (!torch::autograd::get_current_graph_task_keep_graph()) trigger.held.reset();
   attempt(counter_, *held->call.label.op, [&] {
+    if (intercept::is_capturing()) throw Skipped{Skip::kCaptured};
     const intercept::InternalOpsGuard internal;
     std::vector<at::Tensor> cotangents(held->result_count);
     for (const Tap& tap : trigger.taps) cotangents[tap.result] = tap.cotangent(gradients);

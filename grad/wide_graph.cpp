@@ -55,7 +55,7 @@ void Access::add(const at::Tensor& flat, const at::Tensor& values) const {
   const at::Tensor view = intercept::plain_view(flat, distinct, strides, offset);
   if (is_spread_out(view)) return void(view.add_(values.sum_to_size(distinct)));
   const at::Tensor addresses = at::arange(flat.numel(), flat.options().dtype(at::kLong));
-  flat.index_add_(0, view_of(*this, addresses).reshape(-1), values.reshape(-1));
+  flat.index_add_(0, view_of(*this, addresses).reshape(-1), values.reshape(-1).to(flat.scalar_type()));
 }
 
 std::shared_ptr<Buffer> WideGraph::buffer_of(const perturb::Twin& twin) const {
@@ -93,6 +93,7 @@ std::vector<WideKernel::Input> WideGraph::inputs_of(const perturb::Trial& trial,
     const intercept::Operand& operand = replay.operands()[i];
     WideKernel::Input& input = inputs[i];
     const at::Tensor& wide = run.wide[i];
+    input.dtype = wide.scalar_type();
     if (const perturb::TwinRef& twin = run.inputs[i].twin; twin && wide.is_floating_point()) {
       input.access = access_to(twin, replay.whole(i), i == 0 ? &replay : nullptr);
       if (!operand.is_written()) continue;

@@ -38,8 +38,9 @@ struct Access {
 struct WideKernel {
   struct Input {
     Access access;
-    at::Tensor wide;  ///< if it has no buffer, or was then written
-    at::Tensor real;  ///< if it was then written
+    at::Tensor wide;                     ///< if it has no buffer, or was then written
+    at::Tensor real;                     ///< if it was then written
+    at::ScalarType dtype = at::kDouble;  ///< in which the kernel got it
   };
   rules::Kernel site;
   intercept::Replay replay;  ///< without the program's tensors

@@ -4,6 +4,7 @@
 
 #include "common/text.h"
 #include "intercept/tensors.h"
+#include "intercept/traverse.h"
 
 namespace freebench {
 namespace {
@@ -41,6 +42,7 @@ class Packer {
 
   Json value(const c10::IValue& value, std::span<const intercept::Operand>& operands) {
     if (value.isTensor() && value.toTensor().defined()) {
+      if (!value.toTensor().is_same(intercept::placeholder())) return tensor(value.toTensor(), false);
       const intercept::Operand& operand = operands.front();
       operands = operands.subspan(1);
       return tensor(operand.tensor, operand.required_grad);

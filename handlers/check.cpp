@@ -27,19 +27,22 @@ void measure(Trial& trial, bool for_ratio, compare::Readout* readout) {
     pair.covers_storage = !is_rows && pair.actual.nbytes() >= pair.actual.storage().nbytes();
   };
   std::ranges::for_each(trial.others, describe);
-  for (ResultPair& pair : trial.pairs) {
-    describe(pair);
-    compare::PairWanted wanted{.scaled_error = for_ratio && trial.expectation == Expectation::kReference};
-    if (for_ratio && !wanted.scaled_error)
-      wanted.ratio_floor = rules::ratio_floor(trial.label.stage, *pair.wide);
-    pair.measured = compare::measure(pair.actual, pair.reference, wanted, readout);
-  }
+  compare::Readout::together(readout, [&] {
+    for (ResultPair& pair : trial.pairs) {
+      describe(pair);
+      compare::PairWanted wanted{.scaled_error = for_ratio && trial.expectation == Expectation::kReference};
+      if (for_ratio && !wanted.scaled_error)
+        wanted.ratio_floor = rules::ratio_floor(trial.label.stage, *pair.wide);
+      pair.measured = compare::measure(pair.actual, pair.reference, wanted, readout);
+    }
+  });
 }
 
 rules::Comparison CallCheck::comparison(const Trial& call, const ResultPair& result) {
   rules::Comparison made{*call.op,        call.label.stage, call.expectation,
                          *call.precision, *result.own,      *result.measured};
   made.rounds_inputs = call.is_autocast;
+  made.adds_in_any_order = call.adds_in_any_order;
   for (const perturb::Altered& each : call.changes)
     made.perturbation = std::max(made.perturbation, rules::finite_error(each.change->distance));
   for (const ResultPair& other :
@@ -76,6 +79,7 @@ compare::Lazy<Measurement> CallCheck::handle(Trial& trial) {
              .op = trial.op,
              .precision = trial.precision,
              .is_autocast = trial.is_autocast,
+             .adds_in_any_order = trial.adds_in_any_order,
              .expectation = trial.expectation,
              .pairs = trial.pairs,
              .changes = trial.changes};

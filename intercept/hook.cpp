@@ -115,6 +115,12 @@ bool Call::has_subclass() const {
   return found;
 }
 
+bool Call::decomposes() const {
+  const c10::DispatchKey backend =
+      c10::toRuntimePerBackendFunctionalityKey(c10::DispatchKey::Dense, keys_.highestBackendKey());
+  return op_.composite && !handle_.hasKernelForDispatchKey(backend);
+}
+
 void Call::proceed(Listener* inner) {
   std::optional<ListenerGuard> seen;
   if (inner != nullptr) seen.emplace(inner);

@@ -32,6 +32,9 @@ class Call {
   /// Whether an argument is a tensor subclass, which passes the call on to the plain tensors within it.
   [[nodiscard]] bool has_subclass() const;
 
+  /// Whether it is a composite that has no kernel of its own for this backend.
+  [[nodiscard]] bool decomposes() const;
+
   /// Runs the real operator. The operators that it calls in turn go to `inner`, or are not seen.
   void proceed(Listener* inner = nullptr);
 

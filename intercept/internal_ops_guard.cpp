@@ -39,6 +39,8 @@ InternalOpsGuard::InternalOpsGuard()
       was_caching_(set_autocast_cache(false)) {
   c10::AutogradState::get_tls_state().set_grad_mode(false);
   c10::AutogradState::get_tls_state().set_fw_grad_mode(false);
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(
+      false);  // a device's thread may be waiting for us
   if (stopwatches > 0 && !std::exchange(is_timed, true)) start_ = std::chrono::steady_clock::now();
 }
 

@@ -13,6 +13,7 @@
 #include <unordered_map>
 
 #include "intercept/hook.h"
+#include "intercept/references.h"
 #include "rules_text.h"
 
 namespace freebench::intercept {
@@ -58,8 +59,7 @@ constexpr std::array kFamilyRules{"transfers",
                                   "only_receives",
                                   "reductions",
                                   "uninitialised",
-                                  "whole",
-                                  "whole_off_cpu",
+
                                   "few_dtypes",
                                   "computed_factory",
                                   "reads",
@@ -93,6 +93,12 @@ constexpr std::array kFamilyRules{"transfers",
                                   "compares",
                                   "sums_in_float32",
 
+                                  "never_wide",
+                                  "first_operand_decides",
+                                  "atomics",
+                                  "matrix_products",
+                                  "convolutions",
+                                  "recurrent",
                                   "surrogate_gradient"};
 static_assert(kFamilyRules.size() == static_cast<std::size_t>(Family::kSurrogateGradient) + 1);
 
@@ -187,6 +193,7 @@ class OperatorCache final : public c10::OpRegistrationListener {
     const auto interned = ids_.try_emplace(std::move(name), ids_.size()).first;
     op.name = &interned->first;
     op.id = interned->second;
+    op.reference = &ReferenceSlot::of(*op.name);
     return *(by_handle_[handle] = &operators_.emplace_back(std::move(op)));
   }
 
@@ -198,6 +205,7 @@ class OperatorCache final : public c10::OpRegistrationListener {
     };
     Operator op{};
     op.identity = &handle.operator_name();
+    op.schema = &schema;
     op.overload = schema.overload_name();
     op.private_dropout = rule_covers("private_dropout", schema.name());
     for (const c10::Argument& argument : schema.arguments()) {
@@ -205,6 +213,9 @@ class OperatorCache final : public c10::OpRegistrationListener {
       if (use == Use::kRead && is_written(argument)) use = argument.is_out() ? Use::kOut : Use::kUpdate;
       if (named_by("dropout_rate", argument)) op.dropout_rate = op.arguments.size();
       if (contains(argument.type(), c10::TypeKind::GeneratorType)) op.generator = op.arguments.size();
+      if (argument.name() == "non_blocking") op.non_blocking = op.arguments.size();
+      const bool is_fixed = named_by("fixed", argument);
+      if (is_fixed && argument.name() == "found_inf") op.found_inf = op.arguments.size();
       op.writes = op.writes || use != Use::kRead;
       op.arguments.push_back({.name = argument.name(),
                               .use = use,
@@ -213,7 +224,10 @@ class OperatorCache final : public c10::OpRegistrationListener {
                               .is_keyword = argument.kwarg_only(),
                               .is_dtype = contains(argument.real_type(), c10::TypeKind::ScalarTypeType),
 
-                              .is_off_when_wide = named_by("off_when_wide", argument)});
+                              .is_off_when_wide = named_by("off_when_wide", argument),
+                              .is_fixed = is_fixed,
+                              .is_default_eps = named_by("default_eps", argument),
+                              .is_probability = named_by("probabilities", argument)});
     }
     if (const std::vector<std::string> names = rule_arguments("lookups", schema.name()); !names.empty()) {
       const std::optional<int> table = schema.argumentIndexWithName(names[0]);
@@ -227,8 +241,7 @@ class OperatorCache final : public c10::OpRegistrationListener {
     op.custom = !schema.name().starts_with("aten::");
     op.draws = op.custom || handle.hasTag(at::Tag::nondeterministic_seeded);
     op.composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
-    op.decomposes = op.composite && !handle.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
-                    !handle.hasKernelForDispatchKey(c10::DispatchKey::CUDA);
+
     for (std::size_t family = 0; family < kFamilyRules.size(); ++family) {
       if (rule_covers(kFamilyRules.at(family), schema.name())) op.families |= std::uint64_t{1} << family;
     }

@@ -1,13 +1,16 @@
 #include "intercept/replay.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <string_view>
 
 #include "common/attempt.h"
 #include "intercept/autocast.h"
+#include "intercept/references.h"
 #include "intercept/tensors.h"
+#include "intercept/tf32.h"
 #include "intercept/traverse.h"
 
 namespace freebench::intercept {
@@ -25,12 +28,20 @@ bool is_transformed() {
 }
 
 /// Brings an argument that is no tensor into line with wider tensors.
-void widen(const Argument& argument, bool is_factory, at::ScalarType dtype, c10::IValue& value) {
+void widen(const Argument& argument, bool is_factory, bool was_double, at::ScalarType dtype,
+           c10::IValue& value) {
+  if (argument.is_default_eps && value.isNone() && !was_double) value = 2 * kFloat32.roundoff;
   if (argument.is_off_when_wide) value = false;
   if (!argument.is_dtype) return;
   const bool is_narrower = value.isInt() && c10::isFloatingType(value.toScalarType()) &&
                            c10::elementSize(value.toScalarType()) < c10::elementSize(dtype);
   if (is_narrower || (is_factory && value.isNone())) value = dtype;
+}
+
+c10::IValue some_items(const c10::IValue& list, std::size_t first, std::size_t last) {
+  c10::impl::GenericList some(list.toList().elementType());
+  for (const c10::IValue& item : list.toListRef().slice(first, last - first)) some.push_back(item);
+  return some;
 }
 
 bool is_missing_kernel(const std::exception& error) {
@@ -47,15 +58,16 @@ Replay::Replay(const Call& call) : op_(&call.op()) {
   arguments_.reserve(op_->arguments.size());
   for (const c10::IValue& value : call.values()) {
     const Argument* argument = &op_->arguments[arguments_.size()];
+    if (value.isDevice() && device_.is_cpu() && !value.toDevice().is_meta()) device_ = value.toDevice();
     const auto take = [&](const at::Tensor& tensor) {
       if (!skip_reason_) skip_reason_ = intercept::skip_reason(tensor);
       if (!skip_reason_ && !tensor.is_cpu()) device_ = tensor.device();
       operands_.push_back({.tensor = tensor, .argument = argument, .required_grad = tensor.requires_grad()});
       return placeholder();
     };
-    arguments_.push_back(argument->holds_tensors ? map_tensors(value, take) : value);
+    arguments_.push_back(argument->holds_tensors && !argument->is_fixed ? map_tensors(value, take) : value);
   }
-  if (!skip_reason_ && is_capturing(device_)) skip_reason_ = Skip::kCaptured;
+  if (!skip_reason_ && arrives_later()) skip_reason_ = Skip::kAsynchronous;
   if (skip_reason_) return;
   if (op_->private_dropout && op_->dropout_rate && !device_.is_cpu() &&
       arguments_[*op_->dropout_rate].toDouble() > 0) {
@@ -63,6 +75,63 @@ Replay::Replay(const Call& call) : op_(&call.op()) {
   }
   autocast_ = autocast_dtype(device_.type());
   recorded_graph_ = c10::GradMode::is_enabled() && std::ranges::any_of(operands_, &Operand::required_grad);
+  note_precision();
+}
+
+void Replay::note_precision() {
+  if (!device_.is_cpu() && !device_.has_index())
+    device_ = c10::impl::VirtualGuardImpl(device_.type()).getDevice();
+  was_double_ = !operands_.empty() && operands_[0].tensor.scalar_type() == at::kDouble;
+  if (op_->custom && autocast_)
+    hidden_precision_ = *autocast_ == at::kHalf       ? &kFloat16
+                        : *autocast_ == at::kBFloat16 ? &kBFloat16
+                                                      : nullptr;
+  const auto is_float32 = [](const Operand& each) { return each.tensor.scalar_type() == at::kFloat; };
+  if (allows_tf32(*op_, device_) && std::ranges::any_of(operands_, is_float32))
+    hidden_precision_ = &kTFloat32;
+}
+
+/// A copy to the host that the program will wait for by itself.
+bool Replay::arrives_later() const {
+  if (!op_->non_blocking || !arguments_[*op_->non_blocking].toBool()) return false;
+  const auto is_source = [](const Operand& each) { return !each.is_written() && !each.tensor.is_cpu(); };
+  const auto is_host = [](const c10::IValue& each) { return each.isDevice() && each.toDevice().is_cpu(); };
+  return std::ranges::any_of(operands_, is_source) &&
+         (std::ranges::any_of(arguments_, is_host) || operands_[0].tensor.is_cpu());
+}
+
+bool Replay::is_transfer() const {
+  if (device_.is_cpu() || !op_->non_blocking || operands_.empty()) return false;
+  const at::Tensor& source = operands_.back().tensor;
+  at::Device device = operands_[0].tensor.device();
+  at::ScalarType dtype = operands_[0].tensor.scalar_type();
+  for (std::size_t i = 0; i < arguments_.size(); ++i) {
+    if (arguments_[i].isDevice()) device = arguments_[i].toDevice();
+    if (op_->arguments[i].is_dtype && arguments_[i].isInt()) dtype = arguments_[i].toScalarType();
+  }
+  return device != source.device() && dtype == source.scalar_type();
+}
+
+void Replay::keep_only_items(std::size_t first, std::size_t last) {
+  items_.emplace(first, last);
+  const std::size_t count = arguments_[0].toListRef().size();
+  c10::SmallVector<Operand, 4> kept;
+  auto next = operands_.begin();
+  for (std::size_t i = 0; i < arguments_.size(); ++i) {
+    const auto end = std::find_if(next, operands_.end(),
+                                  [&](const Operand& each) { return each.argument != &op_->arguments[i]; });
+    const bool is_itemised = arguments_[i].isList() && arguments_[i].toListRef().size() == count;
+    if (is_itemised) arguments_[i] = some_items(arguments_[i], first, last);
+    if (is_itemised && next != end) {
+      kept.append(next + first, next + last);
+    } else if (next != end && op_->arguments[i].name == "scalars") {
+      kept.emplace_back(*next).tensor = next->tensor.slice(0, first, last);
+    } else {
+      kept.append(next, end);
+    }
+    next = end;
+  }
+  operands_ = std::move(kept);
 }
 
 void Replay::keep_only_rows(c10::function_ref<bool(const at::Tensor&)> may_renumber) {
@@ -138,7 +207,12 @@ std::vector<at::Tensor> Replay::finish(const Call& call) {
 
   std::vector<at::Tensor> results = std::move(written_);
   if (rows_ && op_->writes) results.front() = rows_->read(rows_->table);
-  append_made(call.values(), results);
+  if (items_) {
+    for (const c10::IValue& list : call.values())
+      append_made(std::array{some_items(list, items_->first, items_->second)}, results);
+  } else {
+    append_made(call.values(), results);
+  }
   for (const at::Tensor& result : results) {
     if (!skip_reason_ && result.defined()) skip_reason_ = intercept::skip_reason(result);
   }
@@ -158,15 +232,51 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
       const at::Tensor& tensor = tensors[next++];
       const bool lost_flag =
           mirrors_grad && operand.required_grad && !operand.is_written() && !tensor.requires_grad();
+      if (operand.argument->is_probability && !tensor.is_same(operand.tensor))
+        return tensor.nan_to_num().clamp(0, 1);
       return lost_flag ? tensor.tensor_data().set_requires_grad(true) : tensor;
     };
-    c10::IValue value = op_->arguments[stack.size()].holds_tensors ? map_tensors(argument, fill) : argument;
+    const Argument& described = op_->arguments[stack.size()];
+    const auto keep = [&](const at::Tensor& own) {
+      const at::Tensor there = variation.on_cpu ? own.cpu() : own;
+      return described.use == Argument::Use::kRead ? there : there.clone();
+    };
+    c10::IValue value = described.is_fixed        ? map_tensors(argument, keep)
+                        : described.holds_tensors ? map_tensors(argument, fill)
+                                                  : argument;
     if (variation.widen_to)
-      widen(op_->arguments[stack.size()], op_->is(Family::kComputedFactory), *variation.widen_to, value);
+      widen(described, op_->is(Family::kComputedFactory), was_double_, *variation.widen_to, value);
     if (variation.on_cpu && value.isDevice()) value = at::Device(at::kCPU);
     stack.push_back(std::move(value));
   }
   return stack;
+}
+
+void Replay::invoke(std::vector<c10::IValue>& stack, const Variation& variation) const {
+  const std::shared_ptr<const Reference> reference = variation.widen_to ? op_->reference->get() : nullptr;
+  if (!reference && no_repeat_) throw Skipped{*no_repeat_};
+  if (!reference && variation.widen_to && op_->is(Family::kNeverWide) && !device_.is_cpu())
+    throw Skipped{Skip::kNoKernel};
+  std::optional<at::NoTF32Guard> exact;
+  if (variation.widen_to) exact.emplace();
+  try {
+    if (!reference) return op_->invoke(stack);
+    stack = (*reference)({*op_->schema, stack, variation.results});
+  } catch (const std::exception& error) {
+    if (interrupt::keep(error)) throw Skipped{Skip::kInterrupted};
+    if (reference || is_out_of_memory(error)) throw;
+    const bool may_refuse = variation.widen_to && (op_->custom || op_->is(Family::kFewDtypes));
+    if (may_refuse || is_missing_kernel(error)) throw Skipped{Skip::kNoKernel};
+    if (dynamic_cast<const c10::LinAlgError*>(&error) != nullptr) throw Skipped{Skip::kOutsideDomain};
+    throw;
+  }
+  const std::vector<c10::Argument>& returns = op_->schema->returns();
+  if (stack.size() > returns.size())
+    throw std::invalid_argument(
+        c10::str("its reference gave ", stack.size(), " results, and it has ", returns.size()));
+  while (stack.size() < returns.size())
+    stack.push_back(returns[stack.size()].type()->kind() == c10::TypeKind::TensorType ? c10::IValue()
+                                                                                      : c10::IValue(0));
 }
 
 std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const Variation& variation) const {
@@ -182,15 +292,7 @@ std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const V
     if (autocast_ && !variation.widen_to) autocast.emplace(device_.type(), *autocast_);
     const c10::AutoGradMode grad_mode(variation.with_graph ||
                                       (recorded_graph_ && op_->composite && !variation.widen_to));
-    try {
-      op_->invoke(stack);
-    } catch (const std::exception& error) {
-      if (interrupt::keep(error)) throw Skipped{Skip::kInterrupted};
-      const bool may_refuse = variation.widen_to && (op_->custom || op_->is(Family::kFewDtypes));
-      if (may_refuse || is_missing_kernel(error)) throw Skipped{Skip::kNoKernel};
-      if (dynamic_cast<const c10::LinAlgError*>(&error) != nullptr) throw Skipped{Skip::kOutsideDomain};
-      throw;
-    }
+    invoke(stack, variation);
     // Or another thread drew during the real call, which then had other numbers.
     if (draws && !draws->agrees_with(after_)) throw Skipped{Skip::kOtherDraws};
   }

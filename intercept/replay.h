@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "common/precision.h"
 #include "intercept/generators.h"
 #include "intercept/hook.h"
 #include "intercept/rows.h"
@@ -31,6 +32,7 @@ struct Variation {
   std::optional<at::ScalarType> widen_to;  ///< narrower dtype arguments become this, and autocast is off
   bool on_cpu = false;                     ///< device arguments become the CPU
   bool with_graph = false;                 ///< autograd records the run
+  std::span<const at::Tensor> results;     ///< the program's, for a reference
 };
 
 /// Holds what is needed to repeat a call: its arguments, random state, autocast and grad mode.
@@ -56,14 +58,23 @@ class Replay {
   /// Whether autograd was recording, and some operand required a gradient.
   [[nodiscard]] bool records_graph() const { return recorded_graph_; }
 
-  /// The dtype to which autocast may have lowered kernels within this call, without any result showing it.
-  [[nodiscard]] std::optional<at::ScalarType> hidden_autocast() const {
-    return op_->custom || op_->is(Family::kWhole) || op_->is(Family::kWholeOffCpu) ? autocast_ : std::nullopt;
-  }
+  /// To what autocast or TF32 may have lowered kernels within this call, without any result showing it; or
+  /// null.
+  [[nodiscard]] const Precision* hidden_precision() const { return hidden_precision_; }
+  /// Whether the last bits of a repeat may differ for no fault.
+  [[nodiscard]] bool adds_in_any_order() const { return !device_.is_cpu() && op_->is(Family::kAtomics); }
+  /// Whether it only moves values to another device.
+  [[nodiscard]] bool is_transfer() const;
 
   /// Why this call cannot be run again.
   [[nodiscard]] std::optional<Skip> skip_reason() const { return skip_reason_; }
 
+  /// From now on only a reference may stand in for the operator.
+  void forbid_repeat(Skip reason) { no_repeat_ = no_repeat_.value_or(reason); }
+  [[nodiscard]] bool may_repeat() const { return !no_repeat_; }
+
+  /// Before prepare(), for a listwise operator: leaves out all items of its lists but these.
+  void keep_only_items(std::size_t first, std::size_t last);
   /// Before prepare(): see Note [A lookup costs its rows]. `may_renumber` is asked of the indices.
   void keep_only_rows(c10::function_ref<bool(const at::Tensor&)> may_renumber);
   /// If so, the first operand holds only these rows of the table; and so does the first result, if it is
@@ -94,6 +105,9 @@ class Replay {
  private:
   [[nodiscard]] std::vector<c10::IValue> stack_for(std::span<const at::Tensor> tensors,
                                                    const Variation& variation) const;
+  void note_precision();
+  [[nodiscard]] bool arrives_later() const;
+  void invoke(std::vector<c10::IValue>& stack, const Variation& variation) const;
   void append_made(std::span<const c10::IValue> returned, std::vector<at::Tensor>& results) const;
 
   const Operator* op_;
@@ -105,8 +119,12 @@ class Replay {
   std::shared_ptr<const Rows> rows_;
   at::Device device_ = at::kCPU;
   std::optional<Skip> skip_reason_;
+  std::optional<Skip> no_repeat_;
+  std::optional<std::pair<std::size_t, std::size_t>> items_;
+  const Precision* hidden_precision_ = nullptr;
   std::optional<at::ScalarType> autocast_;
   bool recorded_graph_ = false;
+  bool was_double_ = false;
 
   GeneratorStates before_;
   GeneratorStates after_;

@@ -57,11 +57,36 @@ dropout_rate:
 # On an accelerator these keep their dropout generator in a library's buffer, where it cannot be rewound.
 private_dropout: ["aten::@(lstm|gru|rnn_tanh|rnn_relu|_cudnn_rnn*|miopen_rnn*)"]
 
+# Tensors that a kernel reads in one dtype, whatever the others have. A second run gets them as they are.
+fixed:
+  "aten::_fused_@(adam|adamw|sgd|adagrad)?(_)": [state_steps, grad_scale, found_inf, lr]
+
+# An accelerator asserts that these lie from 0 to 1, and a failed assertion ends the program. So they are clamped.
+probabilities:
+  "aten::binary_cross_entropy": [self, target]
+  "aten::?(nan)quantile": [q]
+
+# Without a value, it is the epsilon of float32 for all dtypes but float64.
+default_eps:
+  "aten::?(_fused_)rms_norm": [eps]
+
+# These take the layout of some memory from their forward call, and would misread wider tensors. Only a reference widens them.
+never_wide: ["aten::@(*attention_backward|*overrideable_backward|*rnn_backward)"]
+
+# An accelerator may add atomically in these, or in their backward, so that the last bits vary.
+atomics:
+  - "aten::*@(embedding|index|scatter|gather|put|take|cumsum|repeat_interleave|bincount|histc|conv|attention)*"
+  - "aten::*@(pool|sample|reflection_pad|replication_pad|ctc_loss|nll_loss2d|cross_entropy_loss)*"
+
+# Where TF32 may stand in for float32. Each kind has its own switch.
+matrix_products: ["aten::@(*mm?(_)|_addmm_activation|?(linalg_)matmul|?(bi)linear|einsum|tensordot|linalg_multi_dot|scaled_dot_product_attention)"]
+convolutions: ["aten::@(conv?d|conv_t*|*convolution*)"]
+recurrent: ["aten::@(lstm|gru|rnn_tanh|rnn_relu|_cudnn_rnn*)"]
+
 # ---- For the shadow ----
 
-# Composites that are run on the twins as a whole, because the kernels that they choose have no wider version.
-whole: ["aten::lstm"]
-whole_off_cpu: ["aten::@(scaled_dot_product_attention|gru|rnn_tanh|rnn_relu)"]
+# They compute in the dtype of their first operand, beside which weights or statistics may be float32.
+first_operand_decides: ["aten::*@(_norm|attention)*"]
 
 # (input, p, train) -> (output, mask). The twin takes the program's mask: an accelerator would draw another.
 returns_mask: ["aten::native_dropout"]
@@ -90,7 +115,7 @@ listwise: ["aten::_foreach_*", "aten::_fused_@(adam|adamw|sgd|adagrad)?(_)"]
 first_result_only:
   - "aten::*@(layer_norm|group_norm|rms_norm|_weight_norm_interface|loss_forward|loss2d_forward|ctc_loss|embedding_bag|log_sigmoid_forward)"
   - "aten::*batch_norm?(_legit*|_with_update|_no_update)"
-  - "aten::_scaled_dot_product_*attention?(_for_cpu)"
+  - "aten::@(_scaled_dot_product_*attention?(_for_cpu|_overrideable)|_*_attention_forward)"
 
 # How autograd keeps what an operator in place is about to overwrite.
 saves_copy: ["aten::clone"]

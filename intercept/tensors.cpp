@@ -44,9 +44,11 @@ std::optional<Skip> skip_reason(const at::Tensor& tensor) {
 }
 
 bool is_out_of_memory(const std::exception& error) {
+  const std::string_view text = error.what();  // one that has come through Python keeps nothing else
   return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
          dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
-         std::string_view(error.what()).find("can't allocate memory") != std::string_view::npos;
+         text.find("can't allocate memory") != std::string_view::npos ||
+         text.find("out of memory") != std::string_view::npos;
 }
 
 std::int64_t extent_of(const at::Tensor& tensor) {

@@ -46,8 +46,4 @@ at::Tensor converted(const at::Tensor& tensor, at::ScalarType dtype);
 /// Writes `values` into `target`, converted. Autograd does not count it as a change of `target`.
 void overwrite(const at::Tensor& target, const at::Tensor& values);
 
-/// Whether the device's current stream is being captured into a graph. A second run would become part of that
-/// graph, and a read from the device would break the capture.
-bool is_capturing(c10::Device device);
-
 }  // namespace freebench::intercept

@@ -43,6 +43,7 @@ std::optional<AlteredCall> alter(Trial& trial, const Layer& layer, compare::Read
   const intercept::Replay& replay = *trial.replay;
   trial.expectation = layer.expectation();
   trial.is_autocast = replay.autocast().has_value();
+  trial.adds_in_any_order = replay.adds_in_any_order();
   trial.pairs.clear();
   trial.others.clear();
   trial.changes.clear();
@@ -53,7 +54,8 @@ std::optional<AlteredCall> alter(Trial& trial, const Layer& layer, compare::Read
 
   if (!apply(layer, rerun, replay.device(), readout, trial)) return std::nullopt;
 
-  AlteredCall altered{.variation = {.widen_to = rerun.widen_to, .on_cpu = rerun.on_cpu}};
+  AlteredCall altered{
+      .variation = {.widen_to = rerun.widen_to, .on_cpu = rerun.on_cpu, .results = trial.results}};
   altered.tensors.reserve(replay.operands().size());
   std::size_t next = 0;
   for (const Operand& operand : replay.operands()) {
@@ -70,8 +72,7 @@ std::optional<AlteredCall> alter(Trial& trial, const Layer& layer, compare::Read
 }
 
 const Precision* precision_of_call(const intercept::Replay& replay, std::span<const at::Tensor> results) {
-  const std::optional<at::ScalarType> lowered = replay.hidden_autocast();
-  const Precision* precision = lowered ? compare::find_precision(*lowered) : nullptr;
+  const Precision* precision = replay.hidden_precision();
   const auto include = [&](const at::Tensor& tensor) {
     precision = coarser(precision, compare::find_precision(tensor.scalar_type()));
   };

@@ -59,6 +59,7 @@ struct Trial {
   std::span<const at::Tensor> cotangents;  ///< for a vjp: one per result
   const Precision* precision = nullptr;    ///< the coarsest that the real call used
   bool is_autocast = false;
+  bool adds_in_any_order = false;
   /// Makes the pairs under a one-operator layer. False if that finds nothing to alter. Throws Skipped.
   bool (*rerun)(Trial&, const Layer&, compare::Readout*) = nullptr;
 

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "common/precision.h"
 #include "rules/thresholds.h"
 #include "rules/verdict.h"
 
@@ -98,7 +99,10 @@ std::string advice_for(Kind kind, const std::string& op, std::string_view dtype,
     if (advice.kind != kind || fnmatch(advice.ops, name.c_str(), FNM_EXTMATCH) != 0) continue;
     std::string text(advice.text);
     if (const std::size_t at = text.find(kSlot); at != std::string::npos) {
-      text.replace(at, kSlot.size(), dtype.ends_with("16") ? "float32" : "float64");
+      text.replace(at, kSlot.size(),
+                   dtype == kTFloat32.name ? "float32 without TF32"
+                   : dtype.ends_with("16") ? "float32"
+                                           : "float64");
     }
     return text;
   }

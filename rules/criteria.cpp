@@ -45,8 +45,13 @@ Verdict explain(const Comparison& result, const NonFinite& counts, double error,
                       '.'};
 }
 
+/// In msprobe's tables. TF32 has the digits of float16.
+std::size_t row_of(const Precision& precision) {
+  return &precision == &kTFloat32 ? 0 : &precision - kPrecisions.data();
+}
+
 Assessment assess_against_cpu(const Comparison& result) {
-  const double limit = kCpuTolerance[&result.call - kPrecisions.data()];
+  const double limit = kCpuTolerance[row_of(result.call)];
   const ScaledError& error = result.measured.scaled_error;
   const NonFinite& counts = result.measured.distance.non_finite;
   if (error.worst > limit) {
@@ -59,7 +64,7 @@ Assessment assess_against_cpu(const Comparison& result) {
                                "the values are too high by " + brief(error.mean) + " on average")};
 }
 
-double ratio_limit(const Precision& precision) { return kRatioLimit[&precision - kPrecisions.data()]; }
+double ratio_limit(const Precision& precision) { return kRatioLimit[row_of(precision)]; }
 
 }  // namespace
 
@@ -72,7 +77,7 @@ Assessment assess_calibrated(const Comparison& result, std::optional<double> tol
   const double error = non_finite ? HUGE_VAL : finite_error(distance);
 
   double limit = tolerance.value_or(0);
-  if (!tolerance && result.expectation != Expectation::kIdentical) {
+  if (!tolerance && (result.expectation != Expectation::kIdentical || result.adds_in_any_order)) {
     limit = std::max(default_tolerance(result.call), kAmplification * moved);
     if (result.op.is(Family::kSums) || result.stage == Stage::kBackward)
       limit *= chance_shrinking(distance.count);

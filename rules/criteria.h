@@ -26,6 +26,7 @@ struct Comparison {
   double typical_beside = 0;   ///< the root mean square of the call's largest other result
   bool rounds_inputs = false;  ///< autocast has lowered them within the call
   std::function<bool()> is_mostly_underflow;
+  bool adds_in_any_order = false;  ///< so a repeat may differ by its roundings
 };
 
 struct Assessment {

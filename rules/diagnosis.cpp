@@ -86,7 +86,7 @@ Symptoms of_own_error(const Observation& seen) {
   const Precision* precision = &seen.own;
   for (const ErrorState* input : seen.inputs) precision = coarser(precision, input->precision);
   return {.varies = seen.varies,
-          .moved_by_noise = &seen.wide == &seen.own,
+          .moved_by_noise = seen.wide.roundoff >= precision->roundoff,
           .loses_increments = belongs_to(seen, Family::kAccumulates),
           .amplifies = is_solver(seen),
           // Float32 has digits to spare for 16-bit data, however its terms cancel.

@@ -74,9 +74,10 @@ struct ErrorState {
   enum class Status : std::uint8_t {
     kTracked,
     kSame,  ///< the twin holds the program's own integers
-    kLost,  ///< the twin went over an edge that the program did not
+    kLost,  ///< the twin is no guide any more
   };
   Status status = Status::kTracked;
+  Skip lost_by = Skip::kOutsideDomain;
   double error = 0;  ///< relative to the twin, over the finite values; for integers, the share that differs
   double absolute = 0;  ///< the norm of the difference
   double norm = 0;      ///< of the twin
@@ -84,6 +85,7 @@ struct ErrorState {
   /// The largest error on the way here that plain rounding explains.
   double ordinary = 0;
   const Precision* precision = nullptr;  ///< the coarsest on the way here
+  const Precision* wide = nullptr;       ///< and the coarsest that its twin was computed in
   bool has_nan = false;
   bool has_infinity = false;
   /// It is nearly zero, so its relative error means nothing; on the scale of its operands the error is

@@ -8,6 +8,12 @@ namespace {
 
 bool is_a(const Jump& jump, auto... families) { return (jump.seen.kernel->op->is(families) || ...); }
 
+const Precision& coarsest_on_its_way(const Observation& seen) {
+  const Precision* precision = seen.kernel->precision;
+  for (const ErrorState* input : seen.inputs) precision = coarser(precision, input->precision);
+  return *precision;
+}
+
 /// Noise in, and no worse noise out.
 bool inherits_noise(const Jump& jump) {
   if (jump.noise == nullptr) return false;
@@ -19,7 +25,7 @@ bool is_zero_when_exact(const Jump& jump) {
   const Observation& seen = jump.seen;
   return seen.distance.reference == 0 ||
          (is_a(jump, Family::kAdds, Family::kSums, Family::kProducts, Family::kAccumulates) &&
-          is_exactly_zero(seen.distance, *seen.kernel->precision, seen.wide));
+          is_exactly_zero(seen.distance, coarsest_on_its_way(seen), seen.wide));
 }
 
 /// The program got exactly zero, and the twin its own rounding noise.
@@ -28,7 +34,7 @@ bool is_twins_own_noise(const Jump& jump) {
   double operands = 0;
   for (const ErrorState* input : seen.inputs) operands = std::max(operands, input->norm);
   return is_a(jump, Family::kAdds, Family::kSums, Family::kAccumulates) && !is_a(jump, Family::kProducts) &&
-         seen.distance.flushed == 0 && seen.wide.roundoff < seen.kernel->precision->roundoff &&
+         seen.distance.flushed == 0 && seen.wide.roundoff < coarsest_on_its_way(seen).roundoff &&
          seen.distance.error <= kJump * seen.wide.roundoff * operands;
 }
 

@@ -46,7 +46,7 @@ struct Observation {
   std::span<const ErrorState* const> inputs;  ///< of the operands that have twins and that it depends on
   std::span<const std::int64_t> shape;
   const Precision& own;   ///< of the result
-  const Precision& wide;  ///< of its twin
+  const Precision& wide;  ///< the coarsest that its twin was computed in
   const Distance& distance;
   UsualSize* usual = nullptr;  ///< of this result in earlier steps
   bool absorbs = false;        ///< it is an iteration of a loop, and lost much of its increment

@@ -10,10 +10,12 @@
 
 namespace freebench::rules {
 
-/// For a repeat on the same inputs, which differs by `variation`.
+/// For a repeat on the same inputs, which differs by `variation`. Atomic additions may round otherwise each
+/// time.
 inline std::optional<Verdict> assess_repeat(double variation, const Precision& precision,
-                                            std::optional<double> tolerance) {
-  const double limit = tolerance.value_or(std::max(one_rounding(precision), kLeastVariation));
+                                            std::optional<double> tolerance, bool adds_in_any_order = false) {
+  const double limit = tolerance.value_or(
+      adds_in_any_order ? default_tolerance(precision) : std::max(one_rounding(precision), kLeastVariation));
   if (variation <= limit) return std::nullopt;
   return Verdict{
       .kind = classify({.varies = true}),

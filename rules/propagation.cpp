@@ -191,6 +191,7 @@ ErrorState propagate(const Observation& seen, PendingFindings& pending) {
                    .count = distance.count,
                    .ordinary = sources.ordinary,
                    .precision = coarser(sources.precision, seen.kernel->precision),
+                   .wide = &seen.wide,
                    .has_nan = counts.nan + counts.shared_nan > 0,
                    .has_infinity = counts.infinite + counts.shared_infinite > 0};
   // An infinite relative error is kept for NaNs and infinities.

@@ -1,9 +1,11 @@
 #include "session/pipeline.h"
 
 #include "common/patterns.h"
+#include "compare/device/fused_sums.h"
 #include "config/registered.h"
 #include "grad/vjp.h"
 #include "handlers/check.h"
+#include "intercept/capture.h"
 #include "intercept/side_effects.h"
 #include "intercept/subclasses.h"
 
@@ -145,17 +147,23 @@ class CallFrame final : public intercept::Listener {
         skip = runner_.prepare(trial);
         if (!skip) skip = pipeline_.handler_->before(trial);
       });
-      if (!skip && call.op().custom) effects.emplace(call, *replay);
+      if (skip || !call.op().custom) return;
+      effects.emplace(call, *replay);
+      // Its own kernels may call NCCL, which no operator shows.
+      if (!replay->device().is_cpu() && context_.host->rank()) replay->forbid_repeat(Skip::kMayCommunicate);
     });
     SavedCopies copies(*this);
     const bool may_save_copy = pipeline_.carries_errors_ && call.op().writes && !call.op().custom &&
                                is_sound && !skip && replay && replay->records_graph();
     call.proceed(effects ? static_cast<Listener*>(&*effects) : may_save_copy ? &copies : nullptr);
-    if (effects) is_sound = guarded([&] { skip = effects->found(); });
+    if (effects)
+      is_sound = guarded([&] {
+        if (const std::optional<Skip> found = effects->found()) replay->forbid_repeat(*found);
+      });
     if (is_sound && !skip) is_sound = guarded([&] { runner_.exclusively([&] { skip = finish(trial); }); });
     // A subclass works out its result's shape on tensors with no data.
     if (skip && !(is_on_subclass_ && skip == Skip::kNoData)) outcome_->skipped(*skip);
-    if (replay && (!is_sound || skip) && skip != Skip::kNotFloating)
+    if (replay && (!is_sound || skip) && skip != Skip::kNotFloating && skip != Skip::kTransfer)
       guarded([&] { runner_.abandon(*replay); });
   }
 
@@ -269,6 +277,10 @@ void Pipeline::made_nodes(const Operator& op) noexcept {
 }
 
 void Pipeline::on_call(Call& call) {
+  if (intercept::is_captured(call)) {
+    context_->report.skipped(Skip::kCaptured);
+    return call.proceed();
+  }
   // Unless errors are carried through them, the calls within a tensor subclass count as the program's own.
   if (!carries_errors_ && call.op().skip != Skip::kCollective &&
       intercept::Subclasses::pass_on(call, *this, *context_->host, context_->report))
@@ -309,12 +321,15 @@ void Pipeline::begin_step(std::int64_t step, bool is_selected) {
 }
 
 void Pipeline::end_step() {
-  if (!needs_step()) return;
+  if (!needs_step() || intercept::is_capturing()) return;
   const intercept::InternalOpsGuard internal;
   saver_.end_step();
   grad_check_.end_step();
   collectives_.end_step();
   runner_->exclusively([&] { runner_->end_step([&] { handler_->end_step(); }); });
+  for (const std::string& failure : compare::fused_kernel_failures())
+    context_->report.warn("the fused measuring kernel is not used, since " + failure +
+                          ". Checking is slower, and as exact");
 }
 
 void Pipeline::flush() {

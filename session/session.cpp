@@ -5,6 +5,7 @@
 
 #include "common/lock.h"
 #include "common/patterns.h"
+#include "intercept/capture.h"
 #include "session/pipeline.h"
 
 namespace freebench {
@@ -30,7 +31,7 @@ class Session::State {
   [[nodiscard]] std::filesystem::path out() const { return context_->output.root(); }
 
   void step(bool is_by_hand) {
-    if (is_inherited()) return;
+    if (is_inherited() || intercept::is_capturing()) return;
     const auto lock = locked();
     if (is_by_hand && !std::exchange(steps_by_hand_, true) && steps_ended_ > 0) {
       // The optimizer's steps so far were all part of the program's first step.

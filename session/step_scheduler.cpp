@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "common/lock.h"
+#include "intercept/capture.h"
 #include "intercept/tensors.h"
 
 namespace freebench {
@@ -40,7 +41,7 @@ void StepScheduler::end_step() {
     has_checked_ = true;
     has_suspects_ = budget_ && !report.suspects().empty();
   }
-  is_urgent_ = loss_has_turned({}) || is_urgent_;
+  is_urgent_ = loss_has_turned() || is_urgent_;
   const auto now = paused_at_.value_or(std::chrono::steady_clock::now());
   const std::chrono::duration<double> elapsed = now - std::exchange(start_, now);
   if (budget_ && is_selected_)
@@ -59,18 +60,23 @@ void StepScheduler::resume() {
     start_ += std::chrono::steady_clock::now() - *since;
 }
 
-bool StepScheduler::loss_has_turned(at::Tensor next) {
-  const at::Tensor last = std::exchange(loss_, std::move(next));
-  if (!last.defined()) return false;
-  const intercept::InternalOpsGuard internal;
-  const bool is_finite = std::isfinite(last.item<double>());
-  return std::exchange(was_finite_, is_finite) && !is_finite;
+bool StepScheduler::loss_has_turned() {
+  bool has_turned = false;
+  for (; !losses_.empty() && losses_.front().has_arrived(); losses_.pop_front()) {
+    const intercept::InternalOpsGuard internal;
+    const bool is_finite = std::isfinite(losses_.front().get().item<double>());
+    has_turned |= std::exchange(was_finite_, is_finite) && !is_finite;
+  }
+  return has_turned;
 }
 
 bool StepScheduler::backward_begins(const at::Tensor& loss) {
   if (!budget_ || intercept::skip_reason(loss) || intercept::is_capturing(loss.device())) return false;
   const auto lock = lock_unblocking_host(mutex_, *context_.host);
-  if (!loss_has_turned(loss.tensor_data()) || !is_selected_) return false;
+  const bool has_turned = loss_has_turned();
+  const intercept::InternalOpsGuard internal;
+  losses_.emplace_back(loss.tensor_data());
+  if (!has_turned || !is_selected_) return false;
   set_depth(Depth::kFull);
   return true;
 }

@@ -4,9 +4,11 @@
 #include <ATen/core/Tensor.h>
 
 #include <chrono>
+#include <deque>
 #include <mutex>
 #include <optional>
 
+#include "compare/device/late_value.h"
 #include "handlers/context.h"
 #include "intercept/internal_ops_guard.h"
 #include "rules/budget.h"
@@ -39,8 +41,8 @@ class StepScheduler {
 
  private:
   void set_depth(Depth depth);
-  /// Takes the place of the last loss, and says whether that had turned non-finite.
-  bool loss_has_turned(at::Tensor next);
+  /// Whether one of the losses that have reached the host since it was last asked has turned non-finite.
+  bool loss_has_turned();
 
   handlers::Context& context_;
   std::atomic<Depth> depth_ = Depth::kNone;
@@ -58,7 +60,7 @@ class StepScheduler {
   std::int64_t finding_changes_ = 0;
   bool has_suspects_ = false;
 
-  at::Tensor loss_;
+  std::deque<compare::LateValue> losses_;
   bool was_finite_ = true;
 };
 

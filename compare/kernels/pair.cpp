@@ -1,11 +1,9 @@
 // Every measure of a pair of runs, from one pass over memory.
 #include "compare/kernels/lanes.h"
+#include "compare/merge.h"
 
 namespace freebench::compare::FREEBENCH_VARIANT {
 namespace {
-
-/// A block's float32 sum of squares is trusted from here up: what underflowed in it cannot matter.
-constexpr double kLeastFloatSquares = 1e-28;
 
 template <class T>
 struct Bits;
@@ -114,11 +112,11 @@ void raise_excess(const A* as, const R* rs, std::int64_t size, Packet<T> floor, 
   sums.excess = larger(sums.excess, simd::predux_max(excess));
 }
 
-/// Measures a block in lanes of T. Unless `is_clean`, it returns false and records nothing if the block holds
+/// Measures a block in lanes of T. It returns false and records nothing if the block holds
 /// a NaN or an infinity, or its squares leave the range of T.
 template <class T, bool kWithRatio, class A, class R>
 [[gnu::always_inline]] inline bool add_block(const A* as, const R* rs, std::int64_t size,
-                                             const PairWanted& wanted, bool is_clean, Extremes<T>& extremes,
+                                             const PairWanted& wanted, Extremes<T>& extremes,
                                              PairSums& sums) {
   using Lanes = Bits<T>::Lanes;
   const Packet<T> floor = simd::pset1<Packet<T>>(static_cast<T>(wanted.ratio_floor));
@@ -156,7 +154,7 @@ template <class T, bool kWithRatio, class A, class R>
 
   const double error2 = simd::predux(simd::padd(even.error2, odd.error2));
   const double reference2 = simd::predux(simd::padd(even.reference2, odd.reference2));
-  if (!is_clean && __builtin_isfinite(error2 + reference2) == 0) return false;
+  if (__builtin_isfinite(error2 + reference2) == 0) return false;
   if constexpr (sizeof(T) == sizeof(float)) {
     if (error2 < kLeastFloatSquares && any<T>(differences)) return false;
     if (reference2 < kLeastFloatSquares && any<T>(__builtin_bit_cast(Packet<T>, ~least))) return false;
@@ -176,37 +174,12 @@ template <class T, bool kWithRatio, class A, class R>
   return true;
 }
 
-/// Counts the pairs that are not both finite, and measures the rest in float64.
-[[gnu::noinline]] void add_with_care(double* as, double* rs, std::int64_t size, const PairWanted& wanted,
-                                     PairSums& sums) {
-  NonFinite counts = sums.non_finite;
-  double largest = sums.largest;
-  for (std::int64_t i = 0; i < size; ++i) {
-    const double a = as[i];
-    const double r = rs[i];
-    const bool a_nan = __builtin_isnan(a) != 0;
-    const bool r_nan = __builtin_isnan(r) != 0;
-    const bool a_infinite = __builtin_isinf(a) != 0;
-    const bool a_finite = __builtin_isfinite(a) != 0;
-    const bool r_finite = __builtin_isfinite(r) != 0;
-    counts.nan += a_nan && !r_nan ? 1 : 0;
-    counts.shared_nan += a_nan && r_nan ? 1 : 0;
-    counts.infinite += a_infinite && a != r ? 1 : 0;
-    counts.shared_infinite += a_infinite && a == r ? 1 : 0;
-    counts.reference_only += a_finite && !r_finite ? 1 : 0;
-    if (r_finite) largest = larger(largest, __builtin_fabs(r));
-    as[i] = a_finite && r_finite ? a : 0;
-    rs[i] = a_finite && r_finite ? r : 0;
-  }
-  sums.non_finite = counts;
-  sums.largest = largest;
-  Extremes<double> extremes;
-  if (wanted.ratio_floor > 0) {
-    add_block<double, true>(as, rs, size, wanted, true, extremes, sums);
-  } else {
-    add_block<double, false>(as, rs, size, wanted, true, extremes, sums);
-  }
-  extremes.add_to(sums);
+/// One value at a time, in float64.
+[[gnu::noinline]] void add_with_care(const double* as, const double* rs, std::int64_t size,
+                                     const PairWanted wanted, PairSums& sums) {
+  double row[slot::kCount]{};
+  for (std::int64_t i = 0; i < size; ++i) add_pair(as[i], rs[i], wanted, row);
+  merge(sums, sums_of_row(row, row[slot::kError2], row[slot::kReference2]));
 }
 
 /// A block in its own type, followed by zeros up to a multiple of kStride. Zeros move no measure.
@@ -229,7 +202,7 @@ void add_run(const A* actual, const R* reference, std::int64_t count, const Pair
     const std::int64_t size = block_size(count - offset);
     const A* as = whole_block(actual + offset, size, scratch[0]);
     const R* rs = whole_block(reference + offset, size, scratch[1]);
-    if (add_block<T, kWithRatio>(as, rs, padded(size), wanted, false, extremes, sums)) continue;
+    if (add_block<T, kWithRatio>(as, rs, padded(size), wanted, extremes, sums)) continue;
     for (std::int64_t i = 0; i < padded(size); i += kLanes<double>) {
       simd::pstore(scratch[2] + i, load<double>(as + i));
       simd::pstore(scratch[3] + i, load<double>(rs + i));

@@ -2,6 +2,7 @@
 
 #include "common/text.h"
 #include "handlers/record/uninitialised.h"
+#include "intercept/capture.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
 

@@ -18,7 +18,7 @@ KernelCheck::KernelCheck(TwinCheck& check, Trial& trial)
       run_(std::any_cast<perturb::TwinRun&>(trial.layer_state)),
       errors_(check.pending_, check.history_, check.substitutes_,
               {trial.label, &replay_.op(), trial.named, trial.precision}, {replay_, run_.wide},
-              replay_.hidden_autocast()) {
+              replay_.hidden_precision()) {
   const Operator& op = replay_.op();
   const auto operands = replay_.operands();
   const bool may_update = op.is(Family::kUpdates) && trial.label.stage == Stage::kForward &&
@@ -80,8 +80,11 @@ void KernelCheck::prepare_probes() {
     const bool will_change = written.contains(intercept::storage_of(operand.tensor));
     repeat_.push_back(will_change ? intercept::copy_of(operand.tensor) : operand.tensor);
   }
-  // Where the twin is wider, its own distance shows whatever noise of its size could.
-  const auto is_no_wider = [&](const Operand& operand) { return operand.tensor.scalar_type() == run_.dtype; };
+  // Where the twin is wider, its own distance shows whatever noise of its size could. In float32, such noise
+  // would make a fault of any exact difference.
+  const auto is_no_wider = [&](const Operand& operand) {
+    return operand.tensor.scalar_type() == at::kDouble;
+  };
   if (op.writes || op.is(Family::kDiscontinuous) || std::ranges::none_of(operands, is_no_wider)) return;
   noisy_ = perturb::with_noise(replay_, run_.wide);
   run_.probe = [this](std::vector<at::Tensor>& twins) { probe_with_noise(twins); };
@@ -107,7 +110,7 @@ std::shared_ptr<const CallSnapshot> KernelCheck::snapshot() const {
 }
 
 bool KernelCheck::varies(const at::Tensor& result) {
-  if (repeat_.empty()) return false;
+  if (repeat_.empty() || !replay_.may_repeat()) return false;
   std::vector<at::Tensor> operands = repeat_;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     if (replay_.operands()[i].is_written()) operands[i] = intercept::copy_of(operands[i]);
@@ -117,7 +120,7 @@ bool KernelCheck::varies(const at::Tensor& result) {
   const rules::Kernel& kernel = *errors_.kernel_for(&compare::precision_of(result.scalar_type()));
   std::optional<Verdict> verdict =
       rules::assess_repeat(compare::distance(result, again).relative(), *kernel.precision,
-                           check_.pending_.chosen_tolerance(kernel));
+                           check_.pending_.chosen_tolerance(kernel), replay_.adds_in_any_order());
   if (!verdict) return false;
   verdict->shape = result.sizes().vec();
   verdict->record = [this](const Label& /*label*/) { return snapshot(); };

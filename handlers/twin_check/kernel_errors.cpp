@@ -19,8 +19,7 @@ void KernelErrors::add(Input input, bool begins_argument) {
 }
 
 const rules::KernelRef& KernelErrors::kernel_for(const Precision* own) {
-  if (own != nullptr)
-    named_.precision = hidden_autocast_ ? coarser(own, compare::find_precision(*hidden_autocast_)) : own;
+  if (own != nullptr) named_.precision = coarser(own, hidden_);
   if (!kernel_ || kernel_->precision != named_.precision)
     kernel_ = std::make_shared<const rules::Kernel>(named_);
   return kernel_;
@@ -72,13 +71,15 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
   // The twin went over an edge that the program did not, so it is no guide from here on.
   if (distance.non_finite.reference_only > 0 && !keeps_lost_twins_) return std::nullopt;
   const States inputs = states_for(result.index);
+  const Precision* wide = result.wide;
+  for (const rules::ErrorState* input : inputs) wide = coarser(wide, input->wide);
   rules::ErrorState state = rules::propagate({.kernel = kernel_,
                                               .experiments = operands,
                                               .inputs = inputs,
 
                                               .shape = result.shape,
                                               .own = *result.own,
-                                              .wide = *result.wide,
+                                              .wide = *wide,
                                               .distance = distance,
                                               .usual = history_->of(*kernel_, result.index, distance.count),
                                               .absorbs = result.absorbs,
@@ -104,7 +105,8 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
     state.moved_error = std::max(added, before.moved_error);
   }
   if (result.index == 0)
-    std::tie(first_ordinary_, first_precision_) = std::pair(state.ordinary, state.precision);
+    std::tie(first_ordinary_, first_precision_, first_wide_) =
+        std::tuple(state.ordinary, state.precision, wide);
   return state;
 }
 
@@ -112,7 +114,7 @@ std::optional<rules::ErrorState> KernelErrors::state_of(const Result& result) {
   kernel_for(result.own);
   if (result.sort == Sort::kValues) return state_of_values(result);
   if (result.sort == Sort::kStatistic)
-    return rules::ErrorState{.ordinary = first_ordinary_, .precision = first_precision_};
+    return rules::ErrorState{.ordinary = first_ordinary_, .precision = first_precision_, .wide = first_wide_};
   const std::int64_t flips = *result.flip_count;
   if (flips == 0) return std::nullopt;
   if (result.sort == Sort::kPivots) return rules::ErrorState();
@@ -142,18 +144,20 @@ void KernelErrors::keep(rules::ErrorState state, const Result& result, rules::Er
 
 void KernelErrors::conclude(std::span<const std::pair<Result, std::shared_ptr<rules::ErrorState>>> results) {
   begin(named_.op->writes && results.size() > 1);
-  bool any_is_lost = false;
+  std::optional<Skip> skip;
   for (const auto& [result, of_storage] : results) {
-    const bool is_lost = std::ranges::any_of(states_for(result.index), [](const rules::ErrorState* input) {
-      return input->status == Status::kLost;
-    });
-    const bool is_same = !is_lost && result.own == nullptr;
-    std::optional<rules::ErrorState> state = is_lost ? std::nullopt : state_of(result);
-    keep(std::move(state).value_or(rules::ErrorState{.status = is_same ? Status::kSame : Status::kLost}),
-         result, *of_storage);
-    any_is_lost = any_is_lost || is_lost;
+    const States inputs = states_for(result.index);
+    const auto* const lost = std::ranges::find(inputs, Status::kLost, &rules::ErrorState::status);
+    if (lost != inputs.end()) {
+      skip = (*lost)->lost_by;
+      keep({.status = Status::kLost, .lost_by = (*lost)->lost_by}, result, *of_storage);
+    } else {
+      keep(state_of(result).value_or(
+               rules::ErrorState{.status = result.own == nullptr ? Status::kSame : Status::kLost}),
+           result, *of_storage);
+    }
   }
-  if (any_is_lost) throw Skipped{Skip::kOutsideDomain};
+  if (skip) throw Skipped{*skip};
 }
 
 Measurement KernelErrors::measurement() const {

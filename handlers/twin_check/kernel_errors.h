@@ -34,13 +34,13 @@ class KernelErrors {
 
   /// With `keeps_lost_twins`, a twin stays even if it has gone over an edge that the program did not.
   KernelErrors(rules::PendingFindings& pending, History& history, bool keeps_lost_twins, rules::Kernel named,
-               Operands measured, std::optional<at::ScalarType> hidden_autocast)
+               Operands measured, const Precision* hidden)
       : operands(std::move(measured)),
         pending_(&pending),
         history_(&history),
         keeps_lost_twins_(keeps_lost_twins),
         named_(std::move(named)),
-        hidden_autocast_(hidden_autocast) {}
+        hidden_(hidden) {}
 
   /// In the order of the operands. `begins_argument` is false for the later items of a list.
   void add(Input input, bool begins_argument);
@@ -76,7 +76,7 @@ class KernelErrors {
   bool keeps_lost_twins_;
   rules::Kernel named_;
   rules::KernelRef kernel_;
-  std::optional<at::ScalarType> hidden_autocast_;
+  const Precision* hidden_;  // see Replay::hidden_precision
   c10::SmallVector<Input, 4> inputs_;
   c10::SmallVector<std::size_t, 4> arguments_;  // the first input of each
   std::size_t list_size_ = 0;                   // for a listwise operator
@@ -85,6 +85,7 @@ class KernelErrors {
   Measurement measured_;
   double first_ordinary_ = 0;  // of the first result, like the next
   const Precision* first_precision_ = nullptr;
+  const Precision* first_wide_ = nullptr;
 };
 
 }  // namespace freebench::handlers

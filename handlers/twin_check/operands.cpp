@@ -17,11 +17,13 @@ bool none(std::size_t /*operand*/) { return false; }
 }  // namespace
 
 void Operands::measure_ahead(compare::Readout& readout, c10::function_ref<bool(std::size_t)> has_state) {
-  ahead_ = Ahead{.count = operand_count(),
-                 .has_floating = has_floating_operand(),
-                 .has_non_finite_constant = has_non_finite_constant(),
-                 .contents = contents(&readout, has_state),
-                 .small_views = small_views(&readout)};
+  compare::Readout::together(&readout, [&] {
+    ahead_ = Ahead{.count = operand_count(),
+                   .has_floating = has_floating_operand(),
+                   .has_non_finite_constant = has_non_finite_constant(),
+                   .contents = contents(&readout, has_state),
+                   .small_views = small_views(&readout)};
+  });
   replay_ = nullptr;
   wide_ = nullptr;
 }
@@ -78,8 +80,7 @@ std::vector<Operands::Content> Operands::contents(compare::Readout* readout,
   for (std::size_t i = 0; i < operand_count(); ++i) {
     const Operand& operand = replay_->operands()[i];
     if (operand.is_written() || !operand.tensor.is_floating_point() || is_left_out(i)) continue;
-    all.push_back({.summary = compare::summary(operand.tensor, readout),
-                   .count = operand.tensor.numel(),
+    all.push_back({.against_itself = compare::measure(operand.tensor, operand.tensor, {}, readout),
                    .is_constant = !intercept::is_floating(operand.tensor)});
   }
   return all;
@@ -101,10 +102,11 @@ Operands::Views Operands::small_views(compare::Readout* readout) const {
 rules::InputValues Operands::input_values() const {
   rules::InputValues values{.as_constant = has_non_finite_constant()};
   for (const Content& content : contents(nullptr, none)) {
-    const compare::Moments& counts = content.summary->finite;
-    values.nan = values.nan || counts.nans > 0;
-    values.infinity = values.infinity || counts.above + counts.below > 0;
-    values.as_constant = values.as_constant || (content.is_constant && !std::isfinite(content.summary->max));
+    const NonFinite& counts = content.against_itself->distance.non_finite;
+    values.nan = values.nan || counts.shared_nan > 0;
+    values.infinity = values.infinity || counts.shared_infinite > 0;
+    values.as_constant =
+        values.as_constant || (content.is_constant && counts.shared_nan + counts.shared_infinite > 0);
   }
   values.zero = !ahead_ && std::ranges::any_of(replay_->operands(), [](const Operand& each) {
     return !each.is_written() && each.tensor.is_floating_point() && each.tensor.eq(0).any().item<bool>();
@@ -121,7 +123,7 @@ double Operands::error_of_small_views() const {
 std::pair<double, std::int64_t> Operands::only_operand() const {
   const std::vector<Content> all = contents(nullptr, none);
   if (all.empty()) return {0, 1};
-  return {std::sqrt(all.front().summary->finite.squares), all.front().count};
+  return {all.front().against_itself->distance.reference, all.front().against_itself->distance.count};
 }
 
 }  // namespace freebench::handlers

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "compare/measures.h"
-#include "compare/statistics.h"
 #include "perturb/trial.h"
 #include "rules/observation.h"
 
@@ -37,8 +36,7 @@ class Operands final : public rules::Experiments {
 
  private:
   struct Content {
-    compare::Lazy<compare::Summary> summary;
-    std::int64_t count;
+    compare::Lazy<Measures> against_itself;
     bool is_constant;  // a Python number
   };
   using Views = std::vector<compare::Lazy<Measures>>;

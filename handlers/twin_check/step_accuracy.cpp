@@ -54,7 +54,7 @@ void StepAccuracy::ran(const perturb::Trial& trial, const perturb::TwinRun& run,
                        std::optional<std::vector<grad::WideKernel::Input>> inputs) {
   if (graph_ && inputs) graph_->add(trial, run, std::move(*inputs));
   if (trial.pairs.empty()) return;
-  if (step_.wide_dtype.empty()) step_.wide_dtype = compare::precision_of(run.dtype).name;
+  step_.wide = coarser(step_.wide, &compare::precision_of(run.dtype));
   step_.precision = coarser(step_.precision, trial.precision);
   if (trial.label.stage == Stage::kBackward) return end_forward();
   if (!intercept::running_node()) note_results(trial);
@@ -106,24 +106,28 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
     return context_.queue.then(kAccuracy, [this, state = state_of(*twin)] { step_.unnamed.add(*state); });
   }
   if (!real.is_floating_point()) return;
-  context_.queue.then(kAccuracy, [this, parameter, gradient = Gradient{.name = std::move(name), .twin = twin},
-                                  measured =
-                                      compare::measure(real, twin->values, {}, context_.queue.readout()),
-                                  &own = compare::precision_of(real.scalar_type()),
-                                  &wide = compare::precision_of(twin->values.scalar_type())]() mutable {
-    const Distance& distance = measured->distance;
-    const NonFinite& counts = distance.non_finite;
-    const bool is_finite = mismatches(counts) + counts.shared_nan + counts.shared_infinite == 0;
-    const double error = is_finite ? distance.error : HUGE_VAL;
-    gradient.error.add(error, distance.reference);
-    gradient.distance = distance;
-    gradient.is_zero = is_finite && (distance.reference == 0 || rules::is_exactly_zero(distance, own, wide));
-    if (parameter != nullptr) return void(step_.parameters[parameter] = gradient);
-    step_.unnamed.add(error, distance.reference);
-    std::optional<Gradient>& worst = step_.worst_unnamed;
-    if (!gradient.is_zero && (!worst || gradient.error.relative() > worst->error.relative()))
-      worst = gradient;
-  });
+  context_.queue.then(
+      kAccuracy, [this, parameter, gradient = Gradient{.name = std::move(name), .twin = twin},
+                  measured = compare::measure(real, twin->values, {}, context_.queue.readout()),
+                  state = state_of(*twin)]() mutable {
+        if (state->status == rules::ErrorState::Status::kLost)
+          return void(step_.gaps.insert("twins that lost their tensors"));
+        const Distance& distance = measured->distance;
+        const NonFinite& counts = distance.non_finite;
+        const bool is_finite = mismatches(counts) + counts.shared_nan + counts.shared_infinite == 0;
+        const double error = is_finite ? distance.error : HUGE_VAL;
+        gradient.error.add(error, distance.reference);
+        gradient.distance = distance;
+        gradient.is_zero =
+            is_finite &&
+            (distance.reference == 0 ||
+             (state->wide != nullptr && rules::is_exactly_zero(distance, *state->precision, *state->wide)));
+        if (parameter != nullptr) return void(step_.parameters[parameter] = gradient);
+        step_.unnamed.add(error, distance.reference);
+        std::optional<Gradient>& worst = step_.worst_unnamed;
+        if (!gradient.is_zero && (!worst || gradient.error.relative() > worst->error.relative()))
+          worst = gradient;
+      });
 }
 
 void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
@@ -229,7 +233,7 @@ Accuracy StepAccuracy::entry() const {
                 .output_error = step_.output.relative(),
                 .from_branches = rules::share_of_branches(step_.shares),
                 .tolerance = rules::default_tolerance(*step_.precision),
-                .wide_dtype = step_.wide_dtype};
+                .wide_dtype = std::string(step_.wide->name)};
   if (step_.parameters.empty() && step_.worst_unnamed)
     made.parameter_error = step_.worst_unnamed->error.relative();
   for (const auto& [parameter, gradient] : step_.parameters) {

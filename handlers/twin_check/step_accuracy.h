@@ -63,7 +63,7 @@ class StepAccuracy {
     const Precision* precision = nullptr;
     std::set<std::string_view> gaps;
     std::vector<rules::SiteShare> shares;
-    std::string wide_dtype;
+    const Precision* wide = nullptr;
     bool has_run_backward = false;
   };
 

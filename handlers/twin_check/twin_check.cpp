@@ -28,7 +28,8 @@ TwinCheck::TwinCheck(Context& context, perturb::Shadow& shadow)
 }
 
 std::optional<Skip> TwinCheck::before(Trial& trial) {
-  trial.handler_state.emplace<KernelCheck>(*this, trial);
+  compare::Readout::together(context_.queue.readout(),
+                             [&] { trial.handler_state.emplace<KernelCheck>(*this, trial); });
   return std::nullopt;
 }
 
@@ -83,7 +84,7 @@ void TwinCheck::gradients_done(std::span<const perturb::TwinRef> gradients) {
   std::vector<std::shared_ptr<const ErrorState>> states;
   for (const perturb::TwinRef& twin : gradients) states.push_back(state_of(*twin));
   context_.queue.then(kWork, [this, states = std::move(states)] { pending_.reach_gradients(states); });
-  accuracy_.gradients_done(gradients);
+  compare::Readout::together(context_.queue.readout(), [&] { accuracy_.gradients_done(gradients); });
 }
 
 void TwinCheck::dropped(std::int64_t twins) {
@@ -96,6 +97,12 @@ void TwinCheck::not_followed(perturb::Twin& choices) {
     if (!state->decision) return;
     accuracy_.is_lower_bound("routing that changes shapes");
     if (auto cause = rules::diagnose_routing(*state)) pending_.add(std::move(*cause));
+  });
+}
+
+void TwinCheck::may_be_stale(perturb::Twin& twin, const compare::Lazy<bool>& is_stale) {
+  context_.queue.then(kWork, [is_stale, state = state_of(twin)] {
+    if (*is_stale) *state = {.status = ErrorState::Status::kLost, .lost_by = Skip::kHiddenWrite};
   });
 }
 
@@ -116,8 +123,10 @@ void TwinCheck::scaler_updated() {
 }
 
 void TwinCheck::end_step() {
-  const std::vector<Sampled> sampled =
-      substitutes_ ? std::vector<Sampled>() : sample_state(shadow_.twins, context_.queue.readout());
+  std::vector<Sampled> sampled;
+  compare::Readout* readout = context_.queue.readout();
+  if (!substitutes_)
+    compare::Readout::together(readout, [&] { sampled = sample_state(shadow_.twins, readout); });
   context_.queue.flush();
   accuracy_.end_step();
   shadow_.twins.for_each([&](const perturb::TwinRef& twin) {

@@ -45,6 +45,7 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   void scaler_updated() override;
   void dropped(std::int64_t twins) override;
   void not_followed(perturb::Twin& choices) override;
+  void may_be_stale(perturb::Twin& twin, const compare::Lazy<bool>& is_stale) override;
   void unchecked() override { accuracy_.is_lower_bound("unchecked calls"); }
 
   perturb::Shadow& shadow_;

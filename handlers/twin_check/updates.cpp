@@ -31,8 +31,7 @@ rules::Sample exact_sample(perturb::Twin& twin) {
   const c10::Storage storage(twin.real.lock());
   if (storage && twin.checksum.has_gaps() &&
       storage.nbytes() == twin.values.numel() * c10::elementSize(twin.real_dtype))
-    twin.checksum.refresh(sampled_part(compare::flat_view(storage, twin.real_dtype)), twin.values,
-                          /*may_wait=*/true);
+    twin.checksum.refresh(sampled_part(compare::flat_view(storage, twin.real_dtype)), twin.values, nullptr);
   return *sample_of(twin.values);
 }
 
@@ -109,7 +108,7 @@ compare::Lazy<rules::Sample> sample_of(const at::Tensor& tensor, compare::Readou
   };
   const std::int64_t count = tensor.numel();
 
-  if (compare::kernels_for(tensor) != nullptr && tensor.is_contiguous()) {
+  if (tensor.is_cpu() && !tensor.is_neg() && tensor.is_contiguous()) {
     const auto take = [&]<class T>(const T* data) {
       return count <= kSampleSize ? rules::Sample(data, data + count)
                                   : runs_of(data, count, stride_of(count));

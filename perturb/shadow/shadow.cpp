@@ -3,8 +3,9 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "common/lock.h"
-#include "compare/chunks.h"
+#include "compare/device/traits.h"
 #include "intercept/graph.h"
+#include "intercept/references.h"
 #include "intercept/traverse.h"
 #include "perturb/shadow/twin_run.h"
 
@@ -13,6 +14,8 @@ namespace {
 
 using intercept::Call;
 using intercept::for_each_operand;
+
+const std::string kChecksums = "the checksums";
 
 struct ShadowLayer final : CarryingLayer {
   ShadowLayer() : CarryingLayer(Expectation::kWider) {}
@@ -27,18 +30,27 @@ const bool kShadow = add_layer("shadow", std::make_shared<ShadowLayer>());
 }  // namespace
 
 Shadow::Shadow(const RunnerContext& given)
-    : context(given), twins(given.options.twin_memory.bytes, given.queue) {
+    : context(given), twins(given.options.twin_memory.bytes, given.queue, given.handler.substitutes) {
   if (given.options.twin_dtype != "auto")
     dtype_ = given.options.twin_dtype == "float32" ? at::kFloat : at::kDouble;
+  twins.on_checksum = [this](Twin& twin, const compare::Lazy<bool>& is_stale) {
+    if (!is_stale.is_ready()) observer->may_be_stale(twin, is_stale);
+    context.queue.then(kChecksums, [this, is_stale, place = place_] {
+      if (*is_stale) after_hidden_writes_.insert(place);
+    });
+  };
 }
 
-at::ScalarType Shadow::dtype(at::Device device, at::ScalarType first_seen) {
-  if (dtype_) return *dtype_;
-  if (device.is_cpu()) return at::kDouble;  // and stay open: a program prepares its data on the CPU
-  // float64 is slow on most accelerators, and a model of 16-bit weights gains little from it.
-  dtype_ = c10::isReducedFloatingType(first_seen) ? at::kFloat : compare::widest_dtype(device);
-  twins.drop_if([](const Twin& /*twin*/) { return true; });
-  return *dtype_;
+at::ScalarType Shadow::wider(at::Device device, at::ScalarType dtype) const {
+  // float64 is up to 64 times slower than float32 on a GPU, and 16 bits gain little from it.
+  const bool is_enough =
+      dtype_ ? dtype_ == at::kFloat : !device.is_cpu() && c10::isReducedFloatingType(dtype);
+  return is_enough ? at::kFloat : compare::widest_dtype(device);
+}
+
+void Shadow::turn_to(const Place* place) {
+  place_ = place;
+  twins.may_wait = !after_hidden_writes_.empty() && after_hidden_writes_.contains(place);
 }
 
 void Shadow::exclusively(c10::function_ref<void()> work) {
@@ -54,6 +66,7 @@ void Shadow::exclusively(c10::function_ref<void()> work) {
 }
 
 std::optional<Skip> Shadow::prepare(Trial& trial) {
+  turn_to(trial.label.place);
   return trial.layer_state.emplace<TwinRun>(*this, trial).prepare();
 }
 
@@ -69,12 +82,9 @@ std::optional<Skip> Shadow::ignores(const Operator& op) const {
 }
 
 bool Shadow::looks_within(const Call& call) const {
-  const Operator& op = call.op();
-  const bool is_on_cpu = call.keys().highestBackendKey() <= c10::BackendComponent::CPUBit;
-  if (op.is(Family::kWhole) || (op.is(Family::kWholeOffCpu) && !is_on_cpu) ||
-      call.keys().has(c10::DispatchKey::Python))
+  if (call.keys().has(c10::DispatchKey::Python) || (call.op().composite && call.op().reference->is_set()))
     return false;
-  return op.decomposes || call.keys().has_any(c10::autocast_dispatch_keyset);
+  return call.decomposes() || call.keys().has_any(c10::autocast_dispatch_keyset);
 }
 
 bool Shadow::updates_chosen_weight(const Call& call) {
@@ -108,6 +118,13 @@ void Shadow::call_ends(const Call& call, bool made_nodes, bool looked_within) {
 }
 
 void Shadow::sees(const Call& call) {
+  if (const std::optional<std::size_t> found = call.op().found_inf;
+      found && call.values()[*found].isTensor() && call.values()[*found - 1].isTensor()) {
+    exclusively([&] {
+      observer->scaler_checked(
+          call.values()[*found].toTensor().gt(0).logical_and(call.values()[*found - 1].toTensor().gt(1)));
+    });
+  }
   // A collective that is no transfer itself sends copies, which have no twins.
   const bool sends = call.op().skip == Skip::kCollective && !call.op().is(Family::kTransfers);
   if (!sends && !call.op().is(Family::kReads)) return;
@@ -152,7 +169,7 @@ void Shadow::abandon(const intercept::Replay& replay) {
   exclusively([&] {
     for (std::size_t i = 0; i < replay.operands().size(); ++i)
       bypass(*replay.operands()[i].argument, replay.whole(i), /*escapes=*/true);
-    observer->unchecked();
+    if (replay.skip_reason() != Skip::kAsynchronous) observer->unchecked();
   });
 }
 
@@ -172,6 +189,7 @@ void Shadow::transfers(const intercept::Transfer& transfer) {
 }
 
 void Shadow::end_backward() {
+  turn_to(nullptr);
   std::vector<TwinRef> gradients = std::exchange(sent_gradients_, {});
   for (const std::weak_ptr<Twin>& each : std::exchange(made_in_backward, {})) {
     const TwinRef twin = each.lock();
@@ -185,6 +203,7 @@ void Shadow::end_backward() {
 }
 
 void Shadow::end_step(c10::function_ref<void()> judge) {
+  context.queue.join_streams();
   if (in_backward_.exchange(false) || !sent_gradients_.empty()) end_backward();
   judge();
   owners.clear();
@@ -195,6 +214,7 @@ void Shadow::end_step(c10::function_ref<void()> judge) {
 at::Tensor Shadow::wide_value(const at::Tensor& tensor) {
   at::Tensor value;
   exclusively([&] {
+    twins.may_wait = true;
     const TwinRef twin = intercept::skip_reason(tensor) ? nullptr : twins.find(tensor);
     value = (twin ? twin->view_for(tensor) : tensor).clone();
   });

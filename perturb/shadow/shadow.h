@@ -8,6 +8,7 @@
 
 #include <thread>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "perturb/runner.h"
 #include "perturb/shadow/twins.h"
@@ -25,6 +26,8 @@ class TwinObserver {
   virtual void escapes(Twin& /*twin*/) {}
   /// The program's own choices have decided a shape or an order, and the twin's were set aside.
   virtual void not_followed(Twin& /*choices*/) {}
+  /// See Note [Hidden writes on a device].
+  virtual void may_be_stale(Twin& /*twin*/, const compare::Lazy<bool>& /*is_stale*/) {}
   /// A kernel that computes has run only once.
   virtual void unchecked() {}
   /// A backward pass has given these. They start afresh, so the optimizer answers for its own arithmetic
@@ -57,9 +60,11 @@ class Shadow final : public Runner {
   void end_step(c10::function_ref<void()> judge) override;
   at::Tensor wide_value(const at::Tensor& tensor) override;
 
-  /// The twins' dtype. Unless the options name one, the first floating tensor that the program uses settles
-  /// it.
-  at::ScalarType dtype(at::Device device, at::ScalarType first_seen);
+  /// What `dtype` is widened to. Unless the options say, that is float64 on a CPU, and one step wider
+  /// elsewhere.
+  [[nodiscard]] at::ScalarType wider(at::Device device, at::ScalarType dtype) const;
+  /// Leaves an operand out of a second run.
+  void bypass(const Argument& argument, const at::Tensor& tensor, bool escapes);
 
   const RunnerContext context;
   Twins twins;
@@ -71,7 +76,7 @@ class Shadow final : public Runner {
       last_uniform;  ///< what torch.rand gave, if in 16 bits
 
  private:
-  void bypass(const Argument& argument, const at::Tensor& tensor, bool escapes);
+  void turn_to(const Place* place);
   void send(const at::Tensor& tensor);
   void end_backward();
 
@@ -79,6 +84,8 @@ class Shadow final : public Runner {
   std::mutex mutex_;                     // never held during the program's own work
   std::vector<TwinRef> sent_gradients_;  // they are judged with the others
   std::optional<at::ScalarType> dtype_;
+  const Place* place_ = nullptr;  // of the kernel in progress
+  std::unordered_set<const Place*> after_hidden_writes_;
   std::atomic<bool> in_backward_ = false;
   std::atomic<std::thread::id> graph_thread_ = std::this_thread::get_id();  // the last to add to the graph
 };

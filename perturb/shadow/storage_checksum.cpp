@@ -12,13 +12,22 @@ using compare::kChecksumBytes;
 /// The checksum blocks that a tensor touches.
 struct Blocks {
   explicit Blocks(const at::Tensor& tensor)
-      : first(tensor.storage_offset() * tensor.element_size() / kChecksumBytes),
-        last(up_to((tensor.storage_offset() + intercept::extent_of(tensor)) * tensor.element_size())),
-        all(up_to(static_cast<std::int64_t>(tensor.storage().nbytes()))),
-        elements(kChecksumBytes / tensor.element_size()) {}
+      : bytes(compare::checksum_bytes(tensor.storage())),
+        first(tensor.storage_offset() * tensor.element_size() / bytes),
+        last(up_to((tensor.storage_offset() + intercept::extent_of(tensor)) * tensor.element_size(), bytes)),
+        all(up_to(static_cast<std::int64_t>(tensor.storage().nbytes()), bytes)),
+        elements(bytes / tensor.element_size()) {}
 
-  static std::int64_t up_to(std::int64_t bytes) { return (bytes + kChecksumBytes - 1) / kChecksumBytes; }
+  static std::int64_t up_to(std::int64_t end, std::int64_t size = kChecksumBytes) {
+    return (end + size - 1) / size;
+  }
 
+  void copy(const at::Tensor& tensor, const at::Tensor& twin, std::int64_t begin, std::int64_t end) const {
+    const auto run = [&](const at::Tensor& flat) { return flat.slice(0, begin * elements, end * elements); };
+    run(twin).copy_(run(compare::flat_view(tensor.storage(), tensor.scalar_type())));
+  }
+
+  std::int64_t bytes;  // in each
   std::int64_t first;
   std::int64_t last;
   std::int64_t all;       // in the storage
@@ -77,7 +86,8 @@ class BlockRuns {
 };
 
 void take_checksums(const at::Tensor& tensor, std::int64_t first, std::int64_t last, std::uint64_t* into) {
-  compare::checksums(*compare::kernels_of(compare::default_route()), tensor, first, last, into);
+  compare::checksums(*compare::kernels_of(std::max(compare::default_route(), compare::Route::kBaseline)),
+                     tensor, first, last, into);
   std::replace(into, into + (last - first), kInvalid, kInvalid + 1);
 }
 
@@ -88,7 +98,7 @@ bool Part::is_small() const {
       rows == nullptr ? tensor.numel() : tensor.numel() / tensor.size(rows->dim) * rows->numbers.numel();
   return intercept::is_small_part(values,
                                   static_cast<std::int64_t>(tensor.storage().nbytes() / tensor.itemsize())) &&
-         compare::kernels_for(tensor) != nullptr;
+         tensor.is_cpu();
 }
 
 void StorageChecksum::invalidate(const at::Tensor& tensor) {
@@ -96,47 +106,59 @@ void StorageChecksum::invalidate(const at::Tensor& tensor) {
   on_host_.assign(Blocks(tensor).all, kInvalid);
 }
 
-void StorageChecksum::renew(const Part& part) {
+std::vector<StorageChecksum::Pending> StorageChecksum::take_on_device(const at::Tensor& tensor,
+                                                                      compare::Readout* readout) {
+  const Blocks blocks(tensor);
+  const auto sums = std::make_shared<const compare::Lazy<std::vector<double>>>(
+      compare::checksums_on_device(tensor.storage(), blocks.first, blocks.last, readout));
+  std::vector<Pending> each(blocks.last - blocks.first);
+  for (std::size_t i = 0; i < each.size(); ++i) each[i] = {sums, i};
+  return each;
+}
+
+void StorageChecksum::renew(const Part& part, compare::Readout* readout) {
   const at::Tensor& tensor = part.tensor;
   if (tensor.numel() == 0) return;
   const Blocks blocks(tensor);
-  if (tensor.is_cpu() && compare::default_route() != compare::Route::kAten) {
+  if (tensor.is_cpu()) {
     on_host_.resize(blocks.all);
     for (const auto& [first, last] : BlockRuns(part).runs)
       take_checksums(tensor, first, last, on_host_.data() + first);
     return;
   }
-  if (!on_device_.defined()) on_device_ = tensor.new_zeros({blocks.all}, at::kInt);
-  on_device_.slice(0, blocks.first, blocks.last)
-      .copy_(compare::checksums_on_device(tensor, blocks.first, blocks.last));
+  on_device_.resize(blocks.all);
+  std::ranges::move(take_on_device(tensor, readout), on_device_.begin() + blocks.first);
 }
 
-StorageChecksum::Change StorageChecksum::refresh_on_device(const at::Tensor& tensor, const at::Tensor& twin,
-                                                           bool may_wait) {
+compare::Lazy<bool> StorageChecksum::has_changed(const at::Tensor& tensor, compare::Readout& readout) const {
+  if (tensor.numel() == 0 || is_open()) return false;
   const Blocks blocks(tensor);
-  const at::Tensor now = compare::checksums_on_device(tensor, blocks.first, blocks.last);
-  const at::Tensor known = on_device_.slice(0, blocks.first, blocks.last);
-  const at::Tensor is_stale = now.ne(known);
-  const std::int64_t stale = may_wait ? is_stale.sum().item<std::int64_t>() : 0;
-  if (may_wait && stale == 0) return Change::kNone;
-  if (stale == blocks.all) return Change::kAll;
-  const auto part = [&](const at::Tensor& flat) {
-    return flat.slice(0, blocks.first * blocks.elements, blocks.last * blocks.elements);
-  };
-  const at::Tensor real = part(compare::flat_view(tensor.storage(), tensor.scalar_type()));
-  const at::Tensor takes_real =
-      is_stale.unsqueeze(1).expand({-1, blocks.elements}).flatten().slice(0, 0, real.numel());
-  part(twin).copy_(real.where(takes_real, part(twin)));
-  known.copy_(now);
-  return may_wait ? Change::kSome : Change::kNone;
+  return compare::Lazy<bool>(
+      [known = std::vector(on_device_.begin() + blocks.first, on_device_.begin() + blocks.last),
+       now = take_on_device(tensor, &readout)] {
+        return !std::ranges::equal(known, now, std::not_fn(&Pending::is_other_than));
+      });
 }
 
-StorageChecksum::Change StorageChecksum::refresh(const Part& part, const at::Tensor& twin, bool may_wait) {
+StorageChecksum::Change StorageChecksum::refresh(const Part& part, const at::Tensor& twin,
+                                                 compare::Readout* readout) {
   const at::Tensor& tensor = part.tensor;
   if (tensor.numel() == 0) return Change::kNone;
-  if (on_device_.defined()) return refresh_on_device(tensor, twin, may_wait);
   if (is_open()) return Change::kNone;  // the call in progress has made the twin, and will take its checksum
   const Blocks blocks(tensor);
+  if (!tensor.is_cpu()) {
+    const std::vector<Pending> now = take_on_device(tensor, readout);
+    if (readout != nullptr) readout->read();
+    std::int64_t written = 0;
+    for (std::int64_t block = blocks.first; block < blocks.last; ++block) {
+      if (!std::exchange(on_device_[block], now[block - blocks.first])
+               .is_other_than(now[block - blocks.first]))
+        continue;
+      if (++written == blocks.all) return Change::kAll;
+      blocks.copy(tensor, twin, block, block + 1);
+    }
+    return written > 0 ? Change::kSome : Change::kNone;
+  }
   if (std::ssize(on_host_) != blocks.all) return Change::kAll;
   Change change = Change::kNone;
   for (const auto& [first, last] : BlockRuns(part).runs) {
@@ -149,10 +171,7 @@ StorageChecksum::Change StorageChecksum::refresh(const Part& part, const at::Ten
         written += std::exchange(on_host_[block], now[block - first]) == kInvalid ? 0 : 1;
       if (block == begin) continue;
       if (written == blocks.all) return Change::kAll;
-      const auto run = [&](const at::Tensor& flat) {
-        return flat.slice(0, begin * blocks.elements, block * blocks.elements);
-      };
-      run(twin).copy_(run(compare::flat_view(tensor.storage(), tensor.scalar_type())));
+      blocks.copy(tensor, twin, begin, block);
       if (written > 0) change = Change::kSome;
     }
   }

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
+#include "compare/readout.h"
 #include "intercept/rows.h"
 
 namespace freebench::perturb {
@@ -20,28 +21,40 @@ struct Part {
   const intercept::Rows* rows = nullptr;
 };
 
-/// Checksums of a storage, from when it and its twin last went together. A device keeps its own.
+/// Checksums of a storage, from when it and its twin last went together.
 class StorageChecksum {
  public:
   enum class Change : std::uint8_t { kNone, kSome, kAll };
 
   /// Says that `part` and its twin go together as they are now.
-  void renew(const Part& part);
+  void renew(const Part& part, compare::Readout* readout);
   /// Says that no block of the twin holds anything yet, so that each is copied when it is first used.
   void invalidate(const at::Tensor& tensor);
 
   [[nodiscard]] bool has_gaps() const { return has_gaps_; }
-  [[nodiscard]] bool is_open() const { return on_host_.empty() && !on_device_.defined(); }
+  [[nodiscard]] bool is_open() const { return on_host_.empty() && on_device_.empty(); }
 
-  /// Copies the blocks of `part` that have changed into `twin`, which is flat. On a device it can tell what
-  /// changed only if it `may_wait`.
-  Change refresh(const Part& part, const at::Tensor& twin, bool may_wait);
+  /// Copies the blocks of `part` that have changed into `twin`, which is flat. It waits for a device, and
+  /// reads `readout` if that is not null.
+  Change refresh(const Part& part, const at::Tensor& twin, compare::Readout* readout);
+  /// For a device, without waiting: whether refresh() would have found a change.
+  [[nodiscard]] compare::Lazy<bool> has_changed(const at::Tensor& tensor, compare::Readout& readout) const;
 
  private:
-  Change refresh_on_device(const at::Tensor& tensor, const at::Tensor& twin, bool may_wait);
+  /// One of the checksums of a measurement.
+  struct Pending {
+    std::shared_ptr<const compare::Lazy<std::vector<double>>> sums;
+    std::size_t index = 0;
+
+    [[nodiscard]] bool is_other_than(const Pending& now) const {
+      return sums && (**sums)[index] != (**now.sums)[now.index];
+    }
+  };
+
+  static std::vector<Pending> take_on_device(const at::Tensor& tensor, compare::Readout* readout);
 
   c10::SmallVector<std::uint64_t, 4> on_host_;
-  at::Tensor on_device_;
+  std::vector<Pending> on_device_;
   bool has_gaps_ = false;
 };
 

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
-#include "compare/chunks.h"
+#include "compare/device/traits.h"
 #include "compare/precision.h"
+#include "intercept/references.h"
 #include "intercept/tensors.h"
+#include "intercept/tf32.h"
 #include "perturb/shadow/conventions.h"
 
 namespace freebench::perturb {
@@ -33,17 +35,52 @@ std::optional<at::ScalarType> TwinRun::floating_dtype() const {
       precision = coarser(precision, compare::find_precision(operand.tensor.scalar_type()));
   }
   if (precision != nullptr) return compare::dtype_of(*precision);
+  if (const std::optional<at::ScalarType> given = dtype_argument()) return given;
+
+  const std::optional<int> position = replay_.op().schema->argumentIndexWithName("dtype");
+  const bool takes_default = replay_.op().is(Family::kComputedFactory) && replay_.operands().empty() &&
+                             position && replay_.arguments()[*position].isNone();
+  return takes_default && std::ranges::any_of(replay_.arguments(), &c10::IValue::isDouble)
+             ? std::optional(at::kFloat)
+             : std::nullopt;
+}
+
+std::optional<at::ScalarType> TwinRun::dtype_argument() const {
   for (std::size_t i = 0; i < replay_.arguments().size(); ++i) {
     const c10::IValue& value = replay_.arguments()[i];
-    if (!replay_.op().arguments[i].is_dtype) continue;
-    if (value.isInt() && compare::find_precision(value.toScalarType()) != nullptr)
+    if (replay_.op().arguments[i].is_dtype && value.isInt() &&
+        compare::find_precision(value.toScalarType()) != nullptr)
       return value.toScalarType();
-    const bool has_fraction = std::ranges::any_of(replay_.arguments(), &c10::IValue::isDouble);
-    if (value.isNone() && replay_.op().is(Family::kComputedFactory) && replay_.operands().empty() &&
-        has_fraction)
-      return at::kFloat;
   }
   return std::nullopt;
+}
+
+/// One step wider than the dtype that the real call computes in.
+at::ScalarType TwinRun::dtype_of_call(at::ScalarType coarsest) const {
+  const Operator& op = replay_.op();
+  const at::Device device = replay_.device();
+  if (device.is_cpu()) return shadow_.wider(device, coarsest);
+  if (intercept::always_allows_tf32(op, device)) return shadow_.wider(device, at::kFloat);
+  if (replay_.hidden_precision() == &kTFloat32) return shadow_.wider(device, at::kHalf);
+  at::ScalarType own = coarsest;
+  for (const Operand& operand : replay_.operands()) {
+    if (!is_floating(operand.tensor)) continue;
+    const bool decides =
+        op.is(Family::kFirstOperandDecides) || (operand.is_written() && !op.is(Family::kListwise));
+    if (decides) return shadow_.wider(device, operand.tensor.scalar_type());
+    if (operand.tensor.dim() > 0) own = c10::promoteTypes(own, operand.tensor.scalar_type());
+  }
+  return shadow_.wider(device, dtype_argument().value_or(own));
+}
+
+at::ScalarType TwinRun::dtype_of_twin(const at::Tensor& real) const {
+  return is_floating(real)
+             ? c10::promoteTypes(real.scalar_type(), shadow_.wider(real.device(), real.scalar_type()))
+             : real.scalar_type();
+}
+
+at::ScalarType TwinRun::dtype_of_operand(const at::Tensor& real) const {
+  return is_floating(real) ? c10::promoteTypes(real.scalar_type(), dtype) : real.scalar_type();
 }
 
 void TwinRun::gather(std::size_t index) {
@@ -54,8 +91,7 @@ void TwinRun::gather(std::size_t index) {
   Input& input =
       inputs.emplace_back(Input{.is_overwritten = operand.is_written() && op.is(Family::kOverwrites)});
   TwinRef& twin = input.twin;
-  const at::ScalarType own =
-      is_floating(real) ? c10::promoteTypes(real.scalar_type(), dtype) : real.scalar_type();
+  const at::ScalarType own = dtype_of_operand(real);
   if (operand.argument->use == Use::kOut) {
     wide.push_back(real.new_empty(real.sizes(), own));
     return;
@@ -75,12 +111,19 @@ void TwinRun::gather(std::size_t index) {
     shadow_.owners.try_emplace(intercept::storage_of(real), trial_.label.place);
   input.had_twin = twin != nullptr;
   if (!twin && operand.is_written() && is_floating(real)) {
-    twin = shadow_.twins.create(part_of(real, index), own);
+    twin = shadow_.twins.create(part_of(real, index), dtype_of_twin(real));
     twin->is_state = !input.is_overwritten || real.requires_grad();
   }
 
-  if (twin) {
-    wide.push_back(rows != nullptr ? rows->read(twin->view_for(real)) : twin->view_for(real));
+  // A cast on a device needs no launch to prepare its input.
+  const bool converts_itself = !real.is_cpu() && !operand.is_written() &&
+                               (op.is(Family::kOverwrites) || (op.is(Family::kCasts) && dtype_argument()));
+  if (converts_itself) {
+    wide.push_back(twin ? twin->view_for(real) : real);
+  } else if (twin) {
+    if (twin->values.scalar_type() != own) shadow_.twins.fill();
+    wide.push_back(rows != nullptr ? rows->read(twin->view_for(real))
+                                   : intercept::converted(twin->view_for(real), own));
   } else if (rows != nullptr) {
     wide.push_back(operand.tensor.to(own, /*non_blocking=*/false, /*copy=*/true));
   } else if (index > 0 && !operand.is_written() && !inputs[index - 1].twin &&
@@ -93,32 +136,69 @@ void TwinRun::gather(std::size_t index) {
   }
 }
 
-std::optional<Skip> TwinRun::prepare() {
-  const auto operands = replay_.operands();
-  const std::optional<at::ScalarType> floating = floating_dtype();
-  const auto has_twin = [&](const Operand& operand) { return shadow_.twins.peek(operand.tensor) != nullptr; };
-  if (!floating && std::ranges::none_of(operands, has_twin)) return Skip::kNotFloating;
-  trial_.precision = &compare::precision_of(floating.value_or(at::kFloat));
-  trial_.may_substitute = true;
-  dtype = shadow_.dtype(replay_.device(), floating.value_or(at::kFloat));
-  shadow_.context.queue.note(replay_.device());
-
-  if (replay_.op().lookup && is_floating(operands[0].tensor) &&
-      compare::kernels_for(operands[0].tensor) != nullptr)
-    replay_.keep_only_rows([&](const at::Tensor& indices) { return shadow_.twins.peek(indices) == nullptr; });
+std::int64_t TwinRun::bytes_needed() const {
   std::int64_t bytes = 0;
-  for (std::size_t i = 0; i < operands.size(); ++i) {
-    const Operand& operand = operands[i];
+  for (std::size_t i = 0; i < replay_.operands().size(); ++i) {
+    const Operand& operand = replay_.operands()[i];
     const bool needs_whole = operand.is_written() && shadow_.twins.peek(replay_.whole(i)) == nullptr;
     const std::size_t elements = needs_whole
                                      ? replay_.whole(i).storage().nbytes() / operand.tensor.itemsize()
                                      : std::min(operand.tensor.numel(), intercept::extent_of(operand.tensor));
     bytes += static_cast<std::int64_t>(elements * c10::elementSize(dtype));
   }
-  shadow_.observer->dropped(shadow_.twins.make_room(bytes, replay_.device()));
+  return bytes;
+}
+
+/// The items fall into groups that depend only on their sizes, so that all calls of an optimizer choose the
+/// same one. Each has its turn for two steps, which it takes to find a lost update.
+void TwinRun::keep_items_that_fit() {
+  constexpr std::int64_t kBytesPerElement = 8 * sizeof(double);  // weights, gradients, state and temporaries
+  const std::int64_t most = shadow_.twins.limit(replay_.device()) / kBytesPerElement;
+  const auto operands = replay_.operands();
+  const std::size_t count = replay_.arguments()[0].toListRef().size();
+  std::vector<std::size_t> bounds{0};
+  for (std::int64_t elements = 0; const std::size_t i : c10::irange(count)) {
+    if (elements > 0 && elements + operands[i].tensor.numel() > most) elements = (bounds.push_back(i), 0);
+    elements += operands[i].tensor.numel();
+  }
+  bounds.push_back(count);
+  const std::size_t group = trial_.label.step / 2 % (bounds.size() - 1);
+  for (std::size_t i = 0, item = 0; i < operands.size(); ++i) {
+    item = i > 0 && operands[i].argument == operands[i - 1].argument ? item + 1 : 0;
+    if (item < bounds[group] || item >= bounds[group + 1])
+      shadow_.bypass(*operands[i].argument, operands[i].tensor, /*escapes=*/false);
+  }
+  replay_.keep_only_items(bounds[group], bounds[group + 1]);
+  shadow_.observer->dropped(static_cast<std::int64_t>(count - (bounds[group + 1] - bounds[group])));
+}
+
+std::optional<Skip> TwinRun::prepare() {
+  auto operands = replay_.operands();
+  const std::optional<at::ScalarType> floating = floating_dtype();
+  const auto has_twin = [&](const Operand& operand) { return shadow_.twins.peek(operand.tensor) != nullptr; };
+  if (!floating && std::ranges::none_of(operands, has_twin)) return Skip::kNotFloating;
+  if (replay_.is_transfer() && std::ranges::none_of(operands, has_twin)) return Skip::kTransfer;
+  trial_.precision = coarser(&compare::precision_of(floating.value_or(at::kFloat)),
+                             replay_.op().custom ? nullptr : replay_.hidden_precision());
+  trial_.may_substitute = true;
+  dtype = dtype_of_call(floating.value_or(at::kFloat));
+  shadow_.context.queue.note(replay_.device());
+
+  if (replay_.op().lookup && is_floating(operands[0].tensor) && operands[0].tensor.is_cpu() &&
+      !operands[0].tensor.is_neg())
+    replay_.keep_only_rows([&](const at::Tensor& indices) { return shadow_.twins.peek(indices) == nullptr; });
+  if (replay_.op().is(Family::kListwise) && replay_.arguments()[0].isList() &&
+      bytes_needed() > shadow_.twins.limit(replay_.device())) {
+    keep_items_that_fit();
+    operands = replay_.operands();
+  }
+  shadow_.observer->dropped(shadow_.twins.make_room(bytes_needed(), replay_.device()));
 
   wide.reserve(operands.size());
-  for (std::size_t i = 0; i < operands.size(); ++i) gather(i);
+  compare::Readout::together(shadow_.context.queue.readout(), [&] {
+    for (std::size_t i = 0; i < operands.size(); ++i) gather(i);
+  });
+  shadow_.twins.fill();
   replay_.prepare(/*keep_operands=*/false);
   // A clamp's backward compares with the same bounds.
   const bool clamps =
@@ -141,7 +221,7 @@ std::vector<at::Tensor> TwinRun::wide_results() const {
   if (auto masked = with_programs_mask(replay_, wide, results)) return std::move(*masked);
   std::vector<at::Tensor> twins;
   try {
-    twins = wide_replay().run(wide, {.widen_to = dtype});
+    twins = wide_replay().run(wide, {.widen_to = dtype, .results = results});
   } catch (const c10::Error&) {
     if (has_own_choices()) throw Skipped{Skip::kOutsideDomain};  // of the twin's own indices
     throw;
@@ -163,12 +243,12 @@ void TwinRun::store(ResultPair& pair) {
   TwinRef& twin = pair.twin = pair.written ? inputs[*pair.written].twin : nullptr;
   if (const intercept::Rows* rows = rows_of(pair.written))
     rows->write(twin->view_for(rows->table), pair.reference);
+  else if (twin && !pair.reference.is_alias_of(twin->values))
+    intercept::overwrite(twin->view_for(real), pair.reference);
   if (!twin) {
     const bool may_adopt =
         pair.written || !std::ranges::binary_search(wide_storages_, intercept::storage_of(pair.reference));
-    const at::ScalarType own =
-        real.is_floating_point() ? c10::promoteTypes(real.scalar_type(), dtype) : real.scalar_type();
-    twin = shadow_.twins.put(real, pair.reference, own, may_adopt);
+    twin = shadow_.twins.put(real, pair.reference, dtype_of_twin(real), may_adopt);
     twin->is_internal = trial_.is_internal && !pair.written;
   }
   const bool is_gradient = is_backward() && real.is_floating_point();
@@ -239,10 +319,12 @@ void TwinRun::run(c10::function_ref<void()> handle) {
   handle();
   const auto keep_or_drop = [&](const ResultPair& pair) {
     const Part part = part_of(pair.actual, pair.written);
-    pair.twin ? pair.twin->checksum.renew(part) : shadow_.twins.drop(part.tensor);
+    pair.twin ? shadow_.twins.seal(*pair.twin, part) : shadow_.twins.drop(part.tensor);
   };
-  std::ranges::for_each(trial_.pairs, keep_or_drop);
-  std::ranges::for_each(trial_.others, keep_or_drop);
+  compare::Readout::together(shadow_.context.queue.readout(), [&] {
+    std::ranges::for_each(trial_.pairs, keep_or_drop);
+    std::ranges::for_each(trial_.others, keep_or_drop);
+  });
 }
 
 }  // namespace freebench::perturb

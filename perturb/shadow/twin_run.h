@@ -29,7 +29,7 @@ class TwinRun {
     return with_wide_bounds ? *with_wide_bounds : replay_;
   }
 
-  at::ScalarType dtype = at::kDouble;
+  at::ScalarType dtype = at::kDouble;                   ///< that it computes in
   std::shared_ptr<intercept::Replay> with_wide_bounds;  ///< for a clamp whose bounds come from its dtype
   c10::SmallVector<Input, 4> inputs;                    ///< one per operand, like the next
   std::vector<at::Tensor> wide;                         ///< what the twin runs on
@@ -39,6 +39,14 @@ class TwinRun {
  private:
   [[nodiscard]] bool is_backward() const { return trial_.label.stage == Stage::kBackward; }
   [[nodiscard]] std::optional<at::ScalarType> floating_dtype() const;
+  [[nodiscard]] at::ScalarType dtype_of_call(at::ScalarType coarsest) const;
+  /// In which the twin of this tensor is kept.
+  [[nodiscard]] at::ScalarType dtype_of_twin(const at::Tensor& real) const;
+  /// In which the kernel gets it.
+  [[nodiscard]] at::ScalarType dtype_of_operand(const at::Tensor& real) const;
+  [[nodiscard]] std::optional<at::ScalarType> dtype_argument() const;
+  [[nodiscard]] std::int64_t bytes_needed() const;
+  void keep_items_that_fit();
   void gather(std::size_t index);
   [[nodiscard]] std::vector<at::Tensor> wide_results() const;
   /// Each returns false if the result is to have no twin.

@@ -1,10 +1,10 @@
 #include "perturb/shadow/twins.h"
 
-#include <c10/core/CachingDeviceAllocator.h>
-#include <unistd.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
-#include <fstream>
+
+#include "compare/device/traits.h"
 
 namespace freebench::perturb {
 namespace {
@@ -30,25 +30,6 @@ std::int64_t bytes_of(const Twin& twin) { return static_cast<std::int64_t>(twin.
 /// small.
 std::int64_t sweep_after(std::int64_t bytes) { return bytes + (bytes / 32) + (64 << 10); }
 
-std::int64_t free_bytes(at::Device device) {
-  if (!device.is_cpu()) {
-    if (auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device.type()))) {
-      try {
-        return static_cast<std::int64_t>(allocator->getMemoryInfo(device.index()).first);
-      } catch (const c10::NotImplementedError&) {  // NOLINT(bugprone-empty-catch): then go by the host's
-      }
-    }
-  }
-  // Free pages leave out the file cache, which the system gives up on demand.
-  const std::int64_t bytes =
-      std::max(sysconf(_SC_AVPHYS_PAGES), sysconf(_SC_PHYS_PAGES) * 3 / 4) * sysconf(_SC_PAGESIZE);
-  // A container that passes its own limit is killed outright.
-  for (const char* file : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (std::int64_t limit = 0; std::ifstream(file) >> limit) return std::min(bytes, limit / 4 * 3);
-  }
-  return bytes;
-}
-
 }  // namespace
 
 Twin* Twins::peek(const at::Tensor& tensor) {
@@ -67,6 +48,38 @@ void Twins::resume(const at::Tensor& tensor) {
     found->second->is_parked = false;
 }
 
+at::Tensor Twins::widened(const at::Tensor& tensor, at::ScalarType dtype) {
+  if (tensor.is_cpu()) return tensor.to(dtype, /*non_blocking=*/false, /*copy=*/true);
+  at::Tensor wide = tensor.new_empty_strided(tensor.sizes(), tensor.strides(), dtype);
+  copies_.add(wide, tensor);
+  return wide;
+}
+
+void Twins::seal(Twin& twin, const Part& part) {
+  if (part.tensor.is_cpu() || !are_substituted_) twin.checksum.renew(part, queue_.readout());
+}
+
+StorageChecksum::Change Twins::refresh(Twin& twin, const Part& part) {
+  const at::Tensor& tensor = part.tensor;
+  if (tensor.is_cpu()) return twin.checksum.refresh(part, twin.values, nullptr);
+  if (are_substituted_ || may_wait || !queue_.defers()) fill();
+  if (const c10::Stream stream = compare::current_stream(tensor.device()); stream != twin.stream)
+    c10::impl::VirtualGuardImpl(stream.device_type())
+        .recordDataPtrOnStream(twin.values.storage().data_ptr(), stream);
+  if (are_substituted_) {  // a stale value must never be substituted, so the device mends it by itself
+    const at::Tensor wide = twin.view_for(tensor);
+    intercept::overwrite(wide, wide.where(wide.to(tensor.scalar_type()).eq(tensor), tensor));
+    return StorageChecksum::Change::kNone;
+  }
+  if (queue_.defers() && !may_wait) {
+    on_checksum(twin, twin.checksum.has_changed(tensor, *queue_.readout()));
+    return StorageChecksum::Change::kNone;
+  }
+  const StorageChecksum::Change change = twin.checksum.refresh(part, twin.values, queue_.readout());
+  on_checksum(twin, change != StorageChecksum::Change::kNone);
+  return change;
+}
+
 TwinRef Twins::current(const Part& part, bool is_copy) {
   const at::Tensor& tensor = part.tensor;
   const auto found = twins_.find(storage_of(tensor));
@@ -80,8 +93,7 @@ TwinRef Twins::current(const Part& part, bool is_copy) {
     twin->checksum = {};
     part.is_small() ? twin->checksum.invalidate(tensor) : void(twin->values.copy_(whole_storage(tensor)));
   }
-  const StorageChecksum::Change change =
-      fits ? twin->checksum.refresh(part, twin->values, !queue_.defers()) : StorageChecksum::Change::kAll;
+  const StorageChecksum::Change change = fits ? refresh(*twin, part) : StorageChecksum::Change::kAll;
   if (change == StorageChecksum::Change::kAll) {
     drop(tensor);
     return nullptr;
@@ -96,10 +108,12 @@ TwinRef Twins::find(const Part& part) { return current(part, /*is_copy=*/false);
 TwinRef Twins::insert(const at::Tensor& tensor, at::Tensor values) {
   TwinRef& twin = twins_[storage_of(tensor)];
   if (twin) bytes_ -= bytes_of(*twin);
-  twin = std::make_shared<Twin>(Twin{.real = tensor.storage().getWeakStorageImpl(),
-                                     .real_dtype = tensor.scalar_type(),
-                                     .values = std::move(values),
-                                     .last_use = ++clock_});
+  twin = std::make_shared<Twin>(
+      Twin{.real = tensor.storage().getWeakStorageImpl(),
+           .real_dtype = tensor.scalar_type(),
+           .values = std::move(values),
+           .stream = tensor.is_cpu() ? std::nullopt : std::optional(compare::current_stream(tensor.device())),
+           .last_use = ++clock_});
   bytes_ += bytes_of(*twin);
   return twin;
 }
@@ -109,28 +123,29 @@ TwinRef Twins::create(const Part& part, at::ScalarType dtype) {
   if (part.is_small()) {
     TwinRef twin = insert(tensor, tensor.new_empty({elements_of_storage(tensor)}, dtype));
     twin->checksum.invalidate(tensor);
-    twin->checksum.refresh(part, twin->values, /*may_wait=*/true);
+    twin->checksum.refresh(part, twin->values, nullptr);
     return twin;
   }
   const at::Tensor flat = whole_storage(tensor);
   TwinRef twin = current(flat, /*is_copy=*/true);
-  if (!twin || twin->values.scalar_type() != dtype)
-    twin = insert(tensor, flat.to(dtype, /*non_blocking=*/false, /*copy=*/true));
+  if (!twin || twin->values.scalar_type() != dtype) twin = insert(tensor, widened(flat, dtype));
   twin->is_copy = false;
-  if (!fills_storage(tensor) || part.rows != nullptr) twin->checksum.renew(flat);
+  if (!fills_storage(tensor) || part.rows != nullptr) seal(*twin, flat);
   return twin;
 }
 
 at::Tensor Twins::wide_copy(const at::Tensor& tensor, at::ScalarType dtype, bool keep) {
   // On a device, converting again costs less than finding out that nothing has changed.
-  if (tensor.scalar_type() == dtype || compare::kernels_for(tensor) == nullptr)
+  if (tensor.scalar_type() != dtype && !tensor.is_cpu() && tensor.is_non_overlapping_and_dense())
+    return widened(tensor, dtype);
+  if (tensor.scalar_type() == dtype || !tensor.is_cpu() || tensor.is_neg())
     return intercept::converted(tensor, dtype);
   TwinRef copy = current(tensor, /*is_copy=*/true);
   if (!copy && keep && fills_storage(tensor) && peek(tensor) == nullptr) {
     copy = create(tensor, dtype);
     copy->is_copy = true;
   }
-  if (copy && copy->checksum.is_open()) copy->checksum.renew(whole_storage(tensor));
+  if (copy && copy->checksum.is_open()) seal(*copy, whole_storage(tensor));
   return copy && copy->values.scalar_type() == dtype ? copy->view_for(tensor)
                                                      : intercept::converted(tensor, dtype);
 }
@@ -143,8 +158,11 @@ TwinRef Twins::put(const at::Tensor& tensor, const at::Tensor& values, at::Scala
   const Twin* known = peek(tensor);
   const bool fits = known != nullptr && known->real_dtype == tensor.scalar_type() &&
                     known->values.numel() == elements_of_storage(tensor);
-  TwinRef twin = fits ? twins_.at(storage_of(tensor)) : create(tensor, dtype);
-  if (fits && !fills_storage(tensor)) twin->checksum.refresh(tensor, twin->values, /*may_wait=*/false);
+  TwinRef twin = fits                    ? twins_.at(storage_of(tensor))
+                 : fills_storage(tensor) ? insert(tensor, tensor.new_empty({tensor.numel()}, dtype))
+                                         : create(tensor, dtype);
+  fill();
+  if (fits && !fills_storage(tensor)) refresh(*twin, tensor);
   intercept::overwrite(twin->view_for(tensor), values);
   return twin;
 }
@@ -170,9 +188,7 @@ void Twins::drop_if(c10::function_ref<bool(const Twin&)> unwanted) {
 }
 
 void Twins::start_afresh(bool keep_memory) {
-  drop_if([&](const Twin& twin) {
-    return !keep_memory || !twin.is_state || compare::kernels_for(twin.values) == nullptr;
-  });
+  drop_if([&](const Twin& twin) { return !keep_memory || !twin.is_state || !twin.values.is_cpu(); });
   for (auto& [storage, twin] : twins_) {
     twin = std::make_shared<Twin>(Twin{.real = twin->real,
                                        .real_dtype = twin->real_dtype,
@@ -197,11 +213,14 @@ std::int64_t Twins::give_way() {
   return dropped;
 }
 
+std::int64_t Twins::limit(at::Device device) {
+  if (limit_ == 0 || (is_automatic_ && !device.is_cpu() && !std::exchange(knows_device_, true)))
+    limit_ = compare::free_bytes(device) / 4;
+  return limit_;
+}
+
 std::int64_t Twins::make_room(std::int64_t bytes, at::Device device) {
-  if (limit_ == 0 || (is_automatic_ && !device.is_cpu() && !std::exchange(knows_device_, true))) {
-    limit_ = free_bytes(device) / 4;
-  }
-  if (bytes > limit_) throw Skipped{Skip::kMemoryLimit};
+  if (bytes > limit(device)) throw Skipped{Skip::kMemoryLimit};
   if (bytes_ + bytes > std::min(next_sweep_, limit_)) drop_if([](const Twin& /*twin*/) { return false; });
   if (bytes_ + bytes > limit_) drop_if([](const Twin& twin) { return twin.is_copy || twin.is_parked; });
   if (bytes_ + bytes <= limit_) return 0;

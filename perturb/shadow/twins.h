@@ -21,6 +21,7 @@ struct Twin {
   at::ScalarType real_dtype;
   at::Tensor values;  ///< flat; wide if floating
   StorageChecksum checksum;
+  std::optional<c10::Stream> stream;  ///< on which `values` were allocated
   std::uint64_t last_use = 0;
   std::shared_ptr<rules::ErrorState> state;  ///< the handler's
   bool was_refreshed = false;  ///< a part was written behind the dispatcher's back; the handler resets it
@@ -45,12 +46,23 @@ using TwinRef = std::shared_ptr<Twin>;
 class Twins {
  public:
   /// `limit` is in bytes; 0 means a quarter of what the device has free at first use.
-  Twins(std::int64_t limit, const compare::DeferredQueue& queue)
-      : queue_(queue), limit_(limit), is_automatic_(limit == 0) {}
+  /// With `are_substituted`, each tensor is its twin, rounded.
+  Twins(std::int64_t limit, compare::DeferredQueue& queue, bool are_substituted)
+      : queue_(queue), limit_(limit), is_automatic_(limit == 0), are_substituted_(are_substituted) {}
+
+  /// Note [Hidden writes on a device]
+  /// A step that defers learns of one only when it ends, too late to mend the twin: what came of that is
+  /// given up. From then on, the place where it showed waits for the device.
+  bool may_wait = false;
+  /// Hears whether a twin on a device was behind its tensor. If the answer is ready, the twin has been
+  /// mended.
+  std::function<void(Twin&, compare::Lazy<bool>)> on_checksum;
 
   /// Null if there is none. Whatever of `part` was written behind the dispatcher's back is refreshed.
   TwinRef find(const Part& part);
 
+  /// Says that `part` and its twin go together as they are now.
+  void seal(Twin& twin, const Part& part);
   /// Without looking at any values.
   Twin* peek(const at::Tensor& tensor);
 
@@ -62,7 +74,7 @@ class Twins {
   void drop_parked();
 
   /// Makes one from the storage's present values; for a small part, the rest is copied when it is used. The
-  /// caller renews its checksum once it has written `part`.
+  /// caller seals it once it has written `part`.
   TwinRef create(const Part& part, at::ScalarType dtype);
 
   /// Makes `values` the twin of `tensor`. It takes their memory if `may_adopt` and the layout allows.
@@ -71,6 +83,8 @@ class Twins {
   /// For a tensor without a twin: itself in `dtype`. With `keep`, that is reused until the tensor changes.
   at::Tensor wide_copy(const at::Tensor& tensor, at::ScalarType dtype, bool keep);
 
+  /// On a device, create() and wide_copy() leave their results empty until this is called.
+  void fill() { copies_.make(); }
   void drop(const at::Tensor& tensor) { erase(intercept::storage_of(tensor)); }
   void drop(const Twin& twin) { erase(twin.real._unsafe_get_target()); }
 
@@ -88,6 +102,8 @@ class Twins {
   /// Throws Skipped if they never would.
   std::int64_t make_room(std::int64_t bytes, at::Device device);
 
+  /// For a device, which it may be the first to hear of.
+  std::int64_t limit(at::Device device);
   [[nodiscard]] bool has_room_for(std::int64_t bytes) const { return bytes_ + bytes <= limit_; }
 
   /// Memory has run out, and the program's need comes first: drops them all, keeps within half as much from
@@ -97,13 +113,17 @@ class Twins {
  private:
   TwinRef insert(const at::Tensor& tensor, at::Tensor values);
   void erase(const c10::StorageImpl* storage);
+  at::Tensor widened(const at::Tensor& tensor, at::ScalarType dtype);
+  StorageChecksum::Change refresh(Twin& twin, const Part& part);
   /// A twin or a copy, refreshed.
   TwinRef current(const Part& part, bool is_copy);
 
   ska::flat_hash_map<const c10::StorageImpl*, TwinRef> twins_;  // flat, since it is swept often
-  const compare::DeferredQueue& queue_;
+  compare::DeferredQueue& queue_;
   std::int64_t limit_;
   bool is_automatic_;
+  bool are_substituted_;
+  compare::Copies copies_;
   bool knows_device_ = false;
   bool has_parked_ = false;
   std::int64_t bytes_ = 0;

@@ -7,6 +7,15 @@
 
 namespace freebench::python {
 
+/// Owns something that holds Python objects, from C++ that may drop it on any thread.
+template <class T, class... Arguments>
+std::shared_ptr<T> share(Arguments&&... arguments) {
+  return {new T(std::forward<Arguments>(arguments)...), [](T* held) {
+            const pybind11::gil_scoped_acquire lock;
+            delete held;
+          }};
+}
+
 pybind11::object wrap(const at::Tensor& tensor);
 
 /// Undefined for None. Throws pybind11::type_error for anything else but a tensor.
@@ -26,6 +35,7 @@ void begin_module(Session& session, const std::string& type, const std::string& 
 void end_module(Session& session, pybind11::handle outputs);
 void save(Session& session, const std::string& name, pybind11::handle value, bool with_gradients);
 
+void bind_references(pybind11::module_& module);
 void bind_comparison(pybind11::module_& module);
 
 /// Tells the engine which of Python's exceptions are interrupts.

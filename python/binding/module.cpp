@@ -13,15 +13,6 @@ namespace {
 
 namespace py = pybind11;
 
-/// Owns something that holds Python objects, from C++ that may drop it on any thread.
-template <class T, class... Arguments>
-std::shared_ptr<T> share(Arguments&&... arguments) {
-  return {new T(std::forward<Arguments>(arguments)...), [](T* held) {
-            const py::gil_scoped_acquire lock;
-            delete held;
-          }};
-}
-
 auto with_python(const auto& work) {
   const py::gil_scoped_acquire lock;
   return work();
@@ -166,6 +157,8 @@ PYBIND11_MODULE(_native, module) {
       .def_property("limits", path_of(&Options::limits), set_path(&Options::limits))
       .def_readonly("quiet", &Options::quiet);
   bind_rescue(module);
+  bind_references(module);
+  module.def("measuring_on", [](py::handle tensor) { return measuring_on(unwrap(tensor).device()); });
   bind_interrupts(module);
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {

@@ -12,6 +12,7 @@ from ._rescue.result import Rescue
 from ._watch.check import check
 from ._watch.host import FreebenchWarning
 from ._watch.layers import register_layer
+from ._watch.references import register_reference
 from ._watch.run import Run, watch
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "check",
     "compare_gradients",
     "register_layer",
+    "register_reference",
     "rescue",
     "testing",
     "watch",

@@ -125,19 +125,20 @@ PRECISIONS = {
 }
 
 
-def train(make, precision, steps, watch=None):
+def train(make, precision, steps, watch=None, device="cpu", **optimizer_options):
     """Returns the run, and everything that the training leaves behind."""
     dtype, autocast = PRECISIONS[precision]
     torch.manual_seed(0)
-    model = make().to(dtype).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    scaler = torch.amp.GradScaler("cpu", enabled=autocast == torch.float16)
+    model, kind = make().to(device, dtype).train(), torch.device(device).type
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, **optimizer_options)
+    scaler = torch.amp.GradScaler(kind, enabled=autocast == torch.float16)
     state = {}
     with watch(model) if watch else contextlib.nullcontext() as run:
         for step in range(steps):
             optimizer.zero_grad()
-            with torch.autocast("cpu", autocast, enabled=autocast is not None):
-                loss = model(*model.batch(dtype))
+            batch = [each.to(device, non_blocking=True) for each in model.batch(dtype)]
+            with torch.autocast(kind, autocast, enabled=autocast is not None):
+                loss = model(*batch)
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
@@ -146,4 +147,7 @@ def train(make, precision, steps, watch=None):
     for name, parameter in model.named_parameters():
         state[f"gradient of {name}"] = parameter.grad
         state |= {f"{key} of {name}": value for key, value in optimizer.state[parameter].items()}
-    return run, state | {"generator": torch.get_rng_state()}
+    state["generator"] = torch.get_rng_state()
+    if kind != "cpu":
+        state["generator of the device"] = torch.get_device_module(kind).get_rng_state()
+    return run, {name: each.cpu() for name, each in state.items()}

@@ -3,6 +3,7 @@
 `KIND` and the `# culprit` marks in faults/ are model-labelled. `python test_faults.py [folder]` prints the score.
 """
 
+import contextlib
 import functools
 import importlib.util
 import sys
@@ -27,7 +28,7 @@ def evaluate(case, function, inputs):
     result = function(*inputs)
     if case.STAGE == "forward":
         return [result]
-    result.backward((1 + torch.arange(result.numel()) % 5 / 8).view(result.shape).to(result.dtype))
+    result.backward((1 + torch.arange(result.numel()) % 5 / 8).view(result.shape).to(result))
     return [each.grad for each in inputs if each.requires_grad]
 
 
@@ -38,23 +39,29 @@ def error(case, function):
     return max(float(((got - true).norm() / true.norm()).nan_to_num(torch.inf)) for got, true in pairs)
 
 
-def findings(case, function):
-    inputs = case.inputs()
-    with tempfile.TemporaryDirectory() as out, freebench.watch(out=out, quiet=True) as run:
+def findings(case, function, device="cpu", sound_steps=0):
+    """After `sound_steps`, a device judges from numbers alone."""
+    inputs = [x.detach().to(device).requires_grad_(x.requires_grad) for x in case.inputs()]
+    default = contextlib.nullcontext() if device == "cpu" else torch.device(device)
+    with tempfile.TemporaryDirectory() as out, freebench.watch(out=out, quiet=True) as run, default:
+        for _ in range(sound_steps):
+            torch.ones(4).exp().tolist()
+            run.step()
         _kept = evaluate(case, function, inputs)
+    assert run.coverage.failed == {}
     return run.findings
 
 
 @functools.cache
-def score(path):
+def score(path, *where):
     case = load(path)
-    first = next(iter(findings(case, case.faulty)), None)
+    first = next(iter(findings(case, case.faulty, *where)), None)
     culprits = [n for n, line in enumerate(path.read_text().splitlines(), 1) if "# culprit" in line]
     return {
         "found": first is not None,
         "located": first is not None and first.line in culprits,
         "named": first is not None and first.kind == case.KIND,
-        "quiet": findings(case, case.healthy) == [],
+        "quiet": findings(case, case.healthy, *where) == [],
     }
 
 

@@ -2,6 +2,7 @@ import os
 import subprocess
 
 import pytest
+import torch
 from helpers import ROOT
 
 
@@ -14,4 +15,5 @@ def test_a_cmake_project_finds_the_installed_library_and_runs_without_python(tmp
     ):
         subprocess.run(["cmake", *step], check=True)
     assert subprocess.check_output("example/example", text=True) == "overflow aten.pow.0.forward norm\n"
+    assert ("libtorch_cuda.so" in subprocess.getoutput("ldd example/example")) == bool(torch.version.cuda)
     assert "python" not in {line.split()[0][3:9] for line in subprocess.getoutput("ldd example/example").splitlines()}

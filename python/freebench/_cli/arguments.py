@@ -72,4 +72,11 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     compare.add_argument(
         "--out", type=pathlib.Path, help="the folder for the table and the page (default: freebench-comparison)"
     )
+    doctor = commands["doctor"] = subparsers.add_parser(
+        "doctor", help="test freebench on this machine's device; exit 3 if a test fails"
+    )
+    doctor.add_argument("--device", help="such as cpu or cuda:1 (default: the accelerator, if there is one)")
+    doctor.add_argument(
+        "--import", dest="modules", action="append", default=[], metavar="MODULE", help="for a device's backend"
+    )
     return parser, commands

@@ -1,5 +1,6 @@
 """What each command does."""
 
+import functools
 import importlib
 import os
 import pathlib
@@ -11,6 +12,7 @@ from typing import Any
 
 from .._compare import dumps as records
 from .._compare.comparison import Comparison
+from .._doctor import checks as doctor
 from .._engine import native
 from .._replay.reproducer import Reproducer
 from .._report.changes import SEVERITIES, changes, findings_in
@@ -73,10 +75,20 @@ def _report(folder: pathlib.Path) -> None:
     print_text(publish(folder))
 
 
-def _replay(file: str, device: str | None, modules: Sequence[str], source: str | None) -> None:
+def _import(modules: Sequence[str]) -> None:
     sys.path.insert(0, os.getcwd())
     for module in modules:
         importlib.import_module(module)
+
+
+def _doctor(device: str | None, modules: Sequence[str]) -> None:
+    _import(modules)
+    if not doctor.examine(doctor.find_device(device), functools.partial(print, flush=True)):
+        sys.exit(gate.FAULT_REMAINS)
+
+
+def _replay(file: str, device: str | None, modules: Sequence[str], source: str | None) -> None:
+    _import(modules)
     reproducer = Reproducer(file, device)
     replayed = reproducer.replay()
     print_text(replayed.summary())
@@ -94,7 +106,7 @@ def _compare(a: pathlib.Path, b: pathlib.Path, mapping: pathlib.Path | None, out
     print_text(comparison.summary() + f"  table: {out / 'comparison.csv'}\n  page: {out / 'comparison.html'}\n")
 
 
-_ON_FILES: dict[str, Callable[..., None]] = {"report": _report, "replay": _replay, "compare": _compare}
+_WITHOUT_SCRIPT: dict[str, Callable[..., None]] = {"report": _report, "replay": _replay, "compare": _compare, "doctor": _doctor}
 
 
 def _rescue(options: dict[str, Any], program: Sequence[str], as_module: bool) -> None:
@@ -118,9 +130,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             with _refusing_bad_input():  # the engine knows the nearest spelling
                 native.Options().set(unknown[0].lstrip("-").partition("=")[0].replace("-", "_"), "null")
         commands[name].error(f"unrecognized arguments: {' '.join(unknown)}")
-    if name in _ON_FILES:
+    if name in _WITHOUT_SCRIPT:
         with _refusing_bad_input(OSError, ImportError, RuntimeError):
-            return _ON_FILES[name](**options)
+            return _WITHOUT_SCRIPT[name](**options)
 
     module, script = options.pop("module"), options.pop("script")
     program = [*module, *script] if module else script[script[:1] == ["--"] :]

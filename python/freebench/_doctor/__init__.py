@@ -1,0 +1,1 @@
+"""`freebench doctor`: shows on one device that freebench keeps its promises there."""

@@ -1,0 +1,182 @@
+"""References: the users' own, and the built-in ones."""
+
+import contextlib
+
+import freebench
+import pytest
+import torch
+from helpers import overflowing
+from torch import nn
+from torch.nn import functional
+
+aten = torch.ops.aten
+
+
+@torch.library.custom_op("subject::half_only", mutates_args=())
+def half_only(x: torch.Tensor, *, dtype: torch.dtype, powers: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    assert x.dtype == torch.float16
+    return (x ** powers[0]).to(dtype), x.sum()
+
+
+@contextlib.contextmanager
+def reference(op, function):
+    freebench.register_reference(op, function)
+    yield
+    freebench.register_reference(op, None)
+
+
+@pytest.mark.parametrize("layer", ["shadow", "improve_precision"])
+@pytest.mark.parametrize("name", ["subject::half_only", "subject.half_only", half_only, torch.ops.subject.half_only])
+def test_an_operator_without_a_wide_kernel_is_checked_by_its_reference(name, layer):
+    def watched(power):
+        with freebench.watch(perturb=layer) as run:
+            _kept = half_only(overflowing(), dtype=torch.float32, powers=[power])
+        return [each.kind for each in run.findings], run.coverage.skipped.get("no kernel")
+
+    with reference(name, lambda x, *, dtype, powers: ((x ** powers[0]).to(dtype), None)):
+        assert (watched(2), watched(1)) == ((["overflow"], None), ([], None))
+    assert watched(2) == ([], 1)
+
+
+def test_a_reference_that_raises_is_a_counted_failure():
+    with reference(half_only, lambda x, **_: 1 / 0), pytest.warns(freebench.FreebenchWarning, match="ZeroDivision"):
+        with freebench.watch() as run:
+            assert half_only(overflowing(), dtype=torch.float32, powers=[1])[1] == 301
+    assert sum(run.coverage.failed.values()) == 1
+
+
+@pytest.mark.parametrize("name", ["half_only", "subject::half_onyl", 3])
+def test_a_name_that_is_no_operators_is_refused(name):
+    with pytest.raises(ValueError, match=f"no operator .*{name}.*mylib::fused_norm"):
+        freebench.register_reference(name, abs)
+
+
+def twins_of(function):
+    """What the shadow makes of the results."""
+    with freebench.watch(quiet=True) as run:
+        twins = [run._session.wide_value(each) for each in function()]
+    assert (run.coverage.failed, run.coverage.skipped.get("no kernel")) == ({}, None)
+    return twins
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_the_fused_lstm_is_as_exact_as_float64(bidirectional, bias):
+    lstm = nn.LSTM(5, 7, 2, bias=bias, bidirectional=bidirectional, batch_first=True)
+    x = torch.randn(3, 6, 5)
+
+    def train(dtype):
+        lstm.zero_grad()
+        output, (hidden, cell) = lstm.to(dtype)(x.to(dtype))
+        (output.square().sum() + hidden.sum() + cell.square().sum()).backward()
+        return torch.cat([each.grad.flatten() for each in lstm.parameters()])
+
+    with freebench.watch(lstm) as run:
+        got = train(torch.float32)
+    exact = train(torch.float64)
+    assert run.accuracy[0].gradient_error == pytest.approx(float((got - exact).norm() / exact.norm()), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "expected"),
+    [
+        ((24, 8), (3, 8, 16), lambda a, b: torch.cat([a[:8] @ b[0], a[8:] @ b[2]])),
+        ((3, 16, 8), (8, 24), lambda a, b: torch.cat([a[0] @ b[:, :8], a[2] @ b[:, 8:]], 1)),
+        ((8, 24), (24, 16), lambda a, b: torch.stack([a[:, :8] @ b[:8], 0 * a @ b, a[:, 8:] @ b[8:]])),
+        ((3, 8, 8), (3, 8, 16), torch.bmm),
+    ],
+)
+def test_every_form_of_grouped_mm(a, b, expected):
+    a, b = torch.randn(a).bfloat16(), torch.randn(b).bfloat16()
+    ends = None if a.dim() == b.dim() == 3 else torch.tensor([8, 8, 24], dtype=torch.int32)
+    torch.testing.assert_close(twins_of(lambda: [torch._grouped_mm(a, b, ends)])[0], expected(a.double(), b.double()))
+
+
+@contextlib.contextmanager
+def stand_in(name):
+    """A CPU kernel that only has the shapes of the real one's results, from torch's own description of them."""
+    op = getattr(aten, name).default
+
+    def kernel(*args, **kwargs):
+        args = [each.to("meta") if isinstance(each, torch.Tensor) else each for each in args]
+        results = op(*args, **kwargs)
+        return tuple(torch.zeros_like(x, device="cpu") if isinstance(x, torch.Tensor) else x for x in results)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(name, kernel, "CPU")
+        yield op
+
+
+def exact_attention(query, key, value, cotangent, mask):
+    leaves = [each.double().requires_grad_() for each in (query, key, value)]
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        output = functional.scaled_dot_product_attention(*leaves, mask, scale=0.2, enable_gqa=True)
+    return [output.detach(), *torch.autograd.grad(output, leaves, cotangent.double())]
+
+
+def attention_twins(forward, backward, query, key, value, cotangent, **given):
+    """Calls both kernels with whichever of the given values their schemas name."""
+    given |= {"query": query, "key": key, "value": value, "dropout_p": 0.0, "scale": 0.2, "return_debug_mask": False}
+    given |= {"grad_out": cotangent, "grad_out_": cotangent, "compute_log_sumexp": True, "bias_requires_grad": False}
+    given |= {"grad_input_mask": [True, True, True, False], "max_q": 40, "max_k": 40}
+    given |= dict.fromkeys(["philox_seed", "philox_offset", "rng_state", "unused"], torch.zeros((), dtype=torch.long))
+    given |= {"max_seqlen_q": 40, "max_seqlen_k": 40}
+
+    def call(op):
+        def value_of(argument):
+            missing = torch.empty(0) if str(argument.type) == "Tensor" else argument.default_value
+            return given.get(argument.name, missing)
+
+        arguments = op._schema.arguments
+        keywords = {each.name: value_of(each) for each in arguments if each.kwarg_only}
+        return op(*(value_of(each) for each in arguments if not each.kwarg_only), **keywords)
+
+    def both():
+        given["out"], given["logsumexp"] = call(first)[:2]
+        return [given["out"], *call(second)[:3]]
+
+    with stand_in(forward) as first, stand_in(backward) as second:
+        return twins_of(both)
+
+
+KERNELS = {  # the backward, whether positions come before heads, and whether the diagonal is counted from the end
+    "_scaled_dot_product_flash_attention": ("_backward", False, True),
+    "_scaled_dot_product_efficient_attention": ("_backward", False, False),
+    "_scaled_dot_product_cudnn_attention": ("_backward", False, False),
+    "_scaled_dot_product_fused_attention_overrideable": ("_backward", False, False),
+    "_flash_attention": ("_forward", True, True),
+    "_efficient_attention": ("_forward", True, True),
+}
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_fused_attention_and_its_backward(name, masked):
+    suffix, transposes, from_end = KERNELS[name]
+    heads = 4 if "efficient" in name else 2
+    tensors = [torch.randn(2, h, n, 8).half() for h, n in [(4, 9), (heads, 13), (heads, 13), (4, 9)]]
+    given = {"is_causal": masked, "custom_mask_type": 2 * masked}
+    mask = torch.zeros(9, 13, dtype=torch.float64)
+    if masked:
+        mask.masked_fill_(torch.ones(9, 13).tril(4 * from_end) == 0, -torch.inf)
+    if masked and transposes:
+        given |= {"window_size_left": 2, "window_size": 3}
+        mask.masked_fill_(torch.ones(9, 13).triu(2) == 0, -torch.inf)
+    if masked and "flash" not in name:
+        given["attn_bias"] = given["bias"] = torch.randn(2, 4, 9, 13).half()
+        mask = mask + given["bias"]
+
+    def laid_out(each):
+        return [x.transpose(1, 2).contiguous() if transposes else x for x in each]
+
+    got = attention_twins(name + suffix * transposes, name + "_backward", *laid_out(tensors), **given)
+    torch.testing.assert_close(got, laid_out(exact_attention(*tensors, mask)))
+
+
+def test_packed_sequences_that_are_too_long_for_one_block_of_scores():
+    tensors, starts = [torch.randn(1000, 2, 8).half() for _ in range(4)], torch.tensor([0, 60, 1000], dtype=torch.int32)
+    packing = {"cum_seq_q": starts, "cum_seq_k": starts, "is_causal": True}
+    got = attention_twins("_flash_attention_forward", "_flash_attention_backward", *tensors, **packing)
+    mask = torch.block_diag(torch.ones(60, 60), torch.ones(940, 940)).tril().bool()
+    exact = exact_attention(*(each.transpose(0, 1)[None] for each in tensors), mask)
+    torch.testing.assert_close(got, [each[0].transpose(0, 1) for each in exact])

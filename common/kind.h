@@ -16,11 +16,14 @@ enum class Kind : std::uint8_t {
   kIllConditioned,
   kInaccurateKernel,
   kNondeterministic,
+  kCompiler,
+  kWrongGradient,
 };
 
 inline constexpr std::array kKindNames{"overflow",        "underflow",         "nan",
                                        "cancellation",    "absorption",        "rounding",
-                                       "ill_conditioned", "inaccurate_kernel", "nondeterministic"};
+                                       "ill_conditioned", "inaccurate_kernel", "nondeterministic",
+                                       "compiler",        "wrong_gradient"};
 
 inline const char* name_of(Kind kind) { return kKindNames.at(static_cast<std::size_t>(kind)); }
 

@@ -87,7 +87,13 @@ enum class Family : std::uint8_t {
   kMatrixProducts,
   kConvolutions,
   kRecurrent,
+  kRounds,
   kSurrogateGradient,
+  // See Note [Opaque calls]. These have no list.
+  kOpaque,
+  kCompiledResult,
+  kMakesLoss,
+  kSavedResult,
 };
 
 struct Operator {

@@ -43,6 +43,7 @@ enum class Skip : std::uint8_t {
   kMayCommunicate,
   kAsynchronous,
   kHiddenWrite,
+  kNotFollowed,
   kTransformed,
 };
 
@@ -88,6 +89,7 @@ inline constexpr auto kSkipNames = std::to_array<std::string_view>({
     "may communicate",
     "asynchronous copy",
     "after a hidden write",
+    "backward of unchecked code",
     "traced or transformed",
 });
 static_assert(kSkipNames.size() == static_cast<std::size_t>(Skip::kTransformed) + 1);

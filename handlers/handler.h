@@ -30,6 +30,15 @@ class Handler {
   virtual compare::Lazy<Measurement> handle(Trial& trial) = 0;
   /// Before a collective starts. By default, a 16-bit sum over ranks is judged when it has arrived.
   virtual intercept::Collectives::OnArrival transfers(const intercept::Transfer& transfer, Select select);
+  /// See intercept::check_backward. `label` is that of its backward.
+  virtual std::shared_ptr<intercept::BackwardCheck> check_backward(
+      const Label& /*label*/, const Operator& /*op*/, const intercept::BackwardCheck::Function& /*function*/,
+      bool /*is_within_custom_call*/) {
+    return nullptr;
+  }
+  /// A call has run only once, or a custom operator's has ended.
+  virtual void passed(const intercept::Call& /*call*/) {}
+
   /// Also called when the session ends, within Runner::exclusively.
   virtual void end_step() { context_.queue.flush(); }
 

@@ -31,6 +31,18 @@ std::shared_ptr<const CallSnapshot> Reproducers::record(const Label& label, cons
   }
 }
 
+std::string Reproducers::path_of(const Label& label) const {
+  return "reproducers/rank" + std::to_string(output_.rank().value_or(0)) + '-' +
+         std::to_string(written_.size()) + '-' + as_file_name(*label.op);
+}
+
+std::string Reproducers::name_script(const Label& label) {
+  const std::scoped_lock lock(mutex_);
+  return bytes_left_ > 0 && written_.size() < kMostFiles && written_.insert(site_of(label)).second
+             ? path_of(label) + ".py"
+             : "";
+}
+
 std::string Reproducers::write(const Label& label, const Verdict& verdict) {
   const std::shared_ptr<const CallSnapshot> snapshot = verdict.record ? verdict.record(label) : nullptr;
   const std::scoped_lock lock(mutex_);
@@ -44,8 +56,7 @@ std::string Reproducers::write(const Label& label, const Verdict& verdict) {
                                               {"twin_dtype", options_.twin_dtype}};
   if (const auto tolerance = tolerance_for(options_.tolerance, *label.op))
     settings["tolerance"] = python_float(*tolerance);
-  const std::string path = "reproducers/rank" + std::to_string(output_.rank().value_or(0)) + '-' +
-                           std::to_string(written_.size()) + '-' + *label.op + ".safetensors";
+  const std::string path = path_of(label) + ".safetensors";
   const auto write_it = [&] { write_file(output_.root() / path, snapshot->file(label, verdict, settings)); };
   return output_.try_writing(write_it) ? path : "";
 }

@@ -23,6 +23,9 @@ class Reproducers {
   std::shared_ptr<const CallSnapshot> record(const Label& label, const intercept::Replay& replay,
                                              std::span<const at::Tensor> cotangents = {});
 
+  /// A path within `out` for a script; empty if there are enough reproducers.
+  std::string name_script(const Label& label);
+
   /// Returns the file's path within `out`, or nothing if there is none.
   std::string write(const Label& label, const Verdict& verdict);
 
@@ -31,6 +34,8 @@ class Reproducers {
   static Site site_of(const Label& label) {
     return {label.op, label.stage, label.place->file, label.place->line, label.layer};
   }
+
+  [[nodiscard]] std::string path_of(const Label& label) const;
 
   const Options& options_;
   OutputFolder& output_;

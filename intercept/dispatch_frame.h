@@ -42,6 +42,10 @@ class DispatchFrame {
   /// For the thread's innermost DispatchFrame.
   static void deliver(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                       std::vector<c10::IValue>* stack);
+  static void deliver(const OpaqueCall& opaque, std::vector<c10::IValue>& stack);
+
+  /// Who would get this thread's next call; null if nobody.
+  static std::shared_ptr<Listener> listener();
 
  private:
   const Operator& op_;

@@ -98,9 +98,22 @@ void DispatchFrame::deliver(const c10::OperatorHandle& handle, c10::DispatchKeyS
   frame.listener_->on_call(call);
 }
 
+void DispatchFrame::deliver(const OpaqueCall& opaque, std::vector<c10::IValue>& stack) {
+  const DispatchFrame& frame = *innermost->frame_;
+  Call call(opaque, frame.op_, stack);
+  frame.listener_->on_call(call);
+}
+
+std::shared_ptr<Listener> DispatchFrame::listener() {
+  if (!c10::impl::tls_is_dispatch_key_included(kHookKey) || c10::impl::tls_is_dispatch_key_excluded(kHookKey))
+    return nullptr;
+  return innermost == nullptr ? listener_registry::current()
+                              : std::shared_ptr<Listener>(std::shared_ptr<Listener>(), innermost->listener_);
+}
+
 Call::Call(const c10::OperatorHandle& handle, const Operator& op, c10::DispatchKeySet keys,
            std::vector<c10::IValue>& stack)
-    : handle_(handle), op_(op), keys_(keys), stack_(stack), base_(stack.size() - op_.arguments.size()) {}
+    : handle_(&handle), op_(op), keys_(keys), stack_(stack), base_(stack.size() - op_.arguments.size()) {}
 
 bool Call::has_subclass() const {
   if (!keys_.has(c10::DispatchKey::Python)) return false;
@@ -116,15 +129,17 @@ bool Call::has_subclass() const {
 }
 
 bool Call::decomposes() const {
+  if (!op_.composite) return false;
   const c10::DispatchKey backend =
       c10::toRuntimePerBackendFunctionalityKey(c10::DispatchKey::Dense, keys_.highestBackendKey());
-  return op_.composite && !handle_.hasKernelForDispatchKey(backend);
+  return !handle_->hasKernelForDispatchKey(backend);
 }
 
 void Call::proceed(Listener* inner) {
   std::optional<ListenerGuard> seen;
   if (inner != nullptr) seen.emplace(inner);
-  handle_.redispatchBoxed(keys_ & kBelowHook, &stack_);
+  if (opaque_ == nullptr) return handle_->redispatchBoxed(keys_ & kBelowHook, &stack_);
+  stack_ = {opaque_->proceed()};
 }
 
 ListenerHandle::ListenerHandle(std::shared_ptr<Listener> listener) : listener_(std::move(listener)) {

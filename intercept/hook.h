@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/operator.h"
+#include "intercept/opaque.h"
 
 namespace freebench::intercept {
 
@@ -22,7 +23,11 @@ class Call {
  public:
   Call(const c10::OperatorHandle& handle, const Operator& op, c10::DispatchKeySet keys,
        std::vector<c10::IValue>& stack);
+  Call(const OpaqueCall& opaque, const Operator& op, std::vector<c10::IValue>& stack)
+      : opaque_(&opaque), op_(op), stack_(stack), base_(0) {}
 
+  /// Null for a call of the dispatcher's.
+  [[nodiscard]] const OpaqueCall* opaque() const { return opaque_; }
   [[nodiscard]] const Operator& op() const { return op_; }
   [[nodiscard]] c10::DispatchKeySet keys() const { return keys_; }
 
@@ -39,7 +44,8 @@ class Call {
   void proceed(Listener* inner = nullptr);
 
  private:
-  const c10::OperatorHandle& handle_;
+  const c10::OperatorHandle* handle_ = nullptr;
+  const OpaqueCall* opaque_ = nullptr;
   const Operator& op_;
   c10::DispatchKeySet keys_;
   std::vector<c10::IValue>& stack_;
@@ -61,6 +67,13 @@ class Listener {
   virtual void made_nodes(const Operator& /*op*/) noexcept {}
   /// See watch_losses().
   virtual void backward_begins(const at::Tensor& /*loss*/) {}
+
+  /// See their namesakes in opaque.h.
+  virtual OpaqueMode opaque_mode() { return OpaqueMode::kNothing; }
+  virtual void forget_values(std::span<const at::Tensor> /*tensors*/) {}
+  virtual std::shared_ptr<BackwardCheck> check_backward(const BackwardCheck::Function& /*function*/) {
+    return nullptr;
+  }
 
   /// Must call `call.proceed()` exactly once. Other operators that it runs are not seen.
   virtual void on_call(Call& call) = 0;

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "intercept/opaque.h"
+
 namespace freebench::intercept {
 namespace {
 
@@ -57,7 +59,41 @@ const Locator::Claim* Locator::claim_of(NodeNumber node) {
   return claim == claims->second.list.end() || claim->op == nullptr ? nullptr : &*claim;
 }
 
+Locator::Located Locator::located_within(const Located& outer, const Source& source) {
+  const std::string& around = outer.place->module;
+  const std::string module = around + (around.empty() || source.module.empty() ? "" : ".") + source.module;
+  const std::scoped_lock lock(mutex_);
+  const auto [entry, is_new] =
+      joined_stacks_.try_emplace({outer.stack, source.file + ':' + std::to_string(source.line) + module});
+  if (std::vector<Frame>& stack = entry->second; is_new) {
+    if (outer.stack != nullptr) stack = *outer.stack;
+    // A line within a kernel takes the place of the kernel's own.
+    if (!stack.empty() && !source.stack.empty() && stack.back().file == source.stack[0].file &&
+        stack.back().function == source.stack[0].function)
+      stack.pop_back();
+    stack.insert(stack.end(), source.stack.begin(), source.stack.end());
+  }
+  const bool has_line = !source.file.empty();
+  return {intern({.file = has_line ? source.file : outer.place->file,
+                  .line = has_line ? source.line : outer.place->line,
+                  .module = module,
+                  .is_in_module = outer.place->is_in_module || source.is_in_module,
+                  .stack = &entry->second}),
+          &entry->second, std::nullopt};
+}
+
+const Place* Locator::within(const Place& outer, const Source& source) {
+  Source own = source;
+  own.module.clear();  // that of `outer` holds it already
+  return located_within({&outer, outer.stack, std::nullopt}, own).place;
+}
+
 Locator::Located Locator::locate() {
+  const Source* source = current_source();
+  return source != nullptr ? located_within(locate_on_stack(), *source) : locate_on_stack();
+}
+
+Locator::Located Locator::locate_on_stack() {
   const std::optional<RunningNode> node = running_node();
   Location location = host_.locate();  // may wait for Python's lock, so not under ours
   const std::scoped_lock lock(mutex_);

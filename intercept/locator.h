@@ -12,6 +12,7 @@
 
 #include "common/label.h"
 #include "common/operator.h"
+#include "common/source.h"
 #include "intercept/graph.h"
 
 namespace freebench::intercept {
@@ -45,6 +46,8 @@ class Locator {
   /// the forward call that it serves. Returns the operator that the label then names.
   const Operator* name(Label& label, const Operator& op);
 
+  /// A line within the opaque call at `outer`.
+  const Place* within(const Place& outer, const Source& source);
   /// The same line, in another module.
   const Place* within(const Place& line, const std::string& module);
 
@@ -83,6 +86,8 @@ class Locator {
   void add_claim(Claim claim);
   const Claim* claim_of(NodeNumber node);
   Located locate();
+  Located locate_on_stack();
+  Located located_within(const Located& outer, const Source& source);
 
   Host& host_;
   Place fallback_;
@@ -91,8 +96,9 @@ class Locator {
   std::mutex mutex_;
   std::vector<std::array<std::int64_t, 2>> counts_;     // by operator and stage
   std::unordered_multimap<std::size_t, Place> places_;  // by hash, so that looking one up copies no text
-  std::map<std::uint64_t, Claims> claims_;              // by thread
-  std::int64_t generation_ = 0;                         // how many steps have begun
+  std::map<std::pair<const std::vector<Frame>*, std::string>, std::vector<Frame>> joined_stacks_;
+  std::map<std::uint64_t, Claims> claims_;  // by thread
+  std::int64_t generation_ = 0;             // how many steps have begun
 };
 
 }  // namespace freebench::intercept

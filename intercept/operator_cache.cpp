@@ -1,5 +1,7 @@
 // Works out what an operator reads, writes and draws, from its schema and rules.yaml.
 
+#include "intercept/operator_cache.h"
+
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <fnmatch.h>
 #include <pthread.h>
@@ -99,6 +101,7 @@ constexpr std::array kFamilyRules{"transfers",
                                   "matrix_products",
                                   "convolutions",
                                   "recurrent",
+                                  "rounds",
                                   "surrogate_gradient"};
 static_assert(kFamilyRules.size() == static_cast<std::size_t>(Family::kSurrogateGradient) + 1);
 
@@ -175,6 +178,13 @@ class OperatorCache final : public c10::OpRegistrationListener {
     return *known;
   }
 
+  void name(Operator& op, std::string text) {
+    const std::scoped_lock lock(mutex_);
+    const auto interned = ids_.try_emplace(std::move(text), ids_.size()).first;
+    op.name = &interned->first;
+    op.id = interned->second;
+  }
+
  private:
   std::atomic<const Operator*>& recent(const c10::OperatorHandle& handle) {
     const auto address = reinterpret_cast<std::uintptr_t>(&handle.operator_name());
@@ -187,13 +197,10 @@ class OperatorCache final : public c10::OpRegistrationListener {
       if (const auto found = by_handle_.find(handle); found != by_handle_.end()) return *found->second;
     }
     Operator op = study(handle);
-    std::string name = handle.schema().name();
-    name.replace(name.find("::"), 2, ".");
-    const std::scoped_lock lock(mutex_);
-    const auto interned = ids_.try_emplace(std::move(name), ids_.size()).first;
-    op.name = &interned->first;
-    op.id = interned->second;
+    std::string text = handle.schema().name();
+    name(op, text.replace(text.find("::"), 2, "."));
     op.reference = &ReferenceSlot::of(*op.name);
+    const std::scoped_lock lock(mutex_);
     return *(by_handle_[handle] = &operators_.emplace_back(std::move(op)));
   }
 
@@ -259,6 +266,12 @@ class OperatorCache final : public c10::OpRegistrationListener {
 };
 
 }  // namespace
+
+Operator named_operator(const std::string& name) {
+  Operator op{};
+  OperatorCache::instance().name(op, name);
+  return op;
+}
 
 const Operator& describe(const c10::OperatorHandle& handle) { return OperatorCache::instance().find(handle); }
 

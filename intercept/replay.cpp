@@ -76,6 +76,8 @@ Replay::Replay(const Call& call) : op_(&call.op()) {
   autocast_ = autocast_dtype(device_.type());
   recorded_graph_ = c10::GradMode::is_enabled() && std::ranges::any_of(operands_, &Operand::required_grad);
   note_precision();
+  if (call.opaque() != nullptr) hidden_precision_ = call.opaque()->lowered;
+  if (op_->is(Family::kCompiledResult)) forbid_repeat(Skip::kNoKernel);
 }
 
 void Replay::note_precision() {
@@ -170,7 +172,7 @@ void Replay::prepare(bool keep_operands) {
                                   arguments_[*op_->dropout_rate].isDouble() &&
                                   arguments_[*op_->dropout_rate].toDouble() == 0;
   if (op_->draws && !is_without_dropout)
-    before_ = GeneratorStates(device_, /*with_cpu=*/op_->custom, arguments_);
+    before_ = GeneratorStates(device_, /*with_cpu=*/op_->custom || op_->is(Family::kOpaque), arguments_);
   if (!op_->writes) return;
   c10::SmallVector<const c10::StorageImpl*, 4> storages;
   for (const Operand& operand : operands_) {
@@ -232,8 +234,10 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
       const at::Tensor& tensor = tensors[next++];
       const bool lost_flag =
           mirrors_grad && operand.required_grad && !operand.is_written() && !tensor.requires_grad();
-      if (operand.argument->is_probability && !tensor.is_same(operand.tensor))
+      if (operand.argument->is_probability && !tensor.is_same(operand.tensor)) {
+        const c10::AutoGradMode recording(variation.with_graph);
         return tensor.nan_to_num().clamp(0, 1);
+      }
       return lost_flag ? tensor.tensor_data().set_requires_grad(true) : tensor;
     };
     const Argument& described = op_->arguments[stack.size()];
@@ -254,6 +258,9 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
 
 void Replay::invoke(std::vector<c10::IValue>& stack, const Variation& variation) const {
   const std::shared_ptr<const Reference> reference = variation.widen_to ? op_->reference->get() : nullptr;
+  if (op_->is(Family::kOpaque) && variation.with_graph && !op_->is(Family::kCompiledResult))
+    throw Skipped{Skip::kNoDerivative};
+  if (op_->is(Family::kOpaque) && variation.widen_to) stack.emplace_back(*variation.widen_to);
   if (!reference && no_repeat_) throw Skipped{*no_repeat_};
   if (!reference && variation.widen_to && op_->is(Family::kNeverWide) && !device_.is_cpu())
     throw Skipped{Skip::kNoKernel};
@@ -281,7 +288,8 @@ void Replay::invoke(std::vector<c10::IValue>& stack, const Variation& variation)
 
 std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const Variation& variation) const {
   // An accelerator's kernels spread their draws over the elements in a way that depends on the dtype.
-  if (!device_.is_cpu() && (variation.widen_to || variation.on_cpu) && before_ != after_) {
+  if (!device_.is_cpu() && !op_->is(Family::kOpaque) && (variation.widen_to || variation.on_cpu) &&
+      before_ != after_) {
     throw Skipped{Skip::kOtherDraws};
   }
   std::vector<c10::IValue> stack = stack_for(tensors, variation);

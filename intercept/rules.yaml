@@ -169,5 +169,8 @@ solvers: ["aten::?(_)?(linalg_)@(svd*|eig*|lstsq|solve*|inv*|pinv*|cholesky*|lu*
 discontinuous:
   - "aten::?(_foreach_)@(floor*|ceil|round|trunc|frac*|sign|sgn|remainder|fmod|div|heaviside|hist*|*unique*|mode|threshold*|hardshrink|angle|atan2|frexp|*quantize*)?(_)"
 
+# A hand-written backward for these is a surrogate: their slope is zero.
+rounds: ["aten::@(floor*|ceil|round|trunc|sign|sgn|heaviside|*quantize*)?(_)"]
+
 # Operators whose backward is, by design, not the derivative of their forward.
 surrogate_gradient: ["aten::@(*embedding*|*fake_quant*|*ctc_loss*|*eigh|*eigvalsh|*cholesky*|*pinv*|*lstsq|*ldl*|linalg_cond|*svd*|*sqrth)"]

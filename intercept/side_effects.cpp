@@ -5,7 +5,9 @@
 
 namespace freebench::intercept {
 
-SideEffects::SideEffects(const Call& outer, const Replay& replay) : drawn_(replay.generators()) {
+SideEffects::SideEffects(const Call& outer, const Replay& replay, Listener& for_opaque,
+                         std::function<void()> before_opaque)
+    : drawn_(replay.generators()), for_opaque_(for_opaque), before_opaque_(std::move(before_opaque)) {
   for (std::size_t i = 0; i < outer.values().size(); ++i) {
     const c10::IValue& value = outer.values()[i];
     if (value.isGenerator()) generators_.insert(value.toGenerator().unsafeGetGeneratorImpl());
@@ -42,6 +44,12 @@ std::optional<Skip> SideEffects::found() {
 }
 
 void SideEffects::on_call(Call& call) {
+  if (call.opaque() != nullptr) {
+    if (!std::exchange(has_launched_, true)) before_opaque_();
+    found_ = found_.value_or(Skip::kSideEffects);
+    return for_opaque_.on_call(call);
+  }
+  has_computed_ = has_computed_ || (!call.op().skip && !call.op().may_alias);
   const bool lifts = call.op().is(Family::kLiftsLiteral);
   const auto unless_too_deep = [&](const auto& work) {
     try {

@@ -15,10 +15,19 @@ namespace freebench::intercept {
 class SideEffects final : public Listener {
  public:
   /// Before the real call, after `replay` has been prepared.
-  SideEffects(const Call& outer, const Replay& replay);
+  /// Opaque calls within it go to `for_opaque`, to be checked by themselves; it is then not run again either.
+  SideEffects(const Call& outer, const Replay& replay, Listener& for_opaque,
+              std::function<void()> before_opaque);
 
   void on_call(Call& call) override;
 
+  OpaqueMode opaque_mode() override { return OpaqueMode::kWhole; }
+  std::shared_ptr<BackwardCheck> check_backward(const BackwardCheck::Function& function) override {
+    return for_opaque_.check_backward(function);
+  }
+
+  /// Whether all of its arithmetic was in opaque calls.
+  [[nodiscard]] bool has_only_launched() const { return has_launched_ && !has_computed_; }
   /// After the real call.
   std::optional<Skip> found();
 
@@ -31,6 +40,10 @@ class SideEffects final : public Listener {
   std::unordered_set<const c10::StorageImpl*> writable_;
   std::unordered_set<const c10::GeneratorImpl*> generators_;
   std::optional<Skip> found_;
+  Listener& for_opaque_;
+  std::function<void()> before_opaque_;
+  bool has_launched_ = false;
+  bool has_computed_ = false;
 };
 
 }  // namespace freebench::intercept

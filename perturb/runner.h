@@ -55,6 +55,8 @@ class Runner {
   virtual std::function<void()> skips(const intercept::Call& /*call*/, Skip /*reason*/) { return nullptr; }
   /// After one whose second run came to nothing.
   virtual void abandon(const intercept::Replay& /*replay*/) {}
+  /// These have new values, from code that it has not seen.
+  virtual void forget(std::span<const at::Tensor> /*tensors*/) {}
   virtual void transfers(const intercept::Transfer& /*transfer*/) {}
   /// Within exclusively(). `judge` is the handler's end of the step.
   virtual void end_step(c10::function_ref<void()> judge) { judge(); }

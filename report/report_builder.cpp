@@ -92,7 +92,8 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
     if (recur(label)) return;
     if (excuse.empty()) excuse = rules::kNotFollowed;
   }
-  const std::string reproducer = excuse.empty() && verdict.record ? callbacks_.reproduce(label, verdict) : "";
+  const std::string reproducer =
+      excuse.empty() && verdict.record ? callbacks_.reproduce(label, verdict) : verdict.script;
   const std::scoped_lock lock(mutex_);
   if (excuse.empty()) statistics_.flagged(label, verdict.dtype);
   suspects_[label.op].insert(label.place);

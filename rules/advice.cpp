@@ -78,6 +78,12 @@ constexpr auto kAdvice = std::to_array<Advice>({
     {Kind::kInaccurateKernel, "*",
      "This kernel is less accurate than its inputs allow: use another formulation, layout or backend, or "
      "{wide}."},
+    {Kind::kCompiler, "*",
+     "Only the compiled code has this error: leave the line out of it (torch.compiler.disable), or compute "
+     "it in {wide}; and report the reproducer to PyTorch."},
+    {Kind::kWrongGradient, "*",
+     "Correct this backward, and test it with torch.autograd.gradcheck on inputs and output gradients like "
+     "these."},
     {Kind::kNondeterministic, "*",
      "Equal inputs gave different results: use torch.use_deterministic_algorithms(True), or accumulate in "
      "{wide}."},
@@ -95,6 +101,9 @@ std::string advice_for(Kind kind, const std::string& op, std::string_view dtype,
     return "Scale the loss up before backward (torch.amp.GradScaler), or train in bfloat16.";
   constexpr std::string_view kSlot = "{wide}";
   const std::string name = op.substr(op.find('.') + 1);
+  if (kind == Kind::kNondeterministic && op.starts_with("triton."))
+    return "Look for programs that store to the same address, and for loads from a tensor that came from "
+           "empty().";
   for (const Advice& advice : kAdvice) {
     if (advice.kind != kind || fnmatch(advice.ops, name.c_str(), FNM_EXTMATCH) != 0) continue;
     std::string text(advice.text);

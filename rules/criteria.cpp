@@ -17,16 +17,16 @@ std::string describe_mismatches(const NonFinite& counts, std::int64_t size) {
 
 Symptoms symptoms_of(const Comparison& result, const NonFinite& counts) {
   const Distance& distance = result.measured.distance;
-  const bool is_jump = finite_error(distance) > kJump * one_rounding(result.call);
-  const bool is_own = is_jump && !result.rounds_inputs;
+  const bool jumps = finite_error(distance) > kJump * one_rounding(result.call);
+  const bool is_own = jumps && !result.rounds_inputs;
   return {.varies = result.expectation == Expectation::kIdentical,
           .moved_by_noise = result.expectation == Expectation::kNearby,
           .exceeds_range = counts.infinite > 0 || distance.largest > result.own.largest,
           .underflows = mismatches(counts) == 0 && result.is_mostly_underflow(),
           .is_non_finite = mismatches(counts) > 0,
           .loses_increments = is_own && result.op.is(Family::kAccumulates),
-          .amplifies = is_jump && result.op.is(Family::kSolvers),
-          .cancels = is_jump && (result.op.is(Family::kProducts) || result.op.is(Family::kAdds)),
+          .amplifies = jumps && result.op.is(Family::kSolvers),
+          .cancels = jumps && (result.op.is(Family::kProducts) || result.op.is(Family::kAdds)),
           .is_own = is_own};
 }
 

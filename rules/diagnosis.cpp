@@ -107,6 +107,7 @@ InputValues input_values_of(const Observation& seen) {
 /// For NaNs and infinities that the twin has too.
 std::optional<Cause> diagnose_shared(const Observation& seen) {
   const NonFinite& counts = seen.distance.non_finite;
+  if (belongs_to(seen, Family::kCompiledResult)) return std::nullopt;
   const InputValues given = input_values_of(seen);
   if (given.as_constant) {
     if (seen.kernel->op != seen.kernel->outer) return std::nullopt;  // an operator's own mask
@@ -139,7 +140,21 @@ bool is_own_error(const Observation& seen) {
   return own ? own->error > kMajority * seen.distance.error : belongs_to(seen, Family::kAccumulates);
 }
 
+static Cause diagnose_compiler(const Observation& seen, double error, double expected) {
+  const NonFinite& counts = seen.distance.non_finite;
+  const std::string what =
+      std::isinf(error)
+          ? std::to_string(counts.nan + counts.infinite) + " of " + std::to_string(seen.distance.count) +
+                " compiled values are not finite, where those of the same graph run eagerly are."
+          : "The compiled result is off by " + brief(error) +
+                ", and that of the same graph run eagerly by at most " + brief(expected) + '.';
+  Cause cause = cause_at(seen, {.is_compiled = true}, error, what);
+  cause.gain = error / expected;
+  return cause;
+}
+
 Cause diagnose_jump(const Observation& seen, const ErrorState* source, double error, double came_in) {
+  if (belongs_to(seen, Family::kCompiledResult)) return diagnose_compiler(seen, error, came_in);
   const std::string here = name_of(*seen.kernel);
   const std::string growth = "the relative error from " + brief(came_in) + " to " + brief(error) + '.';
   const bool is_backward = seen.kernel->label.stage == Stage::kBackward;
@@ -235,6 +250,8 @@ std::optional<Cause> diagnose_non_finite(const Observation& seen, const ErrorSta
     return cause;
   }
 
+  if (belongs_to(seen, Family::kCompiledResult))
+    return tainted != nullptr ? std::nullopt : std::optional(diagnose_compiler(seen, kInfinity, 1));
   const std::string what = counts.nan > 0 ? share_of(seen, counts.nan) + " are NaN"
                                           : share_of(seen, counts.infinite) + " are infinite";
   const Precision& precision = seen.own;

@@ -10,6 +10,7 @@
 #include "common/label.h"
 #include "common/operator.h"
 #include "common/precision.h"
+#include "common/source.h"
 #include "rules/verdict.h"
 
 namespace freebench::handlers {
@@ -48,11 +49,13 @@ struct Cause {
   bool came_in_non_finite = false;      ///< it is, or may be, a NaN that was there before this step
   bool needs_non_finite_input = false;  ///< the call was handed a NaN or an infinity that has no cause
   bool is_unexplained = false;  ///< its tensors were gone, so no experiment could tell its kind and origin
+  std::string input;            ///< the argument whose gradient it is
   std::string gain_of_repair;
   std::string excuse;  ///< why it is a note, whatever it reaches
 
   std::shared_ptr<const CallSnapshot> snapshot;  ///< of `origin`, if the fault lies in that call alone
 
+  Explain explain;  ///< if `grew` is an opaque call
   std::set<std::string> reached;
   double effect = 0;  ///< the largest error that it left in what it reached
   double limit = 0;

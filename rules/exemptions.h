@@ -22,6 +22,8 @@ const char* exemption_for(const Jump& jump);
 inline constexpr const char* kAskedFor = "the program asked for them";
 inline constexpr const char* kScalerSkipped = "the loss scaler skipped this step";
 inline constexpr const char* kFromAnotherRank = "it came with the gradients of another rank";
+inline constexpr const char* kSurrogate =
+    "it looks like a straight-through estimator, a surrogate or a gradient reversal";
 inline constexpr const char* kSubstituted = "the wider result was substituted";
 inline constexpr const char* kReachedNothing = "it reached nothing that the program keeps or reads";
 inline constexpr const char* kNotFollowed = "the budget did not let this step be followed to its end";

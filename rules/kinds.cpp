@@ -4,6 +4,8 @@ namespace freebench::rules {
 
 // The first symptom that is there decides: each can bring about those below it.
 Kind classify(const Symptoms& symptoms) {
+  if (symptoms.is_compiled) return Kind::kCompiler;
+  if (symptoms.is_not_slope) return Kind::kWrongGradient;
   if (symptoms.varies) return Kind::kNondeterministic;
   if (symptoms.moved_by_noise) return Kind::kIllConditioned;
   if (symptoms.exceeds_range) return Kind::kOverflow;

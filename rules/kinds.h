@@ -15,6 +15,8 @@ struct Symptoms {
   bool amplifies = false;         ///< a solver or a recurrence multiplies the error
   bool cancels = false;           ///< terms of opposite signs cancel
   bool is_own = false;            ///< the operator is inexact on the very inputs that it had
+  bool is_compiled = false;       ///< the same graph, run operator by operator, does not have it
+  bool is_not_slope = false;      ///< a hand-written backward is not the derivative of its forward
 };
 
 Kind classify(const Symptoms& symptoms);

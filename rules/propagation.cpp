@@ -6,6 +6,7 @@
 
 #include "rules/diagnosis.h"
 #include "rules/exemptions.h"
+#include "rules/runs.h"
 #include "rules/shares.h"
 #include "rules/tolerance.h"
 
@@ -126,8 +127,12 @@ void propagate_branch(const Sources& sources, const PendingFindings& pending, do
 
 void propagate_finite(const Observation& seen, const Sources& sources, PendingFindings& pending,
                       ErrorState& state) {
-  const double expected = std::max(sources.ordinary, one_rounding(*seen.kernel->precision));
   const ErrorState* carrier = sources.carrier();
+  // A compiled result is held to what its rehearsal achieved.
+  const bool has_rehearsal =
+      seen.kernel->op->is(Family::kCompiledResult) && sources.largest != nullptr && carrier == nullptr;
+  const double expected = std::max(
+      {sources.ordinary, one_rounding(*seen.kernel->precision), has_rehearsal ? sources.largest->error : 0});
   const bool is_accurate = state.error <= kOrdinaryGrowth * expected;
   if (seen.usual != nullptr) seen.usual->add(state.norm);
   if (carrier == nullptr && !is_accurate && seen.usual != nullptr && has_shrunk(seen, expected)) {
@@ -137,18 +142,18 @@ void propagate_finite(const Observation& seen, const Sources& sources, PendingFi
   if (follows_branch(*seen.kernel, sources.decision != nullptr))
     return propagate_branch(sources, pending, expected, state);
   const std::optional<double> chosen = pending.chosen_tolerance(*seen.kernel);
-  const bool is_jump = error > std::max(kJump * expected, kLeastJump) ||
-                       (chosen && error > *chosen && error > kHealed * sources.ordinary);
+  const bool jumps =
+      is_jump(expected, error) || (chosen && error > *chosen && error > kHealed * sources.ordinary);
   const bool was_carried_in =
       carrier != nullptr && (!carrier->is_finite() || error <= kJump * carrier->error);
-  if (is_jump && !was_carried_in &&
+  if (jumps && !was_carried_in &&
       exemption_for({seen, error, expected, sources.noise, carrier != nullptr}) != nullptr) {
     state.is_noise = true;
     return;
   }
 
   if (carrier != nullptr && (error > kHealed * expected || error > pending.tolerance(*carrier))) {
-    const bool grows_again = is_jump && !was_carried_in;
+    const bool grows_again = jumps && !was_carried_in;
     const bool outgrows =
         error > carrier->cause->gain * carrier->error && carrier->cause->peak < pending.tolerance(*carrier);
     if (!grows_again || !(outgrows || is_own_error(seen))) {
@@ -159,7 +164,7 @@ void propagate_finite(const Observation& seen, const Sources& sources, PendingFi
     sources.non_finite->cause->may_be_deliberate = true;
   }
 
-  if (is_jump) {
+  if (jumps) {
     const ErrorState* source = sources.decision != nullptr ? sources.decision : sources.largest;
     state.cause = pending.add(diagnose_jump(seen, source, error, expected));
   } else if (const Loop& loop = state.loop; loop.iterations >= kLeastIterations &&

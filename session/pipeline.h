@@ -22,6 +22,10 @@ class Pipeline final : public intercept::Listener {
   intercept::Interest interest_in(const Operator& op) override;
   void made_nodes(const Operator& op) noexcept override;
   void backward_begins(const at::Tensor& loss) override;
+  intercept::OpaqueMode opaque_mode() override;
+  void forget_values(std::span<const at::Tensor> tensors) override;
+  std::shared_ptr<intercept::BackwardCheck> check_backward(
+      const intercept::BackwardCheck::Function& function) override;
   void on_call(intercept::Call& call) override;
 
   void begin_step(std::int64_t step, bool is_selected);
@@ -42,7 +46,7 @@ class Pipeline final : public intercept::Listener {
   /// Measures a trial and hands it to the handler. It counts by itself, unless it is a kernel of `outcome`'s
   /// call.
   void judge(perturb::Trial& trial, std::shared_ptr<Outcome> outcome = nullptr);
-  void check_backward(grad::SavedCall& call, std::span<const at::Tensor> cotangents);
+  void check_vjp(grad::SavedCall& call, std::span<const at::Tensor> cotangents);
 
   std::shared_ptr<SessionContext> context_;
   const handlers::HandlerType& type_;

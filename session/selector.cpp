@@ -35,7 +35,7 @@ void Selector::select_call(const Operator& op, Selection& selection) {
   } else {
     selection.skip = excludes(named);
   }
-  if (!may_have_vjp || !c10::GradMode::is_enabled() || op.custom) return;
+  if (!may_have_vjp || !c10::GradMode::is_enabled() || op.custom || op.is(Family::kOpaque)) return;
   Label later = named;
   later.stage = Stage::kBackward;
   selection.wants_vjp = !excludes(later);
@@ -66,6 +66,13 @@ std::optional<Label> Selector::select_collective(const Operator& op) {
   Label named = label(op);
   named.place = context_.locator.here();
   return context_.checks(named.stage) && !excludes(named) ? std::optional(named) : std::nullopt;
+}
+
+std::optional<Label> Selector::select_backward(const Operator& op, const Source& source) {
+  Label named = context_.locator.label(op, Stage::kBackward);
+  named.layer = layer_;
+  named.place = context_.locator.within(*context_.locator.here(), source);
+  return excludes(named) ? std::nullopt : std::optional(named);
 }
 
 std::optional<Skip> Selector::excludes(Label& label) {

@@ -26,6 +26,9 @@ class Selector {
   void select_kernels(const intercept::Call& call, perturb::Runner& runner, Selection& selection);
   std::optional<Label> select_collective(const Operator& op);
 
+  /// For the hand-written backward of the Function whose forward is about to run.
+  std::optional<Label> select_backward(const Operator& op, const Source& source);
+
   /// Why every call that is named after this operator is left out, where that can be told without looking at
   /// it.
   std::optional<Skip> excludes(const Operator& op);

@@ -124,7 +124,7 @@ class Session::State {
     report.handler = context_->options.handler;
     report.sampling = context_->scheduler.totals();
     report.coverage.unseen.insert(unseen_.begin(), unseen_.end());
-    if (std::ranges::any_of(unseen_, [](const auto& each) { return each.first.starts_with("graphs"); })) {
+    if (std::ranges::any_of(unseen_, [](const auto& each) { return each.first.starts_with("compiled"); })) {
       for (Accuracy& step : report.accuracy) step.lower_bound.emplace_back("compiled graphs");
     }
     return report;

@@ -1,8 +1,11 @@
 #include "handlers/twin_check/kernel_check.h"
 
+#include <ATen/ops/full_like.h>
+
 #include <unordered_set>
 
 #include "compare/precision.h"
+#include "intercept/operator_cache.h"
 #include "perturb/shadow/conventions.h"
 #include "rules/probes.h"
 
@@ -70,8 +73,10 @@ void KernelCheck::prepare_probes() {
   const auto operands = replay_.operands();
   const bool cannot_repeat = replay_.may_draw() && !op.custom && !replay_.device().is_cpu();
   if (check_.substitutes_ || op.composite || cannot_repeat || op.is(Family::kOverwrites) ||
-      !check_.sampler_.chooses(op, trial_.label))
+      op.is(Family::kCompiledResult))
     return;
+  is_sampled_ = check_.sampler_.chooses(op, trial_.label);
+  if (!is_sampled_ && !op.is(Family::kOpaque)) return;
   std::unordered_set<const c10::StorageImpl*> written;
   for (const Operand& operand : operands) {
     if (operand.is_written()) written.insert(intercept::storage_of(operand.tensor));
@@ -79,7 +84,10 @@ void KernelCheck::prepare_probes() {
   for (const Operand& operand : operands) {
     const bool will_change = written.contains(intercept::storage_of(operand.tensor));
     repeat_.push_back(will_change ? intercept::copy_of(operand.tensor) : operand.tensor);
+    is_uninitialised_.push_back(op.is(Family::kOpaque) &&
+                                check_.shadow_.empty_tensors.is_uninitialised(operand.tensor));
   }
+  if (op.is(Family::kOpaque)) errors_.operands.before = repeat_;
   // Where the twin is wider, its own distance shows whatever noise of its size could. In float32, such noise
   // would make a fault of any exact difference.
   const auto is_no_wider = [&](const Operand& operand) {
@@ -101,7 +109,7 @@ void KernelCheck::probe_with_noise(std::vector<at::Tensor>& twins) const {
 }
 
 std::shared_ptr<const CallSnapshot> KernelCheck::snapshot() const {
-  if (check_.substitutes_ || replay_.operands().empty()) return nullptr;
+  if (check_.substitutes_ || replay_.operands().empty() || replay_.op().is(Family::kOpaque)) return nullptr;
   if (replay_.op().writes && repeat_.empty())
     return nullptr;  // only a sampled call has kept what it overwrote
   intercept::Replay as_it_was = replay_;
@@ -110,18 +118,24 @@ std::shared_ptr<const CallSnapshot> KernelCheck::snapshot() const {
 }
 
 bool KernelCheck::varies(const at::Tensor& result) {
-  if (repeat_.empty() || !replay_.may_repeat()) return false;
+  constexpr double kOtherGarbage = -12288;  // every dtype holds it
+  if (!is_sampled_ || !replay_.may_repeat()) return false;
   std::vector<at::Tensor> operands = repeat_;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     if (replay_.operands()[i].is_written()) operands[i] = intercept::copy_of(operands[i]);
+    if (is_uninitialised_[i]) operands[i] = at::full_like(operands[i], kOtherGarbage);
   }
-  const at::Tensor again = replay_.run(operands, {}).at(0);
+  at::Tensor again = replay_.run(operands, {}).at(0);
   if (!again.defined() || again.sizes() != result.sizes()) return false;
+  if (!is_uninitialised_.empty() && is_uninitialised_[0])
+    again = again.where(again.ne(kOtherGarbage), result);  // what the kernel does not write
   const rules::Kernel& kernel = *errors_.kernel_for(&compare::precision_of(result.scalar_type()));
   std::optional<Verdict> verdict =
       rules::assess_repeat(compare::distance(result, again).relative(), *kernel.precision,
                            check_.pending_.chosen_tolerance(kernel), replay_.adds_in_any_order());
   if (!verdict) return false;
+  if (std::ranges::count(is_uninitialised_, true) > 0)
+    verdict->evidence += " The repeat found other values in the tensors that came from empty().";
   verdict->shape = result.sizes().vec();
   verdict->record = [this](const Label& /*label*/) { return snapshot(); };
   check_.flag(kernel.label, *kernel.op, *kernel.precision, *verdict);
@@ -131,8 +145,10 @@ bool KernelCheck::varies(const at::Tensor& result) {
 /// Those on the way to a gradient count. One in a metric, or in decoding, would only be noise.
 bool KernelCheck::follows_near_ties() const {
   const Place* place = trial_.label.place;
+  const bool is_rehearsal = intercept::current_source() != nullptr;
   return run_.has_own_choices() || trial_.label.stage == Stage::kBackward ||
-         (replay_.records_graph() && (!trial_.pairs.empty() || (place != nullptr && place->is_in_module)));
+         ((replay_.records_graph() || is_rehearsal) &&
+          (!trial_.pairs.empty() || (place != nullptr && place->is_in_module)));
 }
 
 void KernelCheck::check_chance() {
@@ -185,8 +201,34 @@ KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
   return result;
 }
 
+void KernelCheck::study(rules::Cause& cause, std::size_t result) const {
+  if (!replay_.op().is(Family::kOpaque) || check_.substitutes_ || cause.explain ||
+      check_.explained_.contains({trial_.label.op, trial_.label.place}))
+    return;
+  const double came_in = cause.origin == cause.grew ? 0 : cause.error / cause.gain;
+  if (std::isfinite(came_in))
+    cause.explain = intercept::code_of(replay_.arguments()).study(repeat_, result, came_in);
+}
+
+/// What a kernel leaves of an uninitialised tensor may be huge, or NaN.
+void KernelCheck::leave_out_unwritten(ResultPair& pair) const {
+  if (!pair.written || is_uninitialised_.empty() || !is_uninitialised_[*pair.written] ||
+      pair.sort != ResultPair::Sort::kValues)
+    return;
+  const at::Tensor& before = repeat_[*pair.written];
+  const auto is_as_before = [&](const at::Tensor& now) {
+    return now.eq(before).logical_or_(now.isnan().logical_and_(before.isnan()));
+  };
+  const at::Tensor unwritten = is_as_before(pair.actual).logical_and_(is_as_before(pair.reference));
+  // If it seems to have written nothing, its result has the memory of an earlier and equal one.
+  if (unwritten.all().item<bool>()) return;
+  pair.measured =
+      compare::measure(pair.actual.masked_fill(unwritten, 0), pair.reference.masked_fill(unwritten, 0));
+}
+
 void KernelCheck::judge_now(ResultPair& pair) {
   if (!pair.twin) return;
+  leave_out_unwritten(pair);
   const KernelErrors::Result result = observe(pair);
   errors_.operands.turn_to(pair);
   std::optional<rules::ErrorState> state = errors_.state_of(result);
@@ -198,6 +240,7 @@ void KernelCheck::judge_now(ResultPair& pair) {
                                                 cause->origin == errors_.kernel_for(result.own) &&
                                                 cause->error > check_.pending_.tolerance(*state))
     cause->snapshot = snapshot();
+  if (state->cause && state->cause->grew == errors_.kernel_for(result.own)) study(*state->cause, pair.index);
   KernelErrors::keep(std::move(*state), result, *state_of(*pair.twin));
 }
 

@@ -21,7 +21,9 @@ class KernelCheck {
   bool varies(const at::Tensor& result);
   [[nodiscard]] std::shared_ptr<const CallSnapshot> snapshot() const;
   KernelErrors::Result observe(const ResultPair& pair);
+  void leave_out_unwritten(ResultPair& pair) const;
   void judge_now(ResultPair& pair);
+  void study(rules::Cause& cause, std::size_t result) const;
   void check_chance();
   [[nodiscard]] bool follows_near_ties() const;
 
@@ -31,9 +33,11 @@ class KernelCheck {
   perturb::TwinRun& run_;
   KernelErrors errors_;
   std::optional<std::vector<grad::WideKernel::Input>> for_shares_;
-  std::vector<at::Tensor> repeat_;  // for a sampled call: the real operands as they were
-  std::vector<at::Tensor> noisy_;   // and the wide ones with noise
-  rules::Sample real_before_;       // for an update within a loop
+  std::vector<at::Tensor> repeat_;      // for a sampled call: the real operands as they were
+  std::vector<bool> is_uninitialised_;  // likewise
+  bool is_sampled_ = false;
+  std::vector<at::Tensor> noisy_;  // and the wide ones with noise
+  rules::Sample real_before_;      // for an update within a loop
   rules::Sample twin_before_;
 };
 

@@ -29,12 +29,13 @@ void Operands::measure_ahead(compare::Readout& readout, c10::function_ref<bool(s
 }
 
 std::optional<Distance> Operands::experiment(const auto& choose) const {
-  if (ahead_ || replay_->op().writes) return std::nullopt;
+  if (ahead_ || (replay_->op().writes && before.empty())) return std::nullopt;
   std::vector<at::Tensor> tensors;
-  for (const Operand& operand : replay_->operands())
-    tensors.push_back(intercept::is_floating(operand.tensor)
-                          ? choose(operand.tensor, (*wide_)[tensors.size()])
-                          : operand.tensor);
+  for (const Operand& operand : replay_->operands()) {
+    const at::Tensor& real = before.empty() ? operand.tensor : before[tensors.size()];
+    const at::Tensor chosen = intercept::is_floating(real) ? choose(real, (*wide_)[tensors.size()]) : real;
+    tensors.push_back(operand.is_written() ? intercept::copy_of(chosen) : chosen);
+  }
   try {
     const at::Tensor again =
         replay_->run(tensors, {.widen_to = result_->reference.scalar_type()}).at(result_->index);

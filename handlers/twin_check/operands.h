@@ -17,6 +17,9 @@ class Operands final : public rules::Experiments {
   Operands(const intercept::Replay& replay, const std::vector<at::Tensor>& wide)
       : replay_(&replay), wide_(&wide) {}
 
+  /// For a call that writes: its operands as they were, if they have been kept.
+  std::vector<at::Tensor> before;
+
   /// The result that the next questions are about.
   void turn_to(const perturb::ResultPair& result) { result_ = &result; }
   /// For a step that defers. Error states will tell what the operands for which `has_state` is true held.

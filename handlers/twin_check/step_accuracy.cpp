@@ -41,7 +41,8 @@ StepAccuracy::StepAccuracy(Context& context, perturb::Shadow& shadow, rules::Pen
 std::optional<std::vector<grad::WideKernel::Input>> StepAccuracy::will_run(const perturb::Trial& trial,
                                                                            const perturb::TwinRun& run) {
   if (!graph_ || context_.queue.defers()) return std::nullopt;
-  if (shadow_.twins.has_room_for(graph_->bytes())) return graph_->inputs_of(trial, run);
+  if (shadow_.twins.has_room_for(graph_->bytes(), trial.replay->device()))
+    return graph_->inputs_of(trial, run);
   graph_.reset();
   explained_error_ = explained_parameter_error_ = HUGE_VAL;  // it would not fit next time either
   if (context_.options.explain)
@@ -57,7 +58,8 @@ void StepAccuracy::ran(const perturb::Trial& trial, const perturb::TwinRun& run,
   step_.wide = coarser(step_.wide, &compare::precision_of(run.dtype));
   step_.precision = coarser(step_.precision, trial.precision);
   if (trial.label.stage == Stage::kBackward) return end_forward();
-  if (!intercept::running_node()) note_results(trial);
+  const bool is_rehearsal = intercept::current_source() != nullptr && !trial.op->is(Family::kOpaque);
+  if (!intercept::running_node() && !is_rehearsal && !trial.op->is(Family::kSavedResult)) note_results(trial);
 }
 
 void StepAccuracy::note_results(const perturb::Trial& trial) {
@@ -69,7 +71,9 @@ void StepAccuracy::note_results(const perturb::Trial& trial) {
   if (twin->is_loss) {
     loss_ = {twin, state_of(*twin)};
   } else if (trial.pairs.front().actual.dim() > 0 && !twin->is_state &&
-             (has_seen_module_ ? is_in_module : trial.replay->records_graph() || !has_seen_backward_)) {
+             (has_seen_module_ ? is_in_module
+                               : trial.replay->records_graph() || trial.op->is(Family::kCompiledResult) ||
+                                     !has_seen_backward_)) {
     of_last_call_.push_back({twin, state_of(*twin)});
   }
 }

@@ -3,6 +3,7 @@
 #include "common/patterns.h"
 #include "grad/grad_check.h"
 #include "handlers/twin_check/kernel_check.h"
+#include "intercept/traverse.h"
 #include "rules/diagnosis.h"
 #include "rules/probes.h"
 
@@ -30,12 +31,64 @@ TwinCheck::TwinCheck(Context& context, perturb::Shadow& shadow)
 std::optional<Skip> TwinCheck::before(Trial& trial) {
   compare::Readout::together(context_.queue.readout(),
                              [&] { trial.handler_state.emplace<KernelCheck>(*this, trial); });
+  for (const auto& function : functions_)
+    function->record([&](grad::ForwardTape& tape) { tape.will_run(*trial.replay); });
   return std::nullopt;
 }
 
 compare::Lazy<Measurement> TwinCheck::handle(Trial& trial) {
   if (!trial.cotangents.empty()) return check_gradient(trial);
+  for (const auto& function : functions_)
+    function->record([&](grad::ForwardTape& tape) { tape.ran(*trial.replay, trial.results); });
+  for (const auto& function : functions_) {
+    for (const ResultPair& pair : trial.pairs) {
+      if (pair.written && pair.twin && pair.twin->is_state) function->updated_state(pair.actual);
+    }
+  }
   return std::any_cast<KernelCheck&>(trial.handler_state).judge();
+}
+
+std::shared_ptr<intercept::BackwardCheck> TwinCheck::check_backward(
+    const Label& label, const Operator& op, const intercept::BackwardCheck::Function& function,
+    bool is_within_custom_call) {
+  if (substitutes_ || context_.queue.defers()) return nullptr;
+  const auto flag_it = [this](const Label& at, const Operator& of, const Precision& precision,
+                              const Verdict& verdict) {
+    if (verdict.excuse.empty()) accuracy_.is_lower_bound("a wrong backward, which it shares");
+    flag(at, of, precision, verdict);
+  };
+  std::shared_ptr<FunctionCheck> made;
+  shadow_.exclusively([&] {
+    if (!sampler_.chooses(op, label)) return;
+    std::erase_if(functions_, [](const auto& each) { return each->has_ended(); });
+    made = functions_.emplace_back(
+        std::make_shared<FunctionCheck>(context_, shadow_, flag_it, label, op, function));
+    made->is_within_custom_call = is_within_custom_call;
+    has_functions_ = true;
+  });
+  return made;
+}
+
+void TwinCheck::passed(const intercept::Call& call) {
+  if (!has_functions_) return;
+  std::vector<std::shared_ptr<FunctionCheck>> functions;
+  shadow_.exclusively([&] {
+    functions = functions_;
+    if (call.op().skip == Skip::kCollective) lose_track();
+    if (!call.op().writes || !call.op().skip) return;
+    for (const at::Tensor& written : intercept::tensors_in(call.values())) {
+      for (const auto& function : functions)
+        function->record([&](grad::ForwardTape& tape) { tape.forget(written); });
+    }
+  });
+  if (call.op().custom) std::ranges::for_each(functions, &FunctionCheck::custom_call_ended);
+}
+
+void TwinCheck::lose_track() { std::ranges::for_each(functions_, &FunctionCheck::lost_track); }
+
+void TwinCheck::unchecked() {
+  accuracy_.is_lower_bound("unchecked calls");
+  lose_track();
 }
 
 Measurement TwinCheck::check_gradient(const Trial& trial) {
@@ -64,8 +117,11 @@ compare::Lazy<double> TwinCheck::error_of(const at::Tensor& tensor) {
       [state] { return state && !state->is_noise && state->norm > 0 ? state->absolute / state->norm : 0; });
 }
 
-void TwinCheck::is_read(perturb::Twin& twin) {
-  context_.queue.then(kWork, [this, state = state_of(twin), is_loss = twin.is_loss] {
+void TwinCheck::is_read(const at::Tensor& tensor, perturb::Twin* twin) {
+  for (const auto& function : functions_)
+    function->record([&](grad::ForwardTape& tape) { tape.is_read(tensor); });
+  if (twin == nullptr) return;
+  context_.queue.then(kWork, [this, state = state_of(*twin), is_loss = twin->is_loss] {
     pending_.reach(*state, is_loss ? "loss" : "value read");
   });
 }
@@ -123,6 +179,8 @@ void TwinCheck::scaler_updated() {
 }
 
 void TwinCheck::end_step() {
+  std::ranges::for_each(std::exchange(functions_, {}), &FunctionCheck::end);
+  has_functions_ = false;
   std::vector<Sampled> sampled;
   compare::Readout* readout = context_.queue.readout();
   if (!substitutes_)
@@ -143,12 +201,45 @@ void TwinCheck::end_step() {
   pending_.flush();
 }
 
+void TwinCheck::explain(const rules::Cause& cause, Label& label, Verdict& verdict) {
+  Label opaque = cause.grew->label;
+  const std::pair site(opaque.op, opaque.place);
+  if (cause.explain && verdict.excuse.empty() && !explained_.contains(site)) {
+    auto& [explanation, script] = explained_[site];
+    if (cause.origin == cause.grew) script = context_.reproducers.name_script(opaque);
+    attempt(context_.report, "the explanation of " + *opaque.op,
+            [&] { explanation = cause.explain(script.empty() ? "" : context_.output.root() / script); });
+  }
+  const auto known = explained_.find(site);
+  if (known == explained_.end()) return;
+  const auto& [explanation, script] = known->second;
+  if (explanation.source) {
+    opaque.place = context_.locator.within(*opaque.place, *explanation.source);
+    opaque.stack = opaque.place->stack;
+    std::tie(verdict.path.back().file, verdict.path.back().line) =
+        std::tie(opaque.place->file, opaque.place->line);
+  }
+  if (cause.origin != cause.grew) {
+    // As among operators, a sum that cancels is blamed itself, unless a cast has rounded its terms.
+    if (!explanation.kind || cause.origin->outer->is(Family::kCasts)) return;
+    verdict.path = {verdict.path.back()};
+    verdict.path[0].role = "origin";
+    verdict.evidence.clear();
+  }
+  label = opaque;
+  if (explanation.kind && verdict.kind != Kind::kNondeterministic) verdict.kind = *explanation.kind;
+  if (!explanation.evidence.empty())
+    verdict.evidence += (verdict.evidence.empty() ? "" : " ") + explanation.evidence;
+  if (explanation.has_script) verdict.script = script;
+}
+
 /// Without experiments, the same fault may be blamed on another call. It must not become a second finding.
-void TwinCheck::report_once(const rules::Cause& cause, const Verdict& verdict) {
+void TwinCheck::report_once(const rules::Cause& cause, Verdict verdict) {
+  Label origin = cause.origin->label;
+  explain(cause, origin, verdict);
   const Label& grew = cause.grew->label;
   const bool is_note = !verdict.excuse.empty();
-  const Reported now{
-      .label = cause.origin->label, .error = verdict.error, .is_explained = !cause.is_unexplained};
+  const Reported now{.label = origin, .error = verdict.error, .is_explained = !cause.is_unexplained};
   const auto [entry, is_new] = reported_.try_emplace({grew.op, grew.stage, grew.place, is_note}, now);
   Reported& before = entry->second;
   if (!is_new && cause.is_unexplained && verdict.error <= rules::kJump * before.error &&

@@ -3,6 +3,7 @@
 
 #include "handlers/handler.h"
 #include "handlers/twin_check/error_states.h"
+#include "handlers/twin_check/function_check.h"
 #include "handlers/twin_check/kernel_errors.h"
 #include "handlers/twin_check/step_accuracy.h"
 #include "perturb/probes.h"
@@ -16,6 +17,10 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
 
   std::optional<Skip> before(Trial& trial) override;
   compare::Lazy<Measurement> handle(Trial& trial) override;
+  std::shared_ptr<intercept::BackwardCheck> check_backward(const Label& label, const Operator& op,
+                                                           const intercept::BackwardCheck::Function& function,
+                                                           bool is_within_custom_call) override;
+  void passed(const intercept::Call& call) override;
   void end_step() override;
 
  private:
@@ -29,7 +34,7 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   };
 
   Measurement check_gradient(const Trial& trial);
-  void report_once(const rules::Cause& cause, const Verdict& verdict);
+  void report_once(const rules::Cause& cause, Verdict verdict);
 
   compare::Lazy<double> error_of(const at::Tensor& tensor) override;
   void flag(const Label& label, const Operator& op, const Precision& precision,
@@ -37,7 +42,7 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
     pending_.add_verdict(label, op, precision, verdict);
   }
 
-  void is_read(perturb::Twin& twin) override;
+  void is_read(const at::Tensor& tensor, perturb::Twin* twin) override;
   void escapes(perturb::Twin& twin) override;
   void gradients_done(std::span<const perturb::TwinRef> gradients) override;
   void gradients_summed_over_ranks() override;
@@ -46,7 +51,10 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   void dropped(std::int64_t twins) override;
   void not_followed(perturb::Twin& choices) override;
   void may_be_stale(perturb::Twin& twin, const compare::Lazy<bool>& is_stale) override;
-  void unchecked() override { accuracy_.is_lower_bound("unchecked calls"); }
+  void unchecked() override;
+  void lose_track();
+  /// Lets an opaque call say where within it the fault lies.
+  void explain(const rules::Cause& cause, Label& label, Verdict& verdict);
 
   perturb::Shadow& shadow_;
   bool substitutes_;
@@ -55,6 +63,10 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   Updates updates_;
   History history_;
   perturb::Sampler sampler_;
+  std::vector<std::shared_ptr<FunctionCheck>> functions_;  // of this step
+  std::atomic<bool> has_functions_ = false;
+  std::map<std::pair<const std::string*, const Place*>, std::pair<Explanation, std::string>>
+      explained_;  // with the script
   // By where it grew, and whether it is a note.
   std::map<std::tuple<const std::string*, Stage, const Place*, bool>, Reported> reported_;
 };

@@ -131,12 +131,13 @@ void Shadow::sees(const Call& call) {
   exclusively([&] {
     for_each_operand(call, [&](const Argument& /*argument*/, const at::Tensor& each) {
       if (sends) return send(each);
-      if (Twin* twin = twins.peek(each)) observer->is_read(*twin);
+      observer->is_read(each, twins.peek(each));
     });
   });
 }
 
 void Shadow::bypass(const Argument& argument, const at::Tensor& tensor, bool escapes) {
+  if (argument.use != Argument::Use::kRead) empty_tensors.is_written(tensor);
   Twin* twin = twins.peek(tensor);
   if (twin == nullptr) return;
   if (escapes && argument.use != Argument::Use::kOut) observer->escapes(*twin);
@@ -144,6 +145,14 @@ void Shadow::bypass(const Argument& argument, const at::Tensor& tensor, bool esc
 }
 
 std::function<void()> Shadow::skips(const Call& call, Skip reason) {
+  if (call.op().is(Family::kUninitialised) && !call.op().writes && !context.queue.defers() &&
+      !context.handler.substitutes) {
+    return [this, &call] {
+      const at::Tensor& made = call.values()[0].toTensor();
+      if (made.is_floating_point() && !intercept::skip_reason(made) && made.numel() > 0)
+        exclusively([&] { empty_tensors.add(made); });
+    };
+  }
   if (call.op().is(Family::kUniforms) && !call.op().writes) {
     return [this, &call] {
       const at::Tensor& drawn = call.values()[0].toTensor();
@@ -170,6 +179,12 @@ void Shadow::abandon(const intercept::Replay& replay) {
     for (std::size_t i = 0; i < replay.operands().size(); ++i)
       bypass(*replay.operands()[i].argument, replay.whole(i), /*escapes=*/true);
     if (replay.skip_reason() != Skip::kAsynchronous) observer->unchecked();
+  });
+}
+
+void Shadow::forget(std::span<const at::Tensor> tensors) {
+  exclusively([&] {
+    for (const at::Tensor& tensor : tensors) twins.drop(tensor);
   });
 }
 
@@ -207,6 +222,7 @@ void Shadow::end_step(c10::function_ref<void()> judge) {
   if (in_backward_.exchange(false) || !sent_gradients_.empty()) end_backward();
   judge();
   owners.clear();
+  empty_tensors.clear();
   if (context.handler.substitutes) return twins.drop_if([](const Twin& twin) { return twin.is_copy; });
   twins.start_afresh(/*keep_memory=*/context.options.steps.empty() && context.options.budget.value == 0);
 }

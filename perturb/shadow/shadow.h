@@ -11,6 +11,7 @@
 #include <unordered_set>
 
 #include "perturb/runner.h"
+#include "perturb/shadow/empty_tensors.h"
 #include "perturb/shadow/twins.h"
 
 namespace freebench::perturb {
@@ -21,7 +22,7 @@ class TwinObserver {
   virtual ~TwinObserver() = default;
 
   /// The program reads the tensor's values.
-  virtual void is_read(Twin& /*twin*/) {}
+  virtual void is_read(const at::Tensor& /*tensor*/, Twin* /*twin*/) {}
   /// The tensor goes into a call that runs only once, so nothing more can be known of its error.
   virtual void escapes(Twin& /*twin*/) {}
   /// The program's own choices have decided a shape or an order, and the twin's were set aside.
@@ -55,6 +56,7 @@ class Shadow final : public Runner {
   void sees(const intercept::Call& call) override;
   std::function<void()> skips(const intercept::Call& call, Skip reason) override;
   void abandon(const intercept::Replay& replay) override;
+  void forget(std::span<const at::Tensor> tensors) override;
   void transfers(const intercept::Transfer& transfer) override;
   /// Starts all twins afresh, so that errors do not pile up over the steps; unless results are substituted.
   void end_step(c10::function_ref<void()> judge) override;
@@ -68,6 +70,7 @@ class Shadow final : public Runner {
 
   const RunnerContext context;
   Twins twins;
+  EmptyTensors empty_tensors;  ///< in a step that does not defer
   /// Where forward used each weight in this step: its update is made elsewhere, by the optimizer.
   std::unordered_map<const c10::StorageImpl*, const Place*> owners;
   std::vector<std::weak_ptr<Twin>> made_in_backward;  ///< so that its end need not look at every twin

@@ -59,7 +59,7 @@ std::optional<at::ScalarType> TwinRun::dtype_argument() const {
 at::ScalarType TwinRun::dtype_of_call(at::ScalarType coarsest) const {
   const Operator& op = replay_.op();
   const at::Device device = replay_.device();
-  if (device.is_cpu()) return shadow_.wider(device, coarsest);
+  if (device.is_cpu() || op.is(Family::kOpaque)) return shadow_.wider(device, coarsest);
   if (intercept::always_allows_tf32(op, device)) return shadow_.wider(device, at::kFloat);
   if (replay_.hidden_precision() == &kTFloat32) return shadow_.wider(device, at::kHalf);
   at::ScalarType own = coarsest;
@@ -112,7 +112,7 @@ void TwinRun::gather(std::size_t index) {
   input.had_twin = twin != nullptr;
   if (!twin && operand.is_written() && is_floating(real)) {
     twin = shadow_.twins.create(part_of(real, index), dtype_of_twin(real));
-    twin->is_state = !input.is_overwritten || real.requires_grad();
+    twin->is_state = (!input.is_overwritten && !op.is(Family::kOpaque)) || real.requires_grad();
   }
 
   // A cast on a device needs no launch to prepare its input.
@@ -246,15 +246,19 @@ void TwinRun::store(ResultPair& pair) {
   else if (twin && !pair.reference.is_alias_of(twin->values))
     intercept::overwrite(twin->view_for(real), pair.reference);
   if (!twin) {
-    const bool may_adopt =
-        pair.written || !std::ranges::binary_search(wide_storages_, intercept::storage_of(pair.reference));
+    // A rehearsal's result is not used again.
+    const bool may_adopt = pair.written ||
+                           (replay_.op().is(Family::kCompiledResult) && inputs[0].twin &&
+                            !shadow_.context.handler.substitutes) ||
+                           !std::ranges::binary_search(wide_storages_, intercept::storage_of(pair.reference));
     twin = shadow_.twins.put(real, pair.reference, dtype_of_twin(real), may_adopt);
-    twin->is_internal = trial_.is_internal && !pair.written;
+    twin->is_internal = (trial_.is_internal || replay_.op().is(Family::kSavedResult)) && !pair.written;
   }
   const bool is_gradient = is_backward() && real.is_floating_point();
   if (is_gradient && !twin->is_gradient) shadow_.made_in_backward.push_back(twin);
   twin->is_gradient = is_gradient;
-  twin->is_loss = !is_backward() && real.numel() == 1 && real.requires_grad() && !twin->is_state;
+  twin->is_loss = !is_backward() && real.numel() == 1 &&
+                  (real.requires_grad() || replay_.op().is(Family::kMakesLoss)) && !twin->is_state;
 }
 
 bool TwinRun::add_integers(ResultPair pair) {
@@ -315,6 +319,9 @@ void TwinRun::run(c10::function_ref<void()> handle) {
                                                   .reference = wide[i],
                                                   .sort = ResultPair::Sort::kStatistic,
                                                   .written = i}));
+  }
+  for (const Operand& operand : operands) {
+    if (operand.is_written()) shadow_.empty_tensors.is_written(operand.tensor);
   }
   handle();
   const auto keep_or_drop = [&](const ResultPair& pair) {

@@ -104,7 +104,9 @@ class Twins {
 
   /// For a device, which it may be the first to hear of.
   std::int64_t limit(at::Device device);
-  [[nodiscard]] bool has_room_for(std::int64_t bytes) const { return bytes_ + bytes <= limit_; }
+  [[nodiscard]] bool has_room_for(std::int64_t bytes, at::Device device) {
+    return bytes_ + bytes <= limit(device);
+  }
 
   /// Memory has run out, and the program's need comes first: drops them all, keeps within half as much from
   /// now on, and returns how many there were.

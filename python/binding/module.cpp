@@ -158,6 +158,7 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("quiet", &Options::quiet);
   bind_rescue(module);
   bind_references(module);
+  bind_opaque(module);
   module.def("measuring_on", [](py::handle tensor) { return measuring_on(unwrap(tensor).device()); });
   bind_interrupts(module);
   py::register_local_exception_translator([](std::exception_ptr error) {

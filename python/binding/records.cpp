@@ -73,6 +73,7 @@ void bind_comparison(py::module_& module) {
              return static_cast<int>(divergence.judge(inputs, outputs, dtypes));
            });
   module.def("load_renames", &load_renames);
+  module.def("is_jump", &rules::is_jump);
   module.def("is_much_worse", &rules::is_much_worse);
   module.def("is_summing_error", &rules::is_summing_error);
 }

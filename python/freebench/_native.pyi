@@ -1,10 +1,13 @@
+import enum
 import os
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
+from typing import Any
 
 import torch
 
+from ._opaque.code import Code
 from ._rescue.trials import Values
 from ._watch.host import Host
 
@@ -93,3 +96,49 @@ class Divergence:
 def compare_tensors(a: torch.Tensor, b: torch.Tensor, /) -> Difference: ...
 def compare_statistics(a: list[float], b: list[float], count: int, /) -> Difference: ...
 def load_renames(file: _Path, /) -> list[tuple[str, str]]: ...
+
+class Source:
+    def __init__(self, frames: Sequence[tuple[bytes, int, str]], module: str | None, /) -> None: ...
+
+class Sort(enum.Enum):
+    KERNEL = 0
+    REGION = 1
+    OUTPUT = 2
+    LOSS = 3
+    SAVED = 4
+    UPDATED = 5
+
+class Mode(enum.Enum):
+    NOTHING = 0
+    WHOLE = 1
+    REHEARSED = 2
+
+_Tensors = Sequence[torch.Tensor | None]
+
+class BackwardCheck:
+    def forward_ended(self, outputs: _Tensors, /) -> None: ...
+    def backward_begins(self, cotangents: _Tensors, /) -> None: ...
+    def backward_ended(self, gradients: _Tensors, /) -> None: ...
+
+def opaque_mode() -> Mode: ...
+def is_listening() -> bool: ...
+def call_opaque(
+    name: str,
+    sort: Sort,
+    tensors: tuple[_Tensors, _Tensors, _Tensors],
+    code: Code,
+    proceed: Callable[[], _Tensors],
+    skip: str | None,
+    lowered: str,
+    /,
+) -> None: ...
+def set_source(source: Source | None, /) -> None: ...
+def claim_region() -> None: ...
+def compiled_random(seed: int, count: int, is_normal: bool, /) -> torch.Tensor: ...
+def forget_values(tensors: _Tensors, /) -> None: ...
+def run_unseen(work: Callable[[], Any], /) -> Any: ...
+def run_ignored(work: Callable[[], Any], /) -> Any: ...
+def check_backward(
+    name: str, backward: Source, inputs: _Tensors, names: Sequence[str], needs: Sequence[bool], /
+) -> BackwardCheck | None: ...
+def is_jump(before: float, after: float, /) -> bool: ...

@@ -1,9 +1,13 @@
 import functools
+import os
 import warnings
 
 import freebench
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,7 @@ def trained(model, optimizer_step=lambda step: step):
 
 @ways
 @pytest.mark.usefixtures("compiler")
-def test_compiled_code_runs_unchanged_and_coverage_names_it(options):
+def test_compiled_code_runs_unchanged(options):
     def work():
         return trained(torch.compile(mlp(), fullgraph=True), lambda step: torch.compile(step, backend="eager"))
 
@@ -49,11 +49,10 @@ def test_compiled_code_runs_unchanged_and_coverage_names_it(options):
         watched = work()
     assert same_bits(watched, plain)
     assert (run.findings, run.coverage.failed, run._report()["steps"]) == ([], {}, 3)
-    assert "graphs of torch.compile (the option `eager` checks" in run.summary()
 
 
 @pytest.mark.usefixtures("compiler")
-def test_the_option_eager_checks_what_the_compiler_would_fuse():
+def test_the_option_eager_turns_the_compiler_off():
     compiled = torch.compile(faulty)
     with freebench.watch(eager=True) as run:
         compiled(overflowing()).item()

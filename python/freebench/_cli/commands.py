@@ -106,7 +106,12 @@ def _compare(a: pathlib.Path, b: pathlib.Path, mapping: pathlib.Path | None, out
     print_text(comparison.summary() + f"  table: {out / 'comparison.csv'}\n  page: {out / 'comparison.html'}\n")
 
 
-_WITHOUT_SCRIPT: dict[str, Callable[..., None]] = {"report": _report, "replay": _replay, "compare": _compare, "doctor": _doctor}
+_WITHOUT_SCRIPT: dict[str, Callable[..., None]] = {
+    "report": _report,
+    "replay": _replay,
+    "compare": _compare,
+    "doctor": _doctor,
+}
 
 
 def _rescue(options: dict[str, Any], program: Sequence[str], as_module: bool) -> None:

@@ -76,7 +76,10 @@ def _healthy(device: torch.device, name: str) -> Iterator[Line]:
         )
     usual = statistics.median(plain_seconds)
     later, start = statistics.median(seconds[1:]) / usual, seconds[0] / usual
-    yield "", f"{name}: a checked step takes {later:.1f} times a plain one of {1e3 * usual:.1f} ms, the first {start:.0f}"
+    yield (
+        "",
+        f"{name}: a checked step takes {later:.1f} times a plain one of {1e3 * usual:.1f} ms, the first {start:.0f}",
+    )
 
 
 def _planted(device: torch.device, fault: Fault, has_float64: bool) -> Iterator[Line]:
@@ -100,7 +103,9 @@ def examine(device: torch.device, show: Callable[[str], None]) -> bool:
     """Shows each result as it comes, and returns whether none has failed."""
     describe = getattr(torch.get_device_module(device), "get_device_name", None)
     measuring = native.measuring_on(torch.empty(0, device=device))
-    show(f"freebench {__version__}, torch {torch.__version__}, Python {platform.python_version()}, {platform.platform()}")
+    show(
+        f"freebench {__version__}, torch {torch.__version__}, Python {platform.python_version()}, {platform.platform()}"
+    )
     show(f"device: {device} ({describe(device) if describe else platform.machine()}); measuring by {measuring}")
     checks = [functools.partial(_healthy, device, name) for name in _PRECISIONS]
     checks += [functools.partial(_planted, device, each, "without float64" not in measuring) for each in FAULTS]

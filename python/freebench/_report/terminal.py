@@ -30,7 +30,8 @@ def next_steps(findings: Sequence[Finding], page: pathlib.Path, out: pathlib.Pat
     """`program` is the script and its arguments, if they are known."""
     lines = [f"  page: {page}"]
     if reproducer := next((finding.reproducer for finding in findings if finding.reproducer), None):
-        lines.append(f"  replay the call: freebench replay {shlex.quote(str(out / reproducer))}")
+        how = "python" if reproducer.endswith(".py") else "freebench replay"
+        lines.append(f"  replay the call: {how} {shlex.quote(str(out / reproducer))}")
     if findings and not findings[0].wide_run_shares_it:
         step = f"--step {findings[0].step} " if findings[0].step else ""
         how = f"freebench rescue {step}{shlex.join(program)}" if program else "freebench.rescue(model, batch)"

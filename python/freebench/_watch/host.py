@@ -4,20 +4,19 @@ import contextlib
 import linecache
 import os
 import sys
-import sysconfig
-import tempfile
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import FrameType
 
 import torch
 
 from .._engine import native
+from .._opaque import code as opaque
 from .._report.terminal import coloured
 from .interrupts import is_interrupt
-from .scope import compiled_graphs, has_compiled_functions, let_higher_order_operators_pass, processes_made
+from .markers import stack_markers
+from .scope import has_compiled_functions, let_higher_order_operators_pass, processes_made
 from .steps import is_optimizer_step
 from .subclasses import SubclassMode
 
@@ -31,46 +30,16 @@ class FreebenchWarning(UserWarning):
     """freebench could not do something that it was asked to. The program goes on."""
 
 
-@dataclass(frozen=True)
-class StackMarkers:
-    """How to read Python's stack."""
-
-    module_call: CodeType
-    backward_call: CodeType
-    folders: list[tuple[str, bool]]
-    """Path prefixes, and whether their code is the user's. The first that fits decides; by default it is."""
-
-    def is_users(self, file: str) -> bool:
-        return next((is_users for path, is_users in self.folders if file.startswith(path)), True)
-
-
-def _stack_markers() -> StackMarkers:
-    standard = sysconfig.get_path("stdlib")
-    folders = [
-        (os.path.dirname(torch.__file__), False),
-        (os.path.dirname(os.path.dirname(__file__)), False),
-        (os.path.join(standard, "site-packages"), True),
-        (standard, False),
-    ]
-    compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or os.path.join(tempfile.gettempdir(), "torchinductor_")
-    generated = ["<frozen ", "<eval_with_key>", compiled]
-    return StackMarkers(
-        module_call=torch.nn.Module._call_impl.__code__,
-        backward_call=torch.autograd.graph._engine_run_backward.__code__,
-        folders=[(folder + os.sep, is_users) for folder, is_users in folders] + [(each, False) for each in generated],
-    )
-
-
 def users_lines() -> list[tuple[str, int]]:
     """The user's frames on the stack, innermost first."""
-    markers = _stack_markers()
+    markers = stack_markers()
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
     return [each for each in frames if markers.is_users(each[0])]
 
 
 def describe_stack(frame: FrameType) -> tuple[list[str], str]:
     """The user's frames as msprobe spells them, and the phase of training that they are in."""
-    markers, frames, phases = _stack_markers(), [], []
+    markers, frames, phases = stack_markers(), [], []
     for each, line in traceback.walk_stack(frame):
         file, function = each.f_code.co_filename, each.f_code.co_name
         if markers.is_users(file):
@@ -127,6 +96,9 @@ def warn(message: str) -> None:
         print_text(f"freebench: warning: {message}\n")
 
 
+opaque.warn = warn
+
+
 class Host:
     describe_stack = staticmethod(describe_stack)
     subclass_mode = SubclassMode()
@@ -139,10 +111,11 @@ class Host:
 
     def __init__(self, model: Models) -> None:
         self.models = by_path(model)
-        self.markers = _stack_markers()
+        self.markers = stack_markers()
         self.was_in_job = False
         let_higher_order_operators_pass()
         self._processes_before = processes_made()
+        self._unseen_before = opaque.unseen.copy()
 
     def warn(self, message: str) -> None:
         if not self.is_silent:
@@ -169,7 +142,7 @@ class Host:
     def unseen(self) -> dict[str, int]:
         counts = {
             "child processes": processes_made() - self._processes_before - self.watched_children,
-            "graphs of torch.compile (the option `eager` checks what they fuse)": compiled_graphs(),
+            **(opaque.unseen - self._unseen_before),
         }
         return {what: count for what, count in counts.items() if count > 0}
 

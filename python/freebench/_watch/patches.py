@@ -9,7 +9,7 @@ from typing import Any
 @contextmanager
 def patched(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """Within, calls of the function go to `around(original, ...)`. Whatever others patch meanwhile stays."""
-    original, is_active = getattr(owner, name), True
+    original, is_active, was_own = getattr(owner, name), True, name in vars(owner)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -21,4 +21,4 @@ def patched(owner: object, name: str, around: Callable[..., Any]) -> Iterator[No
     finally:
         is_active = False
         if getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
+            setattr(owner, name, original) if was_own else delattr(owner, name)

@@ -14,6 +14,7 @@ import torch
 from .._engine import native
 from .._gradients.monitor import GradientMonitor
 from .._msprobe.host import MsprobeHost
+from .._opaque.hooks import opaque_code_watched
 from .._report import page
 from .._report.results import Accuracy, Coverage, Finding, read_accuracy, read_finding
 from .._report.terminal import next_steps
@@ -58,6 +59,7 @@ class Run:
         self._leaving.callback(session.finish)
         self._leaving.enter_context(new_threads_watched())
         self._leaving.enter_context(patched(torch.Tensor, "__reduce_ex__", _read_when_saved))
+        self._leaving.enter_context(opaque_code_watched())
         if records_modules(self._options):
             self._leaving.enter_context(ModuleHooks(session).on_every_module())
         if self._options.eager:

@@ -44,14 +44,6 @@ def has_compiled_functions() -> bool:
     return any(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {}).values())
 
 
-def compiled_graphs() -> int:
-    """In this process so far, unless the compiler has been turned off."""
-    utilities, frames = sys.modules.get("torch._dynamo.utils"), sys.modules.get("torch._dynamo.eval_frame")
-    if getattr(getattr(frames, "_stance", None), "stance", None) == "force_eager":
-        return 0
-    return int(getattr(utilities, "counters", {}).get("stats", {}).get("unique_graphs", 0))
-
-
 def let_higher_order_operators_pass() -> None:
     """torch.cond, flex_attention and their like are dispatched in Python, and fail on a key that they do not know."""
     key = torch._C._parse_dispatch_key("DeferredInit")

@@ -84,7 +84,7 @@ function card(finding) {
     html("p", {}, html("b", {}, finding.advice)),
     html("p", { class: "faint" }, `Error ${brief(finding.error)} (limit ${brief(finding.limit)}) in ${finding.dtype} `,
       `[${finding.shape.join(", ")}] under ${finding.layer}, ${counted(finding.count, "time")} from step ${finding.step}. ${finding.file}`),
-    finding.reproducer && html("p", { class: "faint" }, "In this folder: ", html("code", {}, `freebench replay ${finding.reproducer}`)));
+    finding.reproducer && html("p", { class: "faint" }, "In this folder: ", html("code", {}, `${finding.reproducer.endsWith(".py") ? "python" : "freebench replay"} ${finding.reproducer}`)));
 }
 
 function cards(title, findings) {

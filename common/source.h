@@ -1,0 +1,37 @@
+// Places and explanations for code that the stack does not show.
+#pragma once
+
+#include <freebench/report.h>
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/kind.h"
+
+namespace freebench {
+
+/// A line of a compiled graph or of a kernel.
+struct Source {
+  std::string file;
+  int line = 0;
+  std::string module;  ///< within the one that is running
+  bool is_in_module = false;
+  std::vector<Frame> stack;  ///< from the call of the graph or the kernel down to the line
+};
+
+/// What has been learnt about a fault within an opaque call.
+struct Explanation {
+  std::optional<Source> source;
+  std::string evidence;
+  std::optional<Kind> kind;  ///< if its experiments tell more than the call as a whole did
+  bool has_script = false;
+};
+
+/// It may write a script that shows the fault at the path that it is given, unless that is empty. It may be
+/// slow.
+using Explain = std::function<Explanation(const std::filesystem::path& script)>;
+
+}  // namespace freebench

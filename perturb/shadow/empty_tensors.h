@@ -1,0 +1,53 @@
+// The tensors that the program has had from empty(), and that no operator has written since.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <deque>
+
+#include "compare/checksums.h"
+#include "intercept/tensors.h"
+#include "perturb/shadow/storage_checksum.h"
+
+namespace freebench::perturb {
+
+/// It keeps the last few, and waits for a device.
+class EmptyTensors {
+ public:
+  void add(const at::Tensor& tensor) {
+    constexpr std::size_t kMost = 32;
+    if (entries_.size() == kMost) entries_.pop_front();
+    entries_.push_back({tensor.storage().getWeakStorageImpl()});
+    entries_.back().checksum.renew(compare::flat_view(tensor.storage(), tensor.scalar_type()), nullptr);
+  }
+  void is_written(const at::Tensor& tensor) {
+    if (!entries_.empty()) std::erase_if(entries_, [&](const Entry& each) { return each.is_of(tensor); });
+  }
+  void clear() { entries_.clear(); }
+
+  [[nodiscard]] bool is_uninitialised(const at::Tensor& tensor) const { return has_changed(tensor) == false; }
+  /// By a kernel that bypasses the dispatcher.
+  [[nodiscard]] bool was_filled_unseen(const at::Tensor& tensor) const { return has_changed(tensor) == true; }
+
+ private:
+  struct Entry {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    StorageChecksum checksum;
+
+    [[nodiscard]] bool is_of(const at::Tensor& tensor) const {
+      return storage._unsafe_get_target() == intercept::storage_of(tensor);
+    }
+  };
+
+  [[nodiscard]] std::optional<bool> has_changed(const at::Tensor& tensor) const {
+    const auto entry = std::ranges::find_if(entries_, [&](const Entry& each) { return each.is_of(tensor); });
+    if (entry == entries_.end()) return std::nullopt;
+    const at::Tensor flat = compare::flat_view(tensor.storage(), tensor.scalar_type());
+    return StorageChecksum(entry->checksum).refresh(flat, flat.new_empty(flat.sizes()), nullptr) !=
+           StorageChecksum::Change::kNone;
+  }
+
+  std::deque<Entry> entries_;
+};
+
+}  // namespace freebench::perturb

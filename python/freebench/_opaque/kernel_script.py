@@ -1,0 +1,99 @@
+"""Writes one launch of a Triton kernel as a plain script."""
+
+import ast
+import inspect
+import pathlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .kernel_source import Function
+from .kernel_widening import wide_dtype, widened_sources
+from .narrowing import save
+
+_SCRIPT = """\
+# Runs one Triton kernel on its recorded inputs, and again in float64. Without a GPU, set TRITON_INTERPRET=1.
+import pathlib
+
+import torch
+import triton
+import triton.language as tl_wide
+from safetensors.torch import load_file
+
+{definitions}
+
+
+def buffers(wide):
+    data = load_file(pathlib.Path(__file__).with_suffix(".safetensors"))
+    return [each.double() if wide and each.is_floating_point() else each.clone() for each in [{buffers}]]
+
+
+buffer = ours = buffers(wide=False)
+{name}[{grid}]({narrow})
+buffer = exact = buffers(wide=True)
+{name}_wide[{grid}]({wide})
+print(f"relative error {{(ours[{result}] - exact[{result}]).norm() / exact[{result}].norm():.3g}}")
+"""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A tensor argument, within one of a launch's buffers."""
+
+    buffer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+def _text_of(value: Any) -> str:
+    """Raises TypeError for what a script cannot spell."""
+    kind = type(value).__name__
+    if isinstance(value, Part):
+        return f"buffer[{value.buffer}].as_strided({value.shape}, {value.strides}, {value.offset})"
+    if isinstance(value, tuple):
+        return f"({''.join(_text_of(each) + ', ' for each in value)})"
+    if kind in ("dtype", "constexpr"):
+        return (
+            f"tl_wide.constexpr({_text_of(value.value)})" if kind == "constexpr" else f"tl_wide.dtype({str(value)!r})"
+        )
+    if value is None or isinstance(value, int | float | str):
+        return f"float('{value}')" if isinstance(value, float) else repr(value)
+    raise TypeError(kind)
+
+
+def _definitions(kernel: Function) -> str:
+    lines = {}
+    for function in kernel.all_functions:
+        for name in {each.id for each in ast.walk(function.tree) if isinstance(each, ast.Name)}:
+            value = function.value_of(ast.Name(name))
+            if inspect.ismodule(value):
+                lines[name] = f"import {value.__name__} as {name}"
+            elif (callee := function.callee(ast.Name(name))) is not None:
+                lines[name] = f"from {callee.jitted.fn.__module__} import {name}" * (callee.tree.name != name)
+            elif callable(value):
+                lines[name] = f"from {value.__module__} import {value.__name__} as {name}"
+            elif value is not None:
+                lines[name] = f"{name} = {_text_of(value)}"
+    sources = [*(ast.unparse(each.tree) for each in kernel.all_functions), *widened_sources(kernel, 64).values()]
+    return "\n\n\n".join(["\n".join(sorted(filter(None, lines.values()))), *(f"@triton.jit\n{x}" for x in sources)])
+
+
+def write_script(
+    kernel: Function, arguments: dict[str, Any], buffers: list[torch.Tensor], result: int, script: pathlib.Path
+) -> bool:
+    given = {name: each for name, each in arguments.items() if name not in ("grid", "warmup")}
+    grid = arguments["grid"](given) if callable(arguments["grid"]) else arguments["grid"]
+    try:
+        parts = {
+            "definitions": _definitions(kernel),
+            "narrow": ", ".join(f"{name}={_text_of(each)}" for name, each in given.items()),
+            "wide": ", ".join(f"{name}={_text_of(wide_dtype(each, 64))}" for name, each in given.items()),
+        }
+    except TypeError:
+        return False
+    saved = save({str(index): each for index, each in enumerate(buffers)}, script.with_suffix(".safetensors"))
+    parts |= {"buffers": ", ".join(saved.values()), "name": kernel.tree.name, "grid": repr(tuple(grid))}
+    script.write_text(_SCRIPT.format(result=result, **parts), "utf-8")
+    return True

@@ -1,0 +1,121 @@
+"""The launches of Triton kernels."""
+
+import dataclasses
+import functools
+import pathlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from .._engine import native
+from .code import Explain, Explanation, counting_failure, source_at
+from .kernel_lines import LineSearch
+from .kernel_script import Part, write_script
+from .kernel_source import Function, function_of
+from .kernel_widening import wide_dtype, widened_kernel
+
+_refused: set[tuple[Function, int]] = set()
+"""Kernels that do not compile with so many bits."""
+
+
+def _buffer_of(tensor: torch.Tensor) -> torch.Tensor:
+    """All of its storage, since a kernel may reach beyond the view that it is given."""
+    count = tensor.untyped_storage().nbytes() // tensor.itemsize
+    return (
+        tensor.detach()
+        if tensor.numel() == count and tensor.is_contiguous()
+        else tensor.detach().as_strided([count], [1], 0)
+    )
+
+
+class Launch:
+    def __init__(self, run: Callable[..., Any], jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.kernel, self._run, self._bits = function_of(jitted), run, 64
+        given = dict(zip(self.kernel.parameters, args, strict=False)) | kwargs
+        leaves = [(name, each) for name, value in given.items() for each in tree_leaves(value)]
+        tensors = [(name in self.kernel.written, each) for name, each in leaves if isinstance(each, torch.Tensor)]
+        buffers: dict[int, torch.Tensor] = {}
+        for _, each in sorted(tensors, key=lambda pair: not pair[0]):
+            buffers.setdefault(each.untyped_storage()._cdata, _buffer_of(each))
+        count = len({each.untyped_storage()._cdata for is_written, each in tensors if is_written})
+        self.buffers = ([*buffers.values()][:count], [*buffers.values()][count:], list[torch.Tensor]())
+
+        def part(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            index = list(buffers).index(value.untyped_storage()._cdata)
+            return Part(index, tuple(value.shape), value.stride(), int(value.storage_offset()))
+
+        self.arguments = {name: tree_map(part, value) for name, value in given.items()}
+        is_retyped = any(buffers[each.untyped_storage()._cdata].dtype != each.dtype for _, each in tensors)
+        has_wrapper = any(isinstance(getattr(each, "base", None), torch.Tensor) for _, each in leaves)
+        self.skip = "side effects" if self.kernel.communicates else "no kernel" if is_retyped or has_wrapper else None
+
+    @property
+    def lowered(self) -> str:
+        """What it feeds to tensor cores."""
+        text = self.kernel.text
+        if ".dot(" not in text:
+            return ""
+        is_exact = "'ieee'" in text or "allow_tf32=False" in text or all(each.is_cpu for each in self.buffers[0])
+        return next((each for each in ("bfloat16", "float16") if f".{each})" in text), "" if is_exact else "tfloat32")
+
+    def _start(self, jitted: Any, buffers: Sequence[torch.Tensor], bits: int = 0) -> None:
+        def given(value: Any) -> Any:
+            if isinstance(value, Part):
+                return buffers[value.buffer].as_strided(value.shape, value.strides, value.offset)
+            return wide_dtype(value, bits)
+
+        self._run(jitted, **{name: tree_map(given, value) for name, value in self.arguments.items()})
+
+    def run(self, tensors: list[torch.Tensor], bits: int) -> list[torch.Tensor] | str:
+        if not bits:
+            self._start(self.kernel.jitted, tensors)
+            return []
+        self._bits = bits
+        if (self.kernel, bits) in _refused or "bitcast=True" in self.kernel.text:
+            return "no kernel"
+        try:
+            self._start(widened_kernel(self.kernel, bits), tensors, bits)
+        except sys.modules["triton"].TritonError:
+            _refused.add((self.kernel, bits))
+            return "no kernel"
+        return []
+
+    def study(self, tensors: list[torch.Tensor], result: int, came_in: float) -> Explain | None:
+        if not tensors:
+            return None
+        kept = [each.clone() for each in tensors]
+
+        def explain(script: pathlib.Path | None) -> Explanation:
+            has_script = script is not None and write_script(self.kernel, self.arguments, kept, result, script)
+            search = LineSearch(self.kernel, self._start, kept, result, self._bits)
+            return dataclasses.replace(search.magnifier(came_in) if came_in else search.fault(), has_script=has_script)
+
+        return explain
+
+
+def launch(original: Callable[..., Any], jitted: Any, *args: Any, **kwargs: Any) -> Any:
+    call = None
+    if not kwargs.get("warmup") and not torch.compiler.is_compiling() and native.opaque_mode() != native.Mode.NOTHING:
+        with counting_failure("Triton launches"):
+            call = native.run_unseen(functools.partial(Launch, original, jitted, args, kwargs))
+    if call is None:
+        return original(jitted, *args, **kwargs)
+    made = []
+
+    def proceed() -> list[torch.Tensor]:
+        made.append(original(jitted, *args, **kwargs))
+        return []
+
+    source, name = source_at([call.kernel.frame()]), f"triton.{call.kernel.tree.name}"
+    native.set_source(source)
+    try:
+        native.call_opaque(name, native.Sort.KERNEL, call.buffers, call, proceed, call.skip, call.lowered)
+    finally:
+        native.set_source(None)
+        call.buffers = ([], [], [])
+    return made[0]

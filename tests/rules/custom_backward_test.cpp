@@ -1,0 +1,35 @@
+#include "rules/custom_backward.h"
+
+#include "tests/rules/subjects.h"
+
+namespace freebench::rules::test {
+namespace {
+
+Slopes times(double factor) {
+  return {.argument = "x", .claimed = {3 * factor, 4 * factor}, .measured = {3, 4}};
+}
+
+TEST(Slopes, MayDifferByOnePercentOrTheTolerance) {
+  EXPECT_FALSE(assess_slopes(times(1.009), kFloat32, {}));
+  EXPECT_TRUE(assess_slopes(times(1.011), kFloat32, {}));
+  EXPECT_FALSE(assess_slopes(times(1.03), kBFloat16, {}));
+  EXPECT_FALSE(assess_slopes(times(1.4), kFloat32, 0.5));
+}
+
+TEST(Slopes, MustDifferByMoreThanTheirDoubt) {
+  Slopes slopes = times(2);
+  slopes.doubt = 5.0 / 15;
+  EXPECT_FALSE(assess_slopes(slopes, kFloat32, {}));
+  slopes.doubt = 5.0 / 17;
+  EXPECT_TRUE(assess_slopes(slopes, kFloat32, {}));
+}
+
+TEST(Slopes, AreExcusedWhereForwardHasSteps) {
+  Slopes slopes = times(2);
+  EXPECT_EQ(assess_slopes(slopes, kFloat32, {}).value_or(Verdict{.excuse = "none"}).excuse, "");
+  slopes.has_steps = true;
+  EXPECT_NE(assess_slopes(slopes, kFloat32, {}).value_or(Verdict()).excuse, "");
+}
+
+}  // namespace
+}  // namespace freebench::rules::test

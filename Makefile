@@ -70,6 +70,7 @@ bench: build $(VENV)/.test $(MSPROBE)
 	$(BUILD)/bench/freebench_bench
 	$(BIN)/python bench/agreement.py --msprobe $(MSPROBE)
 	$(BIN)/python bench/budget.py
+	$(BIN)/python bench/compiled.py
 	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/memory.py --msprobe $(MSPROBE)
 	$(BIN)/python bench/steps.py --msprobe $(MSPROBE)

@@ -227,7 +227,9 @@ void TwinCheck::explain(const rules::Cause& cause, Label& label, Verdict& verdic
     verdict.evidence.clear();
   }
   label = opaque;
-  if (explanation.kind && verdict.kind != Kind::kNondeterministic) verdict.kind = *explanation.kind;
+  const bool is_evident = verdict.kind == Kind::kNondeterministic || verdict.kind == Kind::kOverflow;
+  if (explanation.kind && (!is_evident || explanation.kind == Kind::kCompiler))
+    verdict.kind = *explanation.kind;
   if (!explanation.evidence.empty())
     verdict.evidence += (verdict.evidence.empty() ? "" : " ") + explanation.evidence;
   if (explanation.has_script) verdict.script = script;

@@ -123,6 +123,10 @@ def test_running_out_of_memory_is_not_taken_for_a_missing_kernel(sim):
 
     x = torch.ones(1024, device=sim.PLAIN)
     room = sim.setting("capacity", sim.number("allocated").value + (7 << 20))
-    with room, pytest.warns(freebench.FreebenchWarning, match="out of memory"), freebench.watch(twin_memory="1GB") as run:
+    with (
+        room,
+        pytest.warns(freebench.FreebenchWarning, match="out of memory"),
+        freebench.watch(twin_memory="1GB") as run,
+    ):
         assert outer(x).shape == (1024, 1024)
     assert ("no kernel" in run.coverage.skipped, sum(run.coverage.failed.values())) == (False, 1)

@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+AXIS = tl.constexpr(0)
 
 
 @triton.jit
 def mean_square(x, N: tl.constexpr, DTYPE: tl.constexpr):
     x = x.to(DTYPE)
-    return tl.sum(x * x, 0) / N  # culprit
+    return tl.sum(x * x, AXIS) / N  # culprit
 
 
 @triton.jit
@@ -47,7 +48,7 @@ def sum_kernel(x_ptr, y_ptr, N: tl.constexpr):
 
 @triton.jit
 def add_into_kernel(x_ptr, y_ptr, N: tl.constexpr):
-    tl.atomic_add(y_ptr + tl.arange(0, N), tl.load(x_ptr + tl.program_id(0) * N + tl.arange(0, N)))
+    tl.atomic_add(y_ptr + tl.arange(0, N), tl.load(x_ptr + tl.program_id(0) * N + tl.arange(0, N)))  # sum
 
 
 @triton.jit

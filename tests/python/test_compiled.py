@@ -54,7 +54,9 @@ def test_the_run_is_the_compiled_one_and_compiles_no_more_often(options):
     assert_same_bits(watched, plain)
     assert (run.findings, run.coverage.failed) == ([], {})
     assert not any(reason.startswith("compiled") for reason in run.coverage.unseen)
-    assert {"compiled.region", "compiled.backward"} <= {each["api"] for each in run._report()["apis"] if each["checked"]}
+    assert {"compiled.region", "compiled.backward"} <= {
+        each["api"] for each in run._report()["apis"] if each["checked"]
+    }
 
 
 def test_the_stated_error_is_that_of_the_compiled_gradients():

@@ -74,6 +74,14 @@ def test_the_line_that_cancels_or_makes_a_nan_is_named(make, kind):
     assert y.shape == x.shape
 
 
+def test_a_total_in_a_narrow_tensor_is_blamed_at_its_atomic_addition():
+    x, y = torch.ones(300, 2, dtype=torch.float16, device=DEVICE) / 4, torch.full([2], 1e3, device=DEVICE).half()
+    with freebench.watch() as run:
+        kernels.add_into_kernel[(len(x),)](x, y, 2)
+    line = line_of(kernels.add_into_kernel.fn, "sum")
+    assert [(each.kind, each.line) for each in run.findings] == [("absorption", line)]
+
+
 def test_fix_mode_mends_a_kernel():
     x = rows(200)
     with freebench.watch(handler="fix"):

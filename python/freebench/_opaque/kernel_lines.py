@@ -12,7 +12,7 @@ import torch
 
 from .._engine import native
 from .code import WIDE, Explanation, Symptom, source_at
-from .kernel_source import Function
+from .kernel_source import Function, called_name
 from .kernel_widening import Change, widened_kernel
 
 Start = Callable[[Any, list[torch.Tensor], int], None]
@@ -57,6 +57,14 @@ class LineSearch:
         number = self._first(is_finite)
         return self._at(number, "The NaNs are made in this line.") if number < len(self._statements) else Explanation()
 
+    def _sum_in_memory(self) -> Explanation:
+        """Wide arithmetic does not help a total that is kept in a narrow tensor."""
+        for number, (_, statement) in enumerate(self._statements):
+            if any(isinstance(each, ast.Call) and called_name(each) == "atomic_add" for each in ast.walk(statement)):
+                dtype = self._tensors[self._index].dtype
+                return self._at(number, f"Each addition in this line is rounded to {dtype}.", "accumulates")
+        return Explanation()
+
     def fault(self) -> Explanation:
         """The last statement from which on a wide kernel removes the error."""
         if self._exact.isnan().any():
@@ -68,7 +76,7 @@ class LineSearch:
 
         number = self._first(lambda first: not is_mended(Change(first))) - 1
         if number < 0:
-            return Explanation()
+            return self._sum_in_memory()
         evidence = f"The error goes if the kernel computes in float{self._bits} from this line on."
         is_half = ".float16" in self._kernel.text or any(each.dtype == torch.float16 for each in self._tensors)
         own, wide = torch.finfo(torch.float16 if is_half else torch.float32), torch.finfo(WIDE[self._bits])
@@ -84,12 +92,14 @@ class LineSearch:
         return cancelling if cancelling.symptom else self._at(number, evidence)
 
     def magnifier(self, came_in: float, first: int = 0) -> Explanation:
-        """The last statement at which an error of this size in the operands makes a far larger one."""
-        for number in reversed(range(first, len(self._statements))):
-            error = self._error(self._altered(Change(at=number, error=came_in)))
-            if native.is_jump(came_in, error):
-                if not self._subtracts(number):
-                    return self._at(number, "")
-                evidence = f"Terms cancel in this line: an error of {came_in:.3g} in them becomes {error:.3g}."
-                return self._at(number, evidence, "cancels")
-        return Explanation()
+        """The last of the statements that most magnify an error of this size in their operands."""
+        numbers = range(first, len(self._statements))
+        errors = {number: self._error(self._altered(Change(at=number, error=came_in))) for number in numbers}
+        errors = {number: error for number, error in errors.items() if native.is_jump(came_in, error)}
+        if not errors:
+            return Explanation()
+        number = max(number for number, error in errors.items() if not native.is_jump(error, max(errors.values())))
+        if not self._subtracts(number):
+            return self._at(number, "")
+        evidence = f"Terms cancel in this line: an error of {came_in:.3g} in them becomes {errors[number]:.3g}."
+        return self._at(number, evidence, "cancels")

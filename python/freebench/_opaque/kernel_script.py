@@ -72,7 +72,7 @@ def _definitions(kernel: Function) -> str:
                 lines[name] = f"import {value.__name__} as {name}"
             elif (callee := function.callee(ast.Name(name))) is not None:
                 lines[name] = f"from {callee.jitted.fn.__module__} import {name}" * (callee.tree.name != name)
-            elif callable(value):
+            elif inspect.isroutine(value) or isinstance(value, type(kernel.jitted)):
                 lines[name] = f"from {value.__module__} import {value.__name__} as {name}"
             elif value is not None:
                 lines[name] = f"{name} = {_text_of(value)}"

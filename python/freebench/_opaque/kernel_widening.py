@@ -68,7 +68,6 @@ class Change(NamedTuple):
     """Up to this statement, NaNs become 0."""
 
 
-
 _NO_CHANGE = Change()
 
 

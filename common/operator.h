@@ -33,6 +33,7 @@ struct Argument {
   bool holds_tensors = false;  ///< or may
   bool is_keyword = false;
   bool is_dtype = false;
+  bool is_scratch = false;  ///< a hidden write that is an input first
   // See intercept/rules.yaml.
   bool is_off_when_wide = false;
   bool is_fixed = false;

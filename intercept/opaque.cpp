@@ -28,7 +28,8 @@ Operator make_operator(const std::string& name, Sort sort, std::optional<Skip> s
   static const c10::FunctionSchema schema("opaque::call", "", {},
                                           {c10::Argument("", c10::ListType::ofTensors())});
   const auto list = [](const char* called, Use use) {
-    return Argument{.name = called, .use = use, .holds_tensors = true};
+    return Argument{
+        .name = called, .use = use, .holds_tensors = true, .is_scratch = use == Use::kHiddenWrite};
   };
   Operator op = named_operator(name);
   op.schema = &schema;

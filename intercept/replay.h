@@ -23,7 +23,8 @@ struct Operand {
 
   [[nodiscard]] bool is_written() const { return argument->use != Argument::Use::kRead; }
   [[nodiscard]] bool is_input() const {
-    return argument->use == Argument::Use::kRead || argument->use == Argument::Use::kUpdate;
+    return argument->use == Argument::Use::kRead || argument->use == Argument::Use::kUpdate ||
+           argument->is_scratch;
   }
 };
 

@@ -29,7 +29,7 @@ void Selector::select_call(const Operator& op, Selection& selection) {
   if (!context_.checks(named.stage)) {
     selection.skip = Skip::kOtherStage;
   } else if (const auto node = intercept::running_node(); named.stage == Stage::kBackward && node &&
-                                                          !node->is_custom && !op.is(Family::kOpaque) &&
+                                                          !node->is_custom &&
                                                           !intercept::Subclasses::are_entered()) {
     selection.skip = Skip::kWithinVjp;
   } else {

@@ -1,4 +1,4 @@
-"""These tests run on the simulated accelerator. With FREEBENCH_TEST_DEVICE=cuda, those that ask for `device` run there."""
+"""These run on the simulated accelerator. With FREEBENCH_TEST_DEVICE=cuda, those that ask for `device` run there."""
 
 import os
 

@@ -80,9 +80,11 @@ def test_the_fused_kernel_measures_a_result_in_one_launch(sim):
 
 
 def test_a_fused_kernel_that_is_wrong_gives_way_with_one_warning(sim):
-    with pytest.warns(freebench.FreebenchWarning, match="fused measuring kernel is not used") as warned:
-        with freebench.watch() as run:
-            _kept = torch.arange(4000.0, device=sim.WITH_BROKEN_KERNEL).half().square()
+    with (
+        pytest.warns(freebench.FreebenchWarning, match="fused measuring kernel is not used") as warned,
+        freebench.watch() as run,
+    ):
+        _kept = torch.arange(4000.0, device=sim.WITH_BROKEN_KERNEL).half().square()
     assert (len(warned), [each.kind for each in run.findings]) == (1, ["overflow"])
 
 

@@ -59,6 +59,14 @@ def test_the_run_is_the_compiled_one_and_compiles_no_more_often(options):
     }
 
 
+def test_a_region_is_checked_whatever_layout_the_compiler_chooses():
+    model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.Flatten(), nn.Linear(32 * 16, 2))
+    with freebench.watch(model) as run:
+        torch.compile(model)(torch.randn(2, 8, 8, 8)).square().sum().backward()
+    assert run.coverage.unseen == {}
+    assert 0 < run.accuracy[0].gradient_error < 1e-5
+
+
 def test_the_stated_error_is_that_of_the_compiled_gradients():
     model, x = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.LayerNorm(64), nn.Linear(64, 4)), torch.randn(64, 32)
     exact = copy.deepcopy(model).double()

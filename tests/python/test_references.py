@@ -39,9 +39,12 @@ def test_an_operator_without_a_wide_kernel_is_checked_by_its_reference(name, lay
 
 
 def test_a_reference_that_raises_is_a_counted_failure():
-    with reference(half_only, lambda x, **_: 1 / 0), pytest.warns(freebench.FreebenchWarning, match="ZeroDivision"):
-        with freebench.watch() as run:
-            assert half_only(overflowing(), dtype=torch.float32, powers=[1])[1] == 301
+    with (
+        reference(half_only, lambda x, **_: 1 / 0),
+        pytest.warns(freebench.FreebenchWarning, match="ZeroDivision"),
+        freebench.watch() as run,
+    ):
+        assert half_only(overflowing(), dtype=torch.float32, powers=[1])[1] == 301
     assert sum(run.coverage.failed.values()) == 1
 
 

@@ -9,9 +9,9 @@ import torch
 from helpers import LAYERS, line_of, python, same_bits
 
 triton = pytest.importorskip("triton")
-import kernels  # noqa: E402
 import triton.language as tl  # noqa: E402
-from kernels import DEVICE  # noqa: E402
+import triton_kernels as kernels  # noqa: E402
+from triton_kernels import DEVICE  # noqa: E402
 
 
 def rows(scale=1.0, dtype=torch.float16):
@@ -49,7 +49,7 @@ def test_a_fault_is_named_at_its_line_within_a_helper_and_its_script_shows_it():
     with freebench.watch() as run:
         _kept = kernels.norm(x, tl.float16)
     (finding,) = run.findings
-    assert (Path(finding.file).name, finding.line) == ("kernels.py", line_of(kernels.mean_square.fn))
+    assert (Path(finding.file).name, finding.line) == ("triton_kernels.py", line_of(kernels.mean_square.fn))
     assert (finding.api, finding.kind) == ("triton.norm_kernel.0.forward", "overflow")
     assert [function for _, _, function in finding.stack][-3:] == ["norm", "norm_kernel", "mean_square"]
     assert float(python(Path("freebench-out", finding.reproducer)).stdout.split()[-1]) > 0.5
@@ -158,7 +158,7 @@ def test_assert_stable_needs_no_reference():
 
 
 FOR_SM_90 = """
-import kernels, triton, triton.language as tl
+import triton_kernels as kernels, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
 from freebench._opaque.kernel_source import function_of
 from freebench._opaque.kernel_widening import Change, widened_kernel

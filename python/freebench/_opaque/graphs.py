@@ -102,6 +102,9 @@ def _function_of(node: torch.fx.Node) -> str:
 def _expression_of(node: torch.fx.Node) -> str:
     if node.target is torch.ops.prims.convert_element_type.default:
         return f"aten._to_copy.default({_text_of(node.args[0])}, dtype={_text_of(node.args[1])})"
+    if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+        # Inductor chooses its own layouts, also for what forward saves.
+        return f"aten.reshape.default({', '.join(map(_text_of, node.args))})"
     arguments = [*map(_text_of, node.args), *(f"{key}={_text_of(each)}" for key, each in node.kwargs.items())]
     return f"{_function_of(node)}({', '.join(arguments)})"
 

@@ -83,7 +83,7 @@ def later(statements: Sequence[Statement], values: dict[str, Any], result: str) 
     def explain(script: pathlib.Path | None) -> Explanation:
         with tempfile.TemporaryDirectory() as name:
             folder = pathlib.Path(name)
-            task = {"statements": statements, "values": save(kept, folder / "values.safetensors")}
+            task: dict[str, object] = {"statements": statements, "values": save(kept, folder / "values.safetensors")}
             task |= {"settings": settings, "script": script and str(script)}
             (folder / "task.json").write_text(json.dumps(task))
             environment = {key: each for key, each in os.environ.items() if key != "FREEBENCH_RUN"}

@@ -77,7 +77,7 @@ class _Rehearsal:
                 self._result = region.results[index]
                 native.set_source(region.source_of.get(self._result))
                 made = [] if is_update else [ours]
-                tensors = ([ours] if is_update else [], [eager], [])
+                tensors = ([ours] if is_update else [], [eager], list[torch.Tensor]())
                 native.call_opaque(region.name, self._sort(index, ours, is_update), tensors, self, made.copy, None, "")
         finally:
             native.set_source(None)

@@ -13,7 +13,7 @@ ROUNDS = 12
 
 def main(name: str) -> None:
     torch.set_num_threads(1)
-    plain, eager, compiled = (Workload(name, "autocast") for _ in range(3))
+    plain, eager, compiled = (Workload(name) for _ in range(3))
     plain.model.compile()
     compiled.model.compile()
 

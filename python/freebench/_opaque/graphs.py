@@ -14,7 +14,7 @@ from .._watch.markers import stack_markers
 from .code import Frame, counting_failure
 
 ATTRIBUTE = "_freebench_graph"
-_VERSION = "1"  # of what is stored; it is part of the cache's key
+_VERSION = "2"  # of what is stored; it is part of the cache's key
 _DRAWS = ("inductor_seeds", "inductor_lookup_seed", "inductor_random")
 _LARGEST_CONSTANT = 1 << 20
 

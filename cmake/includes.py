@@ -26,7 +26,7 @@ MAY_USE = {
     "grad": BELOW_GRAD,
     "handlers": BELOW_GRAD | {"grad"},
     "session": BELOW_GRAD | {"grad", "handlers"},
-    "python": {"rules", "intercept"},
+    "python": {"rules", "intercept", "compare"},
 }
 
 

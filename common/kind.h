@@ -18,12 +18,13 @@ enum class Kind : std::uint8_t {
   kNondeterministic,
   kCompiler,
   kWrongGradient,
+  kQuantization,
 };
 
 inline constexpr std::array kKindNames{"overflow",        "underflow",         "nan",
                                        "cancellation",    "absorption",        "rounding",
                                        "ill_conditioned", "inaccurate_kernel", "nondeterministic",
-                                       "compiler",        "wrong_gradient"};
+                                       "compiler",        "wrong_gradient",    "quantization"};
 
 inline const char* name_of(Kind kind) { return kKindNames.at(static_cast<std::size_t>(kind)); }
 

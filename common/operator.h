@@ -89,6 +89,10 @@ enum class Family : std::uint8_t {
   kConvolutions,
   kRecurrent,
   kRounds,
+  kRanges,
+  kMultiplies,
+  kTakesLevels,
+  kFakeQuantizes,
   kSurrogateGradient,
   // See Note [Opaque calls]. These have no list.
   kOpaque,

@@ -77,12 +77,21 @@ struct Noise {
   double added = 0;  ///< if 0, the last bit is flipped instead
 };
 
+/// The values of a format: neighbours lie `eps` of their binade apart, and never less than `least_step`.
+struct Steps {
+  float eps;
+  float least_step;
+  float largest;
+  float beyond;  ///< what a larger magnitude becomes
+};
+
 /// Each kernel reads `count` elements once, and adds them into its last argument.
 struct Kernels {
   void (*pair)(Run actual, Run reference, std::int64_t count, const PairWanted& wanted, PairSums& sums);
   void (*moments)(Run run, std::int64_t count, Moments& sums);
   void (*distribution)(Run run, std::int64_t count, Distribution& sums);
   void (*add_noise)(Run run, std::int64_t count, Noise noise, void* into);
+  void (*round)(float* values, std::int64_t count, Steps steps);  ///< in place, with ties to even
   std::uint64_t (*checksum)(const char* bytes, std::int64_t count);
 };
 

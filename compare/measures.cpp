@@ -48,7 +48,10 @@ Lazy<Measures> measure(const at::Tensor& actual, const at::Tensor& reference, Pa
         c10::str("expected two tensors of one shape, got ", actual.sizes(), " and ", reference.sizes()));
   }
   precision_of(reference.scalar_type());
-  wanted.tiny = precision_of(actual.scalar_type()).smallest_normal;
+  if (wanted.tiny == 0) wanted.tiny = format_of(actual.scalar_type()).smallest_normal;
+  if (find_precision(actual.scalar_type()) == nullptr)
+    return measure(actual.to(actual.itemsize() > 2 ? reference.scalar_type() : at::kFloat), reference, wanted,
+                   readout, route);
   const auto finish = [count = actual.numel(), floor = wanted.ratio_floor](const PairSums& sums) {
     return measures_of(sums, count, floor);
   };

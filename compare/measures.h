@@ -10,7 +10,8 @@
 
 namespace freebench::compare {
 
-/// With a `readout`, what a device measures stays there until that is read. `wanted.tiny` is filled in.
+/// With a `readout`, what a device measures stays there until that is read. `wanted.tiny` is filled in if it
+/// is 0. `actual` may also hold float8 or integers, which are converted first.
 Lazy<Measures> measure(const at::Tensor& actual, const at::Tensor& reference, PairWanted wanted = {},
                        Readout* readout = nullptr, Route route = default_route());
 

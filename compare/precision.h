@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "common/precision.h"
+#include "common/formats.h"
 #include "compare/kernels.h"
 
 namespace freebench::compare {
@@ -23,6 +23,27 @@ inline const Precision* find_precision(c10::ScalarType dtype) {
 inline const Precision& precision_of(c10::ScalarType dtype) {
   if (const Precision* precision = find_precision(dtype)) return *precision;
   throw std::invalid_argument(c10::str("expected float16, bfloat16, float32 or float64, got ", dtype));
+}
+
+/// The format in which a tensor holds values: that of a quantised one too. Wider integers count as float32.
+inline const Precision& format_of(c10::ScalarType dtype) {
+  switch (dtype) {
+    case c10::kFloat8_e4m3fn:
+      return kE4M3;
+    case c10::kFloat8_e5m2:
+      return kE5M2;
+    case c10::kFloat8_e4m3fnuz:
+      return kE4M3Fnuz;
+    case c10::kFloat8_e5m2fnuz:
+      return kE5M2Fnuz;
+    case c10::kFloat8_e8m0fnu:
+      return kE8M0;
+    case c10::kChar:
+    case c10::kByte:
+      return kInt8;
+    default:
+      return c10::isIntegralType(dtype, /*includeBool=*/false) ? kFloat32 : precision_of(dtype);
+  }
 }
 
 inline c10::ScalarType dtype_of(const Precision& precision) {

@@ -1,6 +1,8 @@
 // Which code measures a pair of tensors.
 #pragma once
 
+#include <freebench/export.h>
+
 #include <cstdint>
 #include <vector>
 
@@ -15,7 +17,7 @@ enum class Route : std::uint8_t { kAten, kBaseline, kAvx2, kAvx512 };
 const std::vector<Route>& available_routes();
 
 /// The fastest one, unless the environment variable FREEBENCH_KERNELS names another.
-Route default_route();
+FREEBENCH_API Route default_route();
 
 const char* name_of(Route route);
 

@@ -1,6 +1,7 @@
 #include <freebench/plan.h>
 
 #include "common/files.h"
+#include "common/formats.h"
 #include "common/patterns.h"
 #include "config/filter.h"
 #include "config/settings.h"
@@ -17,7 +18,19 @@ std::string glob_of(const std::string& name) {
              : literal_glob(name.substr(0, star)) + '*' + glob_of(name.substr(star + 1));
 }
 
-constexpr std::int64_t kFormat = 1;
+/// Format 2 adds `lowered`. A plan without that is still written as format 1.
+constexpr std::int64_t kFormat = 2;
+
+LoweredModule read_lowered(const Setting& item) {
+  std::vector<std::string> formats;
+  for (const Recipe& recipe : kRecipes) formats.emplace_back(recipe.name);
+  LoweredModule module;
+  for (const Setting& each : item.entries({"name", "to"})) {
+    each.name() == "name" ? each.read(module.name) : void(module.to = each.choice(formats));
+  }
+  if (module.name.empty() || module.to.empty()) item.refuse("an entry of `lowered` needs `name` and `to`");
+  return module;
+}
 
 PlannedModule read_module(const Setting& item) {
   PlannedModule module;
@@ -56,18 +69,20 @@ Plan load_plan(const std::filesystem::path& file) {
   for (const Setting& each : document.entries()) {
     std::int64_t format = kFormat;
     if (each.name() == "format") each.read(format);
-    if (format != kFormat)
-      each.refuse("this freebench reads plans of format 1, not " + std::to_string(format) + "; upgrade it");
+    if (format < 1 || format > kFormat)
+      each.refuse("this freebench reads plans of formats 1 and 2, not " + std::to_string(format) +
+                  "; upgrade it");
   }
   Plan plan;
-  for (const Setting& each : document.entries({"format", "modules", "lines"})) {
+  for (const Setting& each : document.entries({"format", "modules", "lines", "lowered"})) {
     for (const Setting& item : each.items()) {
       if (each.name() == "modules") plan.modules.push_back(read_module(item));
+      if (each.name() == "lowered") plan.lowered.push_back(read_lowered(item));
       if (each.name() == "lines") plan.lines.push_back(read_lines(item));
     }
   }
   if (!document.has("format")) document.refuse("a plan begins with `format: 1`");
-  if (plan.modules.empty() && plan.lines.empty())
+  if (plan.modules.empty() && plan.lines.empty() && plan.lowered.empty())
     document.refuse("the plan keeps nothing wide; list `modules` or `lines`");
   return plan;
 }
@@ -75,6 +90,9 @@ Plan load_plan(const std::filesystem::path& file) {
 Options with_plan(Options options) {
   if (options.plan.empty()) return options;
   const Plan plan = load_plan(options.plan);
+  if (!plan.lowered.empty())
+    throw std::invalid_argument("plan: " + std::filesystem::path(options.plan).string() +
+                                " lowers modules, which the engine cannot; use freebench.apply(model, plan)");
   options.handler = "fix";
   for (const PlannedModule& module : plan.modules) options.modules.push_back(glob_of(module.name));
   options.lines.insert(options.lines.end(), plan.lines.begin(), plan.lines.end());
@@ -84,16 +102,24 @@ Options with_plan(Options options) {
 void save_plan(const Plan& plan, const std::filesystem::path& file) {
   YAML::Emitter yaml;
   yaml << YAML::Comment(
-      "What freebench keeps wide. Use it with `freebench run --plan`, or with freebench.apply.");
-  yaml << YAML::BeginMap << "format" << kFormat << "modules"
+      plan.lowered.empty()
+          ? "What freebench keeps wide. Use it with `freebench run --plan`, or with freebench.apply."
+          : "What freebench would lower. Try it with freebench.apply.");
+  yaml << YAML::BeginMap << "format" << (plan.lowered.empty() ? 1 : kFormat) << "modules"
        << (plan.modules.empty() ? YAML::Flow : YAML::Block) << YAML::BeginSeq;
   for (const PlannedModule& module : plan.modules) {
     yaml << YAML::BeginMap << "name" << module.name << "dtype" << module.dtype;
     if (!module.returns.empty()) yaml << "returns" << YAML::Flow << module.returns;
     yaml << YAML::EndMap;
   }
-  yaml << YAML::EndSeq << "lines" << (plan.lines.empty() ? YAML::Flow : YAML::Block) << plan.lines
-       << YAML::EndMap;
+  yaml << YAML::EndSeq << "lines" << (plan.lines.empty() ? YAML::Flow : YAML::Block) << plan.lines;
+  if (!plan.lowered.empty()) {
+    yaml << "lowered" << YAML::BeginSeq;
+    for (const LoweredModule& module : plan.lowered)
+      yaml << YAML::Flow << YAML::BeginMap << "name" << module.name << "to" << module.to << YAML::EndMap;
+    yaml << YAML::EndSeq;
+  }
+  yaml << YAML::EndMap;
   write_file(prepare_folder(file.has_parent_path() ? file.parent_path() : ".") / file.filename(),
              std::string(yaml.c_str()) + '\n');
 }

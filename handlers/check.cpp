@@ -20,7 +20,7 @@ std::unique_ptr<Handler> make_check(Context& context, perturb::Runner& runner) {
 
 void measure(Trial& trial, bool for_ratio, compare::Readout* readout) {
   const auto describe = [&](ResultPair& pair) {
-    pair.own = compare::find_precision(pair.actual.scalar_type());
+    pair.own = pair.reference.is_floating_point() ? &compare::format_of(pair.actual.scalar_type()) : nullptr;
     pair.wide = compare::find_precision(pair.reference.scalar_type());
     pair.shape.assign(pair.actual.sizes().begin(), pair.actual.sizes().end());
     const bool is_rows = pair.written == 0 && trial.replay->rows() != nullptr;

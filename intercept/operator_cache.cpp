@@ -102,6 +102,10 @@ constexpr std::array kFamilyRules{"transfers",
                                   "convolutions",
                                   "recurrent",
                                   "rounds",
+                                  "ranges",
+                                  "multiplies",
+                                  "takes_levels",
+                                  "fake_quantizes",
                                   "surrogate_gradient"};
 static_assert(kFamilyRules.size() == static_cast<std::size_t>(Family::kSurrogateGradient) + 1);
 

@@ -53,14 +53,21 @@ bool is_missing_kernel(const std::exception& error) {
 
 }  // namespace
 
-Replay::Replay(const Call& call) : op_(&call.op()) {
+std::optional<Skip> Replay::refuses(const at::Tensor& tensor) const {
+  const std::optional<Skip> reason = intercept::skip_reason(tensor);
+  const bool is_packed = tensor.scalar_type() == at::kFloat4_e2m1fn_x2;  // only a reference can unpack it
+  return reason == Skip::kFloat8 && takes_float8_ && (!is_packed || op_->reference->is_set()) ? std::nullopt
+                                                                                              : reason;
+}
+
+Replay::Replay(const Call& call, bool takes_float8) : op_(&call.op()), takes_float8_(takes_float8) {
   if (is_transformed()) skip_reason_ = Skip::kTransformed;
   arguments_.reserve(op_->arguments.size());
   for (const c10::IValue& value : call.values()) {
     const Argument* argument = &op_->arguments[arguments_.size()];
     if (value.isDevice() && device_.is_cpu() && !value.toDevice().is_meta()) device_ = value.toDevice();
     const auto take = [&](const at::Tensor& tensor) {
-      if (!skip_reason_) skip_reason_ = intercept::skip_reason(tensor);
+      if (!skip_reason_) skip_reason_ = refuses(tensor);
       if (!skip_reason_ && !tensor.is_cpu()) device_ = tensor.device();
       operands_.push_back({.tensor = tensor, .argument = argument, .required_grad = tensor.requires_grad()});
       return placeholder();
@@ -91,6 +98,9 @@ void Replay::note_precision() {
   const auto is_float32 = [](const Operand& each) { return each.tensor.scalar_type() == at::kFloat; };
   if (allows_tf32(*op_, device_) && std::ranges::any_of(operands_, is_float32))
     hidden_precision_ = &kTFloat32;
+  // Tensor cores keep fewer bits than float32's in the sums of a float8 product.
+  if (op_->is(Family::kProducts) && !device_.is_cpu() && c10::isFloat8Type(operands_[0].tensor.scalar_type()))
+    hidden_precision_ = &kBFloat16;
 }
 
 /// A copy to the host that the program will wait for by itself.
@@ -216,7 +226,7 @@ std::vector<at::Tensor> Replay::finish(const Call& call) {
     append_made(call.values(), results);
   }
   for (const at::Tensor& result : results) {
-    if (!skip_reason_ && result.defined()) skip_reason_ = intercept::skip_reason(result);
+    if (!skip_reason_ && result.defined()) skip_reason_ = refuses(result);
   }
   return results;
 }
@@ -287,6 +297,16 @@ void Replay::invoke(std::vector<c10::IValue>& stack, const Variation& variation)
 }
 
 std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const Variation& variation) const {
+  if (pass_through && pass_through->is_on && variation.widen_to) {
+    const c10::AutoGradMode recording(variation.with_graph);
+    std::vector<at::Tensor> results(pass_through->results);
+    const at::Tensor& source = tensors[pass_through->operand];
+    results[pass_through->result] =
+        (op_->is(Family::kOverwrites) ? source.expand_as(tensors[0]) : source)
+            .to(op_->is(Family::kOverwrites) ? tensors[0].device() : source.device(), *variation.widen_to,
+                /*non_blocking=*/false, /*copy=*/true);
+    return results;
+  }
   // An accelerator's kernels spread their draws over the elements in a way that depends on the dtype.
   if (!device_.is_cpu() && !op_->is(Family::kOpaque) && (variation.widen_to || variation.on_cpu) &&
       before_ != after_) {

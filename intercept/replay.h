@@ -36,13 +36,22 @@ struct Variation {
   std::span<const at::Tensor> results;     ///< the program's, for a reference
 };
 
+/// Makes a wider run hand one operand on as one result, and leave the others undefined: so a rounding is left
+/// out.
+struct PassThrough {
+  std::size_t operand = 0;
+  std::size_t result = 0;
+  std::size_t results = 1;
+  bool is_on = false;  ///< a later call may turn it on
+};
+
 /// Holds what is needed to repeat a call: its arguments, random state, autocast and grad mode.
 ///
 /// Create it before the real call, in the program's own modes; call everything else within an
 /// InternalOpsGuard: prepare(), the real call, finish(), then run() any number of times.
 class Replay {
  public:
-  explicit Replay(const Call& call);
+  explicit Replay(const Call& call, bool takes_float8 = false);
 
   [[nodiscard]] const Operator& op() const { return *op_; }
   [[nodiscard]] std::span<const c10::IValue> arguments() const { return arguments_; }
@@ -103,7 +112,10 @@ class Replay {
   [[nodiscard]] std::vector<at::Tensor> run(std::span<const at::Tensor> tensors,
                                             const Variation& variation) const;
 
+  std::shared_ptr<PassThrough> pass_through;  ///< may be null
+
  private:
+  [[nodiscard]] std::optional<Skip> refuses(const at::Tensor& tensor) const;
   [[nodiscard]] std::vector<c10::IValue> stack_for(std::span<const at::Tensor> tensors,
                                                    const Variation& variation) const;
   void note_precision();
@@ -126,6 +138,7 @@ class Replay {
   std::optional<at::ScalarType> autocast_;
   bool recorded_graph_ = false;
   bool was_double_ = false;
+  bool takes_float8_;
 
   GeneratorStates before_;
   GeneratorStates after_;

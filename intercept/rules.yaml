@@ -100,7 +100,7 @@ scaler_checks: ["aten::_amp_foreach_non_finite_check_and_unscale_"]
 scaler_updates: ["aten::_amp_update_scale_"]
 
 # Kernels that refuse some dtypes in words of their own.
-few_dtypes: ["aten::*@(mkldnn|cudnn|miopen|attention|_scaled_mm|_grouped_mm|_fused_rms_norm)*"]
+few_dtypes: ["aten::*@(mkldnn|cudnn|miopen|attention|_scaled_mm|_grouped_mm|pack_mm|_fused_rms_norm)*"]
 
 # Factories whose values are computed, and so rounded.
 computed_factory: ["aten::@(arange|linspace|logspace|full|full_like|new_full|scalar_tensor)"]
@@ -160,7 +160,7 @@ casts: ["aten::@(to|type_as|_to_copy)"]
 adds: ["aten::?(_foreach_)@(add|sub|rsub|addcmul|addcdiv|lerp)?(_)"]
 sums: ["aten::@(sum|nansum|mean|dot|vdot|trace)"]
 means: ["aten::mean"]
-products: ["aten::@(*mm|*mv|*convolution*|*dist*|*cross|*_norm_backward|*softmax_backward_data|var*|std*)"]
+products: ["aten::@(*mm?(_v2)|*mv|*convolution*|*dist*|*cross|*_norm_backward|*softmax_backward_data|var*|std*)"]
 sums_in_float32: ["aten::@(*mm|*mv|*convolution*|*_norm_backward)"]
 accumulates: ["aten::@(embedding*|_embedding_bag*|index_add|?(_)index_put*|scatter_add|scatter_reduce|index_reduce|cumsum|*sample*backward|*pool*|bincount|hist*)?(_)"]
 solvers: ["aten::?(_)?(linalg_)@(svd*|eig*|lstsq|solve*|inv*|pinv*|cholesky*|lu*|qr|det|slogdet|logdet|triangular_solve|ldl*|matrix_exp)"]
@@ -171,6 +171,16 @@ discontinuous:
 
 # A hand-written backward for these is a surrogate: their slope is zero.
 rounds: ["aten::@(floor*|ceil|round|trunc|sign|sgn|heaviside|*quantize*)?(_)"]
+
+# For Note [Twins pass through quantisation]: where a scale comes from, and how it is applied.
+ranges: ["aten::@(max|min|amax|amin|aminmax)"]
+multiplies: ["aten::@(mul|div)?(_)"]
+# These compute the same from integers as from floats, so they can take the floating twins of quantised integers.
+takes_levels:
+  - "aten::@(add|sub|rsub|mul|div|neg|clamp?(_min|_max)|copy|index_put)?(_)"
+  - "aten::@(_to_copy|clone|cat|stack|index|index_select|embedding|gather|constant_pad_nd|sum|mm|bmm|_int_mm|_weight_int8pack_mm)"
+# They scale, round, clamp and rescale their first argument, by `scale`, `zero_point`, `quant_min` and `quant_max`.
+fake_quantizes: ["aten::@(*fake_quantize_per_*_affine_cachemask*|_fused_moving_avg_obs_fq_helper)"]
 
 # Operators whose backward is, by design, not the derivative of their forward.
 surrogate_gradient: ["aten::@(*embedding*|*fake_quant*|*ctc_loss*|*eigh|*eigvalsh|*cholesky*|*pinv*|*lstsq|*ldl*|linalg_cond|*svd*|*sqrth)"]

@@ -12,9 +12,11 @@ namespace freebench::intercept {
 /// Why the tensor's values cannot be read as plain strided memory.
 std::optional<Skip> skip_reason(const at::Tensor& tensor);
 
-/// A floating tensor, and not a Python number that was wrapped into one.
+/// A floating tensor, and neither a Python number that was wrapped into one, nor two packed values in each
+/// element.
 inline bool is_floating(const at::Tensor& tensor) {
-  return tensor.is_floating_point() && !tensor.unsafeGetTensorImpl()->is_wrapped_number();
+  return tensor.is_floating_point() && tensor.scalar_type() != at::kFloat4_e2m1fn_x2 &&
+         !tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
 /// Whether it is an allocator's, on the host or on a device.

@@ -130,8 +130,9 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
   finding.shape = verdict.shape;
   finding.input = verdict.input;
   finding.evidence = verdict.evidence;
-  finding.advice = excuse.empty() ? advice_for(verdict.kind, *label.op, verdict.dtype, label.stage)
-                                  : "No alarm: " + excuse + '.';
+  finding.advice = !excuse.empty()          ? "No alarm: " + excuse + '.'
+                   : verdict.advice.empty() ? advice_for(verdict.kind, *label.op, verdict.dtype, label.stage)
+                                            : verdict.advice;
   if (!verdict.gain.empty()) entry->second.gain = verdict.gain;
   if (excuse.empty() && !entry->second.gain.empty()) finding.advice += ' ' + entry->second.gain;
   if (const auto* stack = label.stack != nullptr ? label.stack : label.place->stack) finding.stack = *stack;

@@ -84,7 +84,8 @@ void Statistics::checked(const Label& label, const Measurement& measured) {
     totals.moved = std::max(totals.moved, measured.moved);
   }
   each.errors.add(measured.error);
-  coarsest_ = std::max(coarsest_, {measured.roundoff, measured.dtype});
+  if (std::ranges::count(kPrecisions, measured.dtype, &Precision::name) > 0)
+    coarsest_ = std::max(coarsest_, {measured.roundoff, measured.dtype});
   period_of(label.step).add(measured.error);
 
   Group*& module = by_place_[{label.place, label.stage}];

@@ -84,6 +84,8 @@ constexpr auto kAdvice = std::to_array<Advice>({
     {Kind::kWrongGradient, "*",
      "Correct this backward, and test it with torch.autograd.gradcheck on inputs and output gradients like "
      "these."},
+    {Kind::kQuantization, "*",
+     "Take the scale from the values that it is used for, in float32, with one for each row or block."},
     {Kind::kNondeterministic, "*",
      "Equal inputs gave different results: use torch.use_deterministic_algorithms(True), or accumulate in "
      "{wide}."},
@@ -109,9 +111,10 @@ std::string advice_for(Kind kind, const std::string& op, std::string_view dtype,
     std::string text(advice.text);
     if (const std::size_t at = text.find(kSlot); at != std::string::npos) {
       text.replace(at, kSlot.size(),
-                   dtype == kTFloat32.name ? "float32 without TF32"
-                   : dtype.ends_with("16") ? "float32"
-                                           : "float64");
+                   dtype == kTFloat32.name       ? "float32 without TF32"
+                   : dtype.starts_with("float8") ? "bfloat16"
+                   : dtype.ends_with("16")       ? "float32"
+                                                 : "float64");
     }
     return text;
   }

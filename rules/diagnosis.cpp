@@ -213,7 +213,7 @@ std::optional<Cause> diagnose_routing(const ErrorState& choices) {
   // A flip takes one term from a sum and gives it to another, so a share s of flips moves the sums by sqrt(2
   // s).
   const double limit = std::pow(far_off(*choices.precision), 2) / 2;
-  if (choices.flipped <= limit || choices.cause || choices.is_noise ||
+  if (choices.flipped <= limit || choices.cause || choices.is_noise || choices.precision->is_quantized() ||
       !choices.decision->label.place->is_in_module)
     return std::nullopt;
   return Cause{

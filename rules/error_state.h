@@ -51,6 +51,9 @@ struct Cause {
   bool is_unexplained = false;  ///< its tensors were gone, so no experiment could tell its kind and origin
   std::string input;            ///< the argument whose gradient it is
   std::string gain_of_repair;
+  std::string advice;        ///< see Verdict
+  bool is_of_range = false;  ///< it arose in a maximum, or in what was computed from one
+  bool is_unsound_quantizer = false;
   std::string excuse;  ///< why it is a note, whatever it reaches
 
   std::shared_ptr<const CallSnapshot> snapshot;  ///< of `origin`, if the fault lies in that call alone
@@ -59,6 +62,18 @@ struct Cause {
   std::set<std::string> reached;
   double effect = 0;  ///< the largest error that it left in what it reached
   double limit = 0;
+};
+
+/// What one quantiser did to its tensor.
+struct Quantizer {
+  KernelRef kernel;
+  double explained = 0;  ///< the norm of the error that its format explains, relative to that of the values
+  double error = 0;      ///< its own, on the program's inputs
+  double flushed = 0;    ///< the share of the values that became 0
+  bool is_unsound = false;
+  std::string evidence;
+  std::string advice;
+  std::shared_ptr<Cause> cause;  ///< if it is unsound
 };
 
 /// A line that keeps coming back on the error's path.
@@ -96,11 +111,14 @@ struct ErrorState {
   bool is_noise = false;
 
   std::shared_ptr<Cause> cause;
-  KernelRef origin;             ///< the rounding that most of the error comes from
-  bool origin_cancels = false;  ///< it is no rounding but a sum that magnified earlier ones
-  KernelRef flushed_at;         ///< where its wrongly zero values underflowed
-  KernelRef decision;           ///< for integers: where they came to differ
-  double flipped = 0;           ///< and the share of them that did there
+  KernelRef origin;                            ///< the rounding that most of the error comes from
+  bool origin_cancels = false;                 ///< it is no rounding but a sum that magnified earlier ones
+  KernelRef flushed_at;                        ///< where its wrongly zero values underflowed
+  KernelRef decision;                          ///< for integers: where they came to differ
+  double flipped = 0;                          ///< and the share of them that did there
+  std::shared_ptr<const Quantizer> quantizer;  ///< the worst since the last product
+  /// Of a tensor that may yet turn out to be quantised: the state before it was rounded or clamped.
+  std::shared_ptr<const ErrorState> unrounded;
   Loop loop;
   std::shared_ptr<const handlers::Update> update;
   KernelRef moved_at;  ///< the call of the update that added the most error

@@ -6,6 +6,7 @@ namespace freebench::rules {
 Kind classify(const Symptoms& symptoms) {
   if (symptoms.is_compiled) return Kind::kCompiler;
   if (symptoms.is_not_slope) return Kind::kWrongGradient;
+  if (symptoms.is_quantized) return Kind::kQuantization;
   if (symptoms.varies) return Kind::kNondeterministic;
   if (symptoms.moved_by_noise) return Kind::kIllConditioned;
   if (symptoms.exceeds_range) return Kind::kOverflow;

@@ -16,6 +16,7 @@ struct Symptoms {
   bool cancels = false;           ///< terms of opposite signs cancel
   bool is_own = false;            ///< the operator is inexact on the very inputs that it had
   bool is_compiled = false;       ///< the same graph, run operator by operator, does not have it
+  bool is_quantized = false;      ///< it arises where values are scaled into a format of few bits
   bool is_not_slope = false;      ///< a hand-written backward is not the derivative of its forward
 };
 

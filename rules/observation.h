@@ -53,6 +53,9 @@ struct Observation {
   bool varies = false;         ///< a repeat on the same inputs gave another result
   bool has_dtypes_bound =
       false;  ///< it clamps at its dtype's eps or near its largest number, and the twin does not
+  const Quantizer* quantizer = nullptr;  ///< if the kernel is one
+  bool shifts_levels = false;            ///< it adds a zero point, or takes it away
+  bool is_range = false;                 ///< see Cause::is_of_range
 };
 
 }  // namespace freebench::rules

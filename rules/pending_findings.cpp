@@ -8,6 +8,7 @@
 
 #include "common/patterns.h"
 #include "rules/exemptions.h"
+#include "rules/quantization.h"
 #include "rules/tolerance.h"
 
 namespace freebench::rules {
@@ -72,6 +73,7 @@ double PendingFindings::tolerance(const ErrorState& state) const {
   const std::optional<double> at_origin = chosen_tolerance(*state.cause->origin);
   const std::optional<double> where_it_grew = chosen_tolerance(*state.cause->grew);
   if (at_origin || where_it_grew) return std::max(at_origin.value_or(0), where_it_grew.value_or(0));
+  if (state.cause->is_unsound_quantizer) return quantizer_tolerance(state.ordinary);
   return std::max(default_tolerance(*state.precision), kAboveOrdinary * state.ordinary);
 }
 
@@ -113,7 +115,8 @@ bool PendingFindings::has_finding() const { return std::ranges::any_of(causes_, 
 void PendingFindings::add_shares(std::span<const SiteShare> sites, double error, const Precision& precision,
                                  const std::string& parameter) {
   if (sites.empty()) return;
-  if (!has_finding()) {
+  // What sound quantisation costs is stated, and is no finding.
+  if (!has_finding() && !precision.is_quantized()) {
     const double limit = chosen_tolerance(*sites.front().kernel).value_or(default_tolerance(precision));
     if (std::optional<Cause> cause = diagnose_shares(sites, error, limit, precision, parameter))
       add(std::move(*cause));
@@ -148,7 +151,8 @@ void PendingFindings::enter(const Cause& cause) {
                   .reached = {cause.reached.begin(), cause.reached.end()},
                   .excuse = cause.excuse,
                   .gain = cause.gain_of_repair,
-                  .is_shared = cause.is_shared};
+                  .is_shared = cause.is_shared,
+                  .advice = cause.advice};
   if (cause.snapshot) verdict.record = [&](const Label& /*label*/) { return cause.snapshot; };
   if (cause.decision) verdict.path.push_back(step_of("flipped", *cause.decision));
   if (cause.grew != cause.origin) verdict.path.push_back(step_of("grew", *cause.grew));

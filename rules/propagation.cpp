@@ -6,6 +6,7 @@
 
 #include "rules/diagnosis.h"
 #include "rules/exemptions.h"
+#include "rules/quantization.h"
 #include "rules/runs.h"
 #include "rules/shares.h"
 #include "rules/tolerance.h"
@@ -32,6 +33,8 @@ struct Sources {
       } else if (input->cause) {
         tainted = worse(tainted, input);
       }
+      if (input->quantizer && (!quantizer || is_worse(*input->quantizer, *quantizer)))
+        quantizer = input->quantizer;
       if (input->decision) decision = worse(decision, input);
       if (!input->is_noise) largest = worse(largest, input);
     }
@@ -60,6 +63,7 @@ struct Sources {
   const ErrorState* non_finite = nullptr;  // with a cause for that
   const ErrorState* noise = nullptr;
   const ErrorState* decision = nullptr;
+  std::shared_ptr<const Quantizer> quantizer;
 };
 
 Loop advance(const Observation& seen, double error) {
@@ -125,14 +129,51 @@ void propagate_branch(const Sources& sources, const PendingFindings& pending, do
   state.is_noise = sources.noise != nullptr && state.error > kAllNoise;
 }
 
+/// Its own error is judged on the program's values, so that what came in cannot hide it.
+void propagate_quantizer(const Observation& seen, const Sources& sources, PendingFindings& pending,
+                         ErrorState& state) {
+  auto own = std::make_shared<Quantizer>(*seen.quantizer);
+  const ErrorState* carrier = sources.carrier();
+  state.ordinary = std::hypot(sources.ordinary, own->explained);
+  state.is_noise = sources.noise != nullptr && state.error > kAllNoise;
+  if (carrier != nullptr && (!carrier->is_finite() ||
+                             carrier->error > (own->is_unsound ? kMajority * state.error : state.ordinary))) {
+    blame_scale(*(state.cause = carrier->cause));
+  } else if (own->is_unsound && !state.is_noise) {
+    state.cause = own->cause = pending.add(diagnose_quantizer(seen, *own, own->error, own->explained));
+  }
+  if (!sources.quantizer || !is_worse(*sources.quantizer, *own)) state.quantizer = std::move(own);
+}
+
+/// Returns whether the error is what a quantiser has lost, come to light.
+bool follows_quantizer(const Observation& seen, const Sources& sources, PendingFindings& pending,
+                       double expected, ErrorState& state) {
+  const Quantizer* quantizer = sources.quantizer.get();
+  if (quantizer == nullptr || sources.carrier() != nullptr || !is_doubtful(*quantizer)) return false;
+  if (quantizer->cause && state.error > kHealed * expected) {
+    state.cause = quantizer->cause;  // a straight-through estimator's difference was all noise
+  } else if ((magnifies(*quantizer, expected, state.error) || is_jump(expected, state.error)) &&
+             !is_own_error(seen)) {
+    Cause cause = diagnose_quantizer(seen, *quantizer, state.error, expected);
+    cause.is_gradient_noise = seen.kernel->label.stage == Stage::kBackward && !cause.is_unsound_quantizer;
+    state.cause = pending.add(std::move(cause));
+  }
+  return state.cause != nullptr;
+}
+
 void propagate_finite(const Observation& seen, const Sources& sources, PendingFindings& pending,
                       ErrorState& state) {
   const ErrorState* carrier = sources.carrier();
   // A compiled result is held to what its rehearsal achieved.
   const bool has_rehearsal =
       seen.kernel->op->is(Family::kCompiledResult) && sources.largest != nullptr && carrier == nullptr;
-  const double expected = std::max(
-      {sources.ordinary, one_rounding(*seen.kernel->precision), has_rehearsal ? sources.largest->error : 0});
+  // A zero point changes the norm, and not the error.
+  if (seen.shifts_levels && sources.largest != nullptr && !sources.noise && state.norm > 0 &&
+      state.error < kAllNoise)
+    state.ordinary = sources.largest->ordinary * sources.largest->norm / state.norm;
+  const double ordinary = state.ordinary;
+  const double expected =
+      std::max({ordinary, one_rounding(*seen.kernel->precision), has_rehearsal ? sources.largest->error : 0});
   const bool is_accurate = state.error <= kOrdinaryGrowth * expected;
   if (seen.usual != nullptr) seen.usual->add(state.norm);
   if (carrier == nullptr && !is_accurate && seen.usual != nullptr && has_shrunk(seen, expected)) {
@@ -151,6 +192,8 @@ void propagate_finite(const Observation& seen, const Sources& sources, PendingFi
     state.is_noise = true;
     return;
   }
+
+  if (follows_quantizer(seen, sources, pending, expected, state)) return;
 
   if (carrier != nullptr && (error > kHealed * expected || error > pending.tolerance(*carrier))) {
     const bool grows_again = jumps && !was_carried_in;
@@ -173,7 +216,7 @@ void propagate_finite(const Observation& seen, const Sources& sources, PendingFi
     state.cause = pending.add(diagnose_drift(seen, loop, error));
     state.ordinary = std::max(loop.first_error, one_rounding(*state.precision));
   } else {
-    state.ordinary = std::max(sources.ordinary, std::min(error, kOrdinaryGrowth * expected));
+    state.ordinary = std::max(ordinary, std::min(error, kOrdinaryGrowth * expected));
   }
 }
 
@@ -222,12 +265,16 @@ ErrorState propagate(const Observation& seen, PendingFindings& pending) {
     state.flipped = sources.decision->flipped;
     return state;
   }
+  if (!seen.kernel->op->is(Family::kProducts)) state.quantizer = sources.quantizer;
   if (!state.is_finite()) propagate_non_finite(seen, sources, pending, state);
-  if (!state.cause) propagate_finite(seen, sources, pending, state);
+  if (seen.quantizer != nullptr && state.cause) blame_scale(*state.cause);
+  if (!state.cause)
+    (seen.quantizer != nullptr ? propagate_quantizer : propagate_finite)(seen, sources, pending, state);
   if (state.cause) {
+    if (state.cause->grew == seen.kernel) state.cause->is_of_range = seen.is_range;
     state.cause->peak = std::max(state.cause->peak, state.error);
     // What rounding adds can no longer be measured, so it is reckoned.
-    if (state.loop.iterations < kLeastIterations)
+    if (state.loop.iterations < kLeastIterations && !seen.kernel->precision->is_quantized())
       state.ordinary = std::hypot(state.ordinary, one_rounding(*seen.kernel->precision));
   }
   return state;

@@ -31,6 +31,10 @@ inline constexpr double kRareFlips = 0.25;     ///< tolerances; fewer flips only
 inline constexpr double kLeastIterations = 8;  ///< a line that comes back this often is a loop
 inline constexpr double kLeastDrift = 1.5;     ///< tolerances; the layers of a deep model reach about one
 
+// Quantisation.
+inline constexpr double kUnsound =
+    2;  ///< of the error that a format explains; MX's own saturation stays below it
+
 // Increments that are rounded away.
 inline constexpr double kAbsorbedShare =
     0.25;  ///< rounding to nearest loses this only by dropping increments

@@ -13,14 +13,15 @@ namespace freebench::rules {
 /// The relative L2 error that one rounding leaves, a little generously: it is 0.42 u on average.
 inline double one_rounding(const Precision& precision) { return precision.roundoff / 2; }
 
-/// The relative error that matters: 3.1% in bfloat16, 0.39% in float16, 0.05% above.
+/// The relative error that matters: 3.1% in bfloat16, 0.39% in float16, 0.05% above; at most 50%.
 inline double default_tolerance(const Precision& precision) {
-  return std::max(kToleratedRoundings * precision.roundoff, kLeastTolerance);
+  return std::clamp(kToleratedRoundings * precision.roundoff, kLeastTolerance, kAllNoise);
 }
 
 /// The error from which one parameter's gradient matters, however small it is: 10% in 16 bits, and its square
 /// in 32.
 inline double far_off(const Precision& precision) {
+  if (precision.is_quantized()) return std::max(kFarOff, default_tolerance(precision));
   return precision.roundoff > kFloat32.roundoff ? kFarOff : kFarOff * kFarOff;
 }
 

@@ -135,7 +135,8 @@ class CallFrame final : public intercept::Listener {
     std::optional<Skip> skip;
     bool is_sound = guarded([&] {
       if (!pipeline_.type_.traits.runs_again) return void(skip = pipeline_.handler_->before(trial));
-      trial.replay = &replay.emplace(call);
+      trial.replay =
+          &replay.emplace(call, /*takes_float8=*/pipeline_.carries_errors_ && !pipeline_.keeps_twins_);
       selection_.wants_vjp = selection_.wants_vjp && replay->records_graph();
       skip = replay->skip_reason() || selection_.wants_vjp ? replay->skip_reason() : selection_.skip;
       if (skip) return;

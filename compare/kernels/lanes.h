@@ -15,6 +15,7 @@ void pair(Run actual, Run reference, std::int64_t count, const PairWanted& wante
 void moments(Run run, std::int64_t count, Moments& sums);
 void distribution(Run run, std::int64_t count, Distribution& sums);
 void add_noise(Run run, std::int64_t count, Noise noise, void* into);
+void round(float* values, std::int64_t count, Steps steps);
 std::uint64_t checksum(const char* bytes, std::int64_t count);
 
 namespace simd = Eigen::internal;

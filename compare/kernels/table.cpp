@@ -6,6 +6,7 @@ const Kernels FREEBENCH_KERNEL_TABLE{.pair = FREEBENCH_VARIANT::pair,
                                      .moments = FREEBENCH_VARIANT::moments,
                                      .distribution = FREEBENCH_VARIANT::distribution,
                                      .add_noise = FREEBENCH_VARIANT::add_noise,
+                                     .round = FREEBENCH_VARIANT::round,
                                      .checksum = FREEBENCH_VARIANT::checksum};
 
 }  // namespace freebench::compare

@@ -33,7 +33,6 @@ KernelCheck::KernelCheck(TwinCheck& check, Trial& trial)
                               .storage = intercept::storage_of(replay_.whole(i))};
     if (had_twin) {
       input.state = state_of(*twin);
-
     } else if (may_update && is_floating(operand.tensor) && operand.argument->use != Argument::Use::kOut &&
                (operand.argument == op.arguments.data() || operand.is_written())) {
       const auto owner = check.shadow_.owners.find(input.storage);
@@ -75,7 +74,8 @@ void KernelCheck::prepare_probes() {
   if (check_.substitutes_ || op.composite || cannot_repeat || op.is(Family::kOverwrites) ||
       op.is(Family::kCompiledResult))
     return;
-  is_sampled_ = check_.sampler_.chooses(op, trial_.label);
+  is_sampled_ =
+      !run_.has_narrow_levels() && !replay_.pass_through && check_.sampler_.chooses(op, trial_.label);
   if (!is_sampled_ && !op.is(Family::kOpaque)) return;
   std::unordered_set<const c10::StorageImpl*> written;
   for (const Operand& operand : operands) {
@@ -84,7 +84,7 @@ void KernelCheck::prepare_probes() {
   for (const Operand& operand : operands) {
     const bool will_change = written.contains(intercept::storage_of(operand.tensor));
     repeat_.push_back(will_change ? intercept::copy_of(operand.tensor) : operand.tensor);
-    is_uninitialised_.push_back(op.is(Family::kOpaque) &&
+    is_uninitialised_.push_back(op.is(Family::kOpaque) && operand.tensor.itemsize() > 1 &&
                                 check_.shadow_.empty_tensors.is_uninitialised(operand.tensor));
   }
   if (op.is(Family::kOpaque)) errors_.operands.before = repeat_;
@@ -109,7 +109,9 @@ void KernelCheck::probe_with_noise(std::vector<at::Tensor>& twins) const {
 }
 
 std::shared_ptr<const CallSnapshot> KernelCheck::snapshot() const {
-  if (check_.substitutes_ || replay_.operands().empty() || replay_.op().is(Family::kOpaque)) return nullptr;
+  if (check_.substitutes_ || run_.has_narrow_levels() || replay_.operands().empty() ||
+      replay_.op().is(Family::kOpaque))
+    return nullptr;
   if (replay_.op().writes && repeat_.empty())
     return nullptr;  // only a sampled call has kept what it overwrote
   intercept::Replay as_it_was = replay_;
@@ -129,7 +131,7 @@ bool KernelCheck::varies(const at::Tensor& result) {
   if (!again.defined() || again.sizes() != result.sizes()) return false;
   if (!is_uninitialised_.empty() && is_uninitialised_[0])
     again = again.where(again.ne(kOtherGarbage), result);  // what the kernel does not write
-  const rules::Kernel& kernel = *errors_.kernel_for(&compare::precision_of(result.scalar_type()));
+  const rules::Kernel& kernel = *errors_.kernel_for(&compare::format_of(result.scalar_type()));
   std::optional<Verdict> verdict =
       rules::assess_repeat(compare::distance(result, again).relative(), *kernel.precision,
                            check_.pending_.chosen_tolerance(kernel), replay_.adds_in_any_order());
@@ -181,6 +183,14 @@ KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
   result.drop_tensors();
   result.has_dtypes_bound = run_.with_wide_bounds != nullptr;
   result.is_loss = pair.twin->is_loss;
+  if (const std::optional<perturb::Quantization>& quantization = run_.quantization) {
+    const auto& step = quantization->step;
+    if (step && step->result == pair.index)
+      result.quantizer = check_.quantizers_.judge(*step, trial_.label, check_.context_.queue.readout());
+    result.is_tentative = quantization->is_tentative();
+    result.shifts_levels = quantization->reads_levels() && replay_.op().is(Family::kAdds);
+    result.is_range = pair.twin->lineage.role == perturb::Lineage::Role::kRange;
+  }
   if (pair.flips.defined()) {
     compare::Readout* readout = check_.context_.queue.readout();
     result.keeps_few_flips = pair.sort == ResultPair::Sort::kPivots || follows_near_ties();

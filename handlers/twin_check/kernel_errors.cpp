@@ -70,13 +70,31 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
   const Distance& distance = result.measured->distance;
   // The twin went over an edge that the program did not, so it is no guide from here on.
   if (distance.non_finite.reference_only > 0 && !keeps_lost_twins_) return std::nullopt;
-  const States inputs = states_for(result.index);
+  States inputs = states_for(result.index);
+  std::optional<rules::Quantizer> quantizer;
+  std::shared_ptr<const rules::ErrorState> unrounded;
+  for (const rules::ErrorState*& input : inputs) {
+    if (result.is_tentative && input->unrounded) unrounded = input->unrounded;
+    if (result.quantizer && input->unrounded) input = input->unrounded.get();
+  }
+  if (result.is_tentative && !unrounded)
+    unrounded = inputs.empty() ? std::make_shared<rules::ErrorState>()
+                               : std::make_shared<rules::ErrorState>(*inputs[0]);
+  if (result.quantizer) {
+    const QuantizerCheck::Judged& judged = **result.quantizer;
+    rules::Kernel blamed = *kernel_for(judged.format);
+    blamed.label = judged.blamed.value_or(blamed.label);
+    quantizer.emplace(judged.quantizer).kernel =
+        judged.blamed ? std::make_shared<const rules::Kernel>(blamed) : kernel_;
+    // It is of the values without their zero point.
+    if (distance.relative() < quantizer->error)
+      quantizer->explained *= distance.relative() / quantizer->error;
+  }
   const Precision* wide = result.wide;
   for (const rules::ErrorState* input : inputs) wide = coarser(wide, input->wide);
   rules::ErrorState state = rules::propagate({.kernel = kernel_,
                                               .experiments = operands,
                                               .inputs = inputs,
-
                                               .shape = result.shape,
                                               .own = *result.own,
                                               .wide = *wide,
@@ -84,11 +102,15 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
                                               .usual = history_->of(*kernel_, result.index, distance.count),
                                               .absorbs = result.absorbs,
                                               .varies = result.varies,
-                                              .has_dtypes_bound = result.has_dtypes_bound},
+                                              .has_dtypes_bound = result.has_dtypes_bound,
+                                              .quantizer = quantizer ? &*quantizer : nullptr,
+                                              .shifts_levels = result.shifts_levels,
+                                              .is_range = result.is_range},
                                              *pending_);
   const double came_in = inputs.empty() ? 0 : std::ranges::max(inputs, {}, &rules::ErrorState::error)->error;
   measured_.include(
       measurement_of(distance, state.reported_error(), came_in, *result.own, *kernel_->precision));
+  state.unrounded = std::move(unrounded);
   measured_.moved = measured_.error;
   if (state.is_noise) measured_.bias = 0;
 

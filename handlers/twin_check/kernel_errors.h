@@ -6,6 +6,7 @@
 
 #include "handlers/twin_check/history.h"
 #include "handlers/twin_check/operands.h"
+#include "handlers/twin_check/quantizer_check.h"
 #include "handlers/twin_check/updates.h"
 #include "rules/measurement.h"
 
@@ -30,6 +31,10 @@ class KernelErrors {
     bool absorbs = false;
     bool has_dtypes_bound = false;
     bool is_loss = false;
+    std::optional<compare::Lazy<QuantizerCheck::Judged>> quantizer;
+    bool is_tentative = false;  ///< see ErrorState::unrounded
+    bool shifts_levels = false;
+    bool is_range = false;
   };
 
   /// With `keeps_lost_twins`, a twin stays even if it has gone over an edge that the program did not.

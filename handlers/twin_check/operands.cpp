@@ -33,7 +33,8 @@ std::optional<Distance> Operands::experiment(const auto& choose) const {
   std::vector<at::Tensor> tensors;
   for (const Operand& operand : replay_->operands()) {
     const at::Tensor& real = before.empty() ? operand.tensor : before[tensors.size()];
-    const at::Tensor chosen = intercept::is_floating(real) ? choose(real, (*wide_)[tensors.size()]) : real;
+    const at::Tensor& twin = (*wide_)[tensors.size()];
+    const at::Tensor chosen = intercept::is_floating(twin) ? choose(real, twin) : real;
     tensors.push_back(operand.is_written() ? intercept::copy_of(chosen) : chosen);
   }
   try {
@@ -52,7 +53,7 @@ std::optional<Distance> Operands::on_real_inputs() const {
 
 std::optional<Distance> Operands::with_same_underflow() const {
   return experiment([](const at::Tensor& real, const at::Tensor& twin) {
-    const double tiny = compare::precision_of(real.scalar_type()).smallest_normal;
+    const double tiny = compare::format_of(real.scalar_type()).smallest_normal;
     return real.to(twin.scalar_type()).where(twin.abs().lt(tiny).logical_or(real.eq(0)), twin);
   });
 }
@@ -80,8 +81,11 @@ std::vector<Operands::Content> Operands::contents(compare::Readout* readout,
   std::vector<Content> all;
   for (std::size_t i = 0; i < operand_count(); ++i) {
     const Operand& operand = replay_->operands()[i];
-    if (operand.is_written() || !operand.tensor.is_floating_point() || is_left_out(i)) continue;
-    all.push_back({.against_itself = compare::measure(operand.tensor, operand.tensor, {}, readout),
+    if (operand.is_written() || !operand.tensor.is_floating_point() || is_left_out(i) ||
+        operand.tensor.scalar_type() == at::kFloat4_e2m1fn_x2)
+      continue;
+    const at::Tensor values = operand.tensor.itemsize() == 1 ? operand.tensor.to(at::kFloat) : operand.tensor;
+    all.push_back({.against_itself = compare::measure(values, values, {}, readout),
                    .is_constant = !intercept::is_floating(operand.tensor)});
   }
   return all;
@@ -110,7 +114,8 @@ rules::InputValues Operands::input_values() const {
         values.as_constant || (content.is_constant && counts.shared_nan + counts.shared_infinite > 0);
   }
   values.zero = !ahead_ && std::ranges::any_of(replay_->operands(), [](const Operand& each) {
-    return !each.is_written() && each.tensor.is_floating_point() && each.tensor.eq(0).any().item<bool>();
+    return !each.is_written() && each.tensor.is_floating_point() && each.tensor.itemsize() > 1 &&
+           each.tensor.eq(0).any().item<bool>();
   });
   return values;
 }

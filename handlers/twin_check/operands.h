@@ -17,6 +17,9 @@ class Operands final : public rules::Experiments {
   Operands(const intercept::Replay& replay, const std::vector<at::Tensor>& wide)
       : replay_(&replay), wide_(&wide) {}
 
+  /// For a call that was not seen.
+  Operands() : ahead_(Ahead()) {}
+
   /// For a call that writes: its operands as they were, if they have been kept.
   std::vector<at::Tensor> before;
 
@@ -59,8 +62,8 @@ class Operands final : public rules::Experiments {
                                 c10::function_ref<bool(std::size_t)> is_left_out) const;
   Views small_views(compare::Readout* readout) const;
 
-  const intercept::Replay* replay_;
-  const std::vector<at::Tensor>* wide_;
+  const intercept::Replay* replay_ = nullptr;
+  const std::vector<at::Tensor>* wide_ = nullptr;
   const perturb::ResultPair* result_ = nullptr;
   std::optional<Ahead> ahead_;
 };

@@ -70,7 +70,8 @@ void StepAccuracy::note_results(const perturb::Trial& trial) {
   has_seen_module_ = has_seen_module_ || is_in_module;
   if (twin->is_loss) {
     loss_ = {twin, state_of(*twin)};
-  } else if (trial.pairs.front().actual.dim() > 0 && !twin->is_state &&
+  } else if (trial.pairs.front().actual.dim() > 0 && twin->lineage.role != perturb::Lineage::Role::kLevels &&
+             !twin->is_state &&
              (has_seen_module_ ? is_in_module
                                : trial.replay->records_graph() || trial.op->is(Family::kCompiledResult) ||
                                      !has_seen_backward_)) {
@@ -109,7 +110,7 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
   if (!real.defined() || shadow_.twins.find(real) != twin) {  // it has been summed over the ranks since
     return context_.queue.then(kAccuracy, [this, state = state_of(*twin)] { step_.unnamed.add(*state); });
   }
-  if (!real.is_floating_point()) return;
+  if (compare::find_precision(real.scalar_type()) == nullptr) return;
   context_.queue.then(
       kAccuracy, [this, parameter, gradient = Gradient{.name = std::move(name), .twin = twin},
                   measured = compare::measure(real, twin->values, {}, context_.queue.readout()),
@@ -117,6 +118,7 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
         if (state->status == rules::ErrorState::Status::kLost)
           return void(step_.gaps.insert("twins that lost their tensors"));
         const Distance& distance = measured->distance;
+        step_.format = coarser(step_.format, state->precision);
         const NonFinite& counts = distance.non_finite;
         const bool is_finite = mismatches(counts) + counts.shared_nan + counts.shared_infinite == 0;
         const double error = is_finite ? distance.error : HUGE_VAL;
@@ -159,7 +161,7 @@ void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
   explain_far_off_gradient();
   explain(measured, error);
   if (shrinking() * error.value_or(0) > rules::default_tolerance(*step_.precision))
-    pending_.add_shares(step_.shares, error.value_or(0), *step_.precision);
+    pending_.add_shares(step_.shares, error.value_or(0), is_quantized() ? *step_.format : *step_.precision);
 }
 
 StepAccuracy::Error StepAccuracy::whole_gradient() const {
@@ -203,7 +205,7 @@ std::vector<rules::SiteShare> StepAccuracy::shares_of(grad::WideGraph graph,
 const StepAccuracy::Gradient* StepAccuracy::far_off_gradient() const {
   const Error whole = whole_gradient();
   if (step_.parameters.empty() || !(whole.relative() <= rules::default_tolerance(*step_.precision)) ||
-      pending_.has_finding())
+      pending_.has_finding() || is_quantized())
     return nullptr;
   double count = 0;
   for (const auto& [parameter, each] : step_.parameters) count += static_cast<double>(each.distance.count);

@@ -63,6 +63,7 @@ class StepAccuracy {
     const Precision* precision = nullptr;
     std::set<std::string_view> gaps;
     std::vector<rules::SiteShare> shares;
+    const Precision* format = nullptr;  // the coarsest on the way to a gradient, which may be a quantised one
     const Precision* wide = nullptr;
     bool has_run_backward = false;
   };
@@ -80,6 +81,7 @@ class StepAccuracy {
   void explain_far_off_gradient();
   std::vector<rules::SiteShare> shares_of(grad::WideGraph graph, std::span<const perturb::TwinRef> twins);
   [[nodiscard]] Accuracy entry() const;
+  [[nodiscard]] bool is_quantized() const { return step_.format != nullptr && step_.format->is_quantized(); }
 
   Context& context_;
   perturb::Shadow& shadow_;

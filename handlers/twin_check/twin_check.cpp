@@ -1,6 +1,7 @@
 #include "handlers/twin_check/twin_check.h"
 
 #include "common/patterns.h"
+#include "compare/precision.h"
 #include "grad/grad_check.h"
 #include "handlers/twin_check/kernel_check.h"
 #include "intercept/traverse.h"
@@ -31,6 +32,7 @@ TwinCheck::TwinCheck(Context& context, perturb::Shadow& shadow)
 std::optional<Skip> TwinCheck::before(Trial& trial) {
   compare::Readout::together(context_.queue.readout(),
                              [&] { trial.handler_state.emplace<KernelCheck>(*this, trial); });
+  if (std::any_cast<perturb::TwinRun&>(trial.layer_state).has_narrow_levels()) lose_track();
   for (const auto& function : functions_)
     function->record([&](grad::ForwardTape& tape) { tape.will_run(*trial.replay); });
   return std::nullopt;
@@ -85,6 +87,21 @@ void TwinCheck::passed(const intercept::Call& call) {
 }
 
 void TwinCheck::lose_track() { std::ranges::for_each(functions_, &FunctionCheck::lost_track); }
+
+void TwinCheck::unpacked(perturb::Twin& twin, const perturb::PackedValues::Match& match) {
+  lose_track();
+  const at::Tensor& real = match.step.tensors.after;
+  KernelErrors errors(pending_, history_, /*keeps_lost_twins=*/true,
+                      {match.label, match.op, match.op, match.step.format}, {}, nullptr);
+  errors.add({.state = state_of(*match.source)}, /*begins_argument=*/true);
+  errors.begin(/*keep_inputs=*/false);
+  KernelErrors::Result result{{.measured = compare::measure(real, twin.values),
+                               .own = match.step.format,
+                               .shape = {real.numel()},
+                               .wide = &compare::precision_of(twin.values.scalar_type())}};
+  result.quantizer = quantizers_.judge(match.step, match.label, nullptr);
+  *state_of(twin) = errors.state_of(result).value_or(ErrorState());
+}
 
 void TwinCheck::unchecked() {
   accuracy_.is_lower_bound("unchecked calls");
@@ -189,13 +206,19 @@ void TwinCheck::end_step() {
   accuracy_.end_step();
   shadow_.twins.for_each([&](const perturb::TwinRef& twin) {
     ErrorState& state = *state_of(*twin);
-    const bool is_kept = state.cause && !twin->is_internal && !twin->is_gradient;
+    // Levels in a wide dtype that were never scaled back may be coordinates.
+    const bool is_value = twin->lineage.role != perturb::Lineage::Role::kLevels || twin->is_quantized();
+    const bool is_kept = state.cause && !twin->is_internal && !twin->is_gradient && is_value;
     const char* unless_loss = twin->is_state ? "weight" : "kept tensor";
     if (is_kept && (twin->is_loss || !state.cause->may_be_deliberate || state.is_finite()))
       pending_.reach(state, twin->is_loss ? "loss" : unless_loss);
     if (substitutes_) state = {};
   });
   updates_.end_step(sampled, pending_);
+  shadow_.twins.for_each([](const perturb::TwinRef& twin) {
+    if (twin->lineage.role != perturb::Lineage::Role::kData)
+      state_of(*twin)->update.reset();  // it may outlast the step
+  });
   history_.end_step();
   sampler_.end_step();
   pending_.flush();

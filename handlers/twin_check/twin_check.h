@@ -51,6 +51,8 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   void dropped(std::int64_t twins) override;
   void not_followed(perturb::Twin& choices) override;
   void may_be_stale(perturb::Twin& twin, const compare::Lazy<bool>& is_stale) override;
+  void loses_levels() override { accuracy_.is_lower_bound("quantised values that were packed or looked up"); }
+  void unpacked(perturb::Twin& twin, const perturb::PackedValues::Match& match) override;
   void unchecked() override;
   void lose_track();
   /// Lets an opaque call say where within it the fault lies.
@@ -62,6 +64,7 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   StepAccuracy accuracy_;
   Updates updates_;
   History history_;
+  QuantizerCheck quantizers_;
   perturb::Sampler sampler_;
   std::vector<std::shared_ptr<FunctionCheck>> functions_;  // of this step
   std::atomic<bool> has_functions_ = false;

@@ -5,6 +5,7 @@
 
 #include "common/text.h"
 #include "compare/checksums.h"
+#include "compare/precision.h"
 #include "rules/kinds.h"
 #include "rules/thresholds.h"
 
@@ -124,7 +125,7 @@ std::vector<Sampled> sample_state(perturb::Twins& twins, compare::Readout* reado
   std::vector<Sampled> state;
   twins.for_each([&](const perturb::TwinRef& held) {
     perturb::Twin& twin = *held;
-    if (!c10::isFloatingType(twin.real_dtype) || twin.is_internal) return;
+    if (compare::find_precision(twin.real_dtype) == nullptr || twin.is_internal) return;
     if (readout != nullptr) {
       state.push_back(
           {.twin = &twin, .real = real_sample(twin, readout), .exact = sample_of(twin.values, readout)});

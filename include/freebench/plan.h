@@ -1,4 +1,4 @@
-// A rescue plan: what to keep wide. docs/rescue.md describes its file.
+// A rescue plan: what to keep wide, or to lower. docs/rescue.md describes its file.
 #pragma once
 
 #include <freebench/export.h>
@@ -15,9 +15,15 @@ struct PlannedModule {
   std::vector<std::string> returns;  ///< the dtypes of its floating results; empty if unknown
 };
 
+struct LoweredModule {
+  std::string name;
+  std::string to;  ///< such as "float8_e4m3fn"; docs/quantization.md lists the formats
+};
+
 struct Plan {
   std::vector<PlannedModule> modules;
   std::vector<std::string> lines;  ///< such as "train.py:42"
+  std::vector<LoweredModule> lowered;
 };
 
 /// Throws std::invalid_argument with the line, the value and the way out.

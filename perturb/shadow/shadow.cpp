@@ -3,6 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "common/lock.h"
+#include "compare/checksums.h"
 #include "compare/device/traits.h"
 #include "intercept/graph.h"
 #include "intercept/references.h"
@@ -68,6 +69,32 @@ void Shadow::exclusively(c10::function_ref<void()> work) {
 std::optional<Skip> Shadow::prepare(Trial& trial) {
   turn_to(trial.label.place);
   return trial.layer_state.emplace<TwinRun>(*this, trial).prepare();
+}
+
+void Shadow::follow_packing(const Trial& trial) {
+  for (const intercept::Operand& operand : trial.replay->operands()) {
+    const at::Tensor& real = operand.tensor;
+    const Twin* twin = twins.peek(real);
+    const bool has_other_dtype = twin != nullptr && twin->real_dtype != real.scalar_type();
+    if (has_other_dtype && twin->lineage.role >= Lineage::Role::kScaled && operand.is_input()) {
+      const bool can_follow =
+          !context.queue.defers() && !twin->is_quantized() && c10::isFloatingType(twin->real_dtype);
+      const TwinRef held =
+          can_follow ? twins.find(compare::flat_view(real.storage(), twin->real_dtype)) : nullptr;
+      held ? packed_values.add(held, real, trial, twins.limit(real.device()) / 4) : observer->loses_levels();
+    }
+    if (twin != nullptr || packed_values.empty() || operand.required_grad || operand.is_written() ||
+        !intercept::is_floating(real) || real.itemsize() == 1)
+      continue;
+    if (const std::optional<PackedValues::Match> match = packed_values.find(real)) {
+      const at::Tensor& flat = match->step.tensors.after;
+      const TwinRef made = twins.put(flat, match->source->values, wider(real.device(), real.scalar_type()),
+                                     /*may_adopt=*/false);
+      made->lineage.role = Lineage::Role::kLevels;
+      twins.seal(*made, flat);
+      observer->unpacked(*made, *match);
+    }
+  }
 }
 
 void Shadow::run(Trial& trial, c10::function_ref<void()> handle) {
@@ -211,6 +238,7 @@ void Shadow::end_backward() {
     if (!twin || !std::exchange(twin->is_gradient, false)) continue;
     if (!twin->real.expired()) gradients.push_back(twin);
   }
+  if (packed_values.has_lost_some()) observer->loses_levels();
   observer->gradients_done(gradients);
   for (const TwinRef& twin : gradients) {
     if (!context.handler.substitutes) twins.park(*twin);
@@ -220,11 +248,14 @@ void Shadow::end_backward() {
 void Shadow::end_step(c10::function_ref<void()> judge) {
   context.queue.join_streams();
   if (in_backward_.exchange(false) || !sent_gradients_.empty()) end_backward();
+  if (packed_values.has_lost_some()) observer->loses_levels();
+  packed_values.clear();
   judge();
   owners.clear();
   empty_tensors.clear();
   if (context.handler.substitutes) return twins.drop_if([](const Twin& twin) { return twin.is_copy; });
-  twins.start_afresh(/*keep_memory=*/context.options.steps.empty() && context.options.budget.value == 0);
+  twins.start_afresh(/*keep_memory=*/context.options.steps.empty() && context.options.budget.value == 0,
+                     /*keep_quantized=*/true);
 }
 
 at::Tensor Shadow::wide_value(const at::Tensor& tensor) {

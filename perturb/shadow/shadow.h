@@ -12,6 +12,7 @@
 
 #include "perturb/runner.h"
 #include "perturb/shadow/empty_tensors.h"
+#include "perturb/shadow/packed_values.h"
 #include "perturb/shadow/twins.h"
 
 namespace freebench::perturb {
@@ -27,6 +28,10 @@ class TwinObserver {
   virtual void escapes(Twin& /*twin*/) {}
   /// The program's own choices have decided a shape or an order, and the twin's were set aside.
   virtual void not_followed(Twin& /*choices*/) {}
+  /// Quantised values go where their twins cannot follow, such as into bit operations.
+  virtual void loses_levels() {}
+  /// They have come back, in the tensor whose twin this now is.
+  virtual void unpacked(Twin& /*twin*/, const PackedValues::Match& /*match*/) {}
   /// See Note [Hidden writes on a device].
   virtual void may_be_stale(Twin& /*twin*/, const compare::Lazy<bool>& /*is_stale*/) {}
   /// A kernel that computes has run only once.
@@ -68,9 +73,13 @@ class Shadow final : public Runner {
   /// Leaves an operand out of a second run.
   void bypass(const Argument& argument, const at::Tensor& tensor, bool escapes);
 
+  /// Before a kernel: see PackedValues.
+  void follow_packing(const Trial& trial);
+
   const RunnerContext context;
   Twins twins;
   EmptyTensors empty_tensors;  ///< in a step that does not defer
+  PackedValues packed_values;  ///< likewise
   /// Where forward used each weight in this step: its update is made elsewhere, by the optimizer.
   std::unordered_map<const c10::StorageImpl*, const Place*> owners;
   std::vector<std::weak_ptr<Twin>> made_in_backward;  ///< so that its end need not look at every twin

@@ -26,6 +26,12 @@ bool is_weight(const at::Tensor& tensor) {
   return tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf();
 }
 
+/// Quantised values are as good as 16 bits to whoever chooses a wider dtype.
+at::ScalarType dtype_of_values(const at::Tensor& tensor) {
+  if (compare::find_precision(tensor.scalar_type()) != nullptr) return tensor.scalar_type();
+  return tensor.itemsize() == 1 ? at::kBFloat16 : at::kFloat;
+}
+
 }  // namespace
 
 std::optional<at::ScalarType> TwinRun::floating_dtype() const {
@@ -36,6 +42,7 @@ std::optional<at::ScalarType> TwinRun::floating_dtype() const {
   }
   if (precision != nullptr) return compare::dtype_of(*precision);
   if (const std::optional<at::ScalarType> given = dtype_argument()) return given;
+  if (has_narrow_levels()) return at::kFloat;
 
   const std::optional<int> position = replay_.op().schema->argumentIndexWithName("dtype");
   const bool takes_default = replay_.op().is(Family::kComputedFactory) && replay_.operands().empty() &&
@@ -67,20 +74,18 @@ at::ScalarType TwinRun::dtype_of_call(at::ScalarType coarsest) const {
     if (!is_floating(operand.tensor)) continue;
     const bool decides =
         op.is(Family::kFirstOperandDecides) || (operand.is_written() && !op.is(Family::kListwise));
-    if (decides) return shadow_.wider(device, operand.tensor.scalar_type());
-    if (operand.tensor.dim() > 0) own = c10::promoteTypes(own, operand.tensor.scalar_type());
+    if (decides) return shadow_.wider(device, dtype_of_values(operand.tensor));
+    if (operand.tensor.dim() > 0) own = c10::promoteTypes(own, dtype_of_values(operand.tensor));
   }
   return shadow_.wider(device, dtype_argument().value_or(own));
 }
 
 at::ScalarType TwinRun::dtype_of_twin(const at::Tensor& real) const {
-  return is_floating(real)
-             ? c10::promoteTypes(real.scalar_type(), shadow_.wider(real.device(), real.scalar_type()))
-             : real.scalar_type();
+  return c10::promoteTypes(dtype_of_values(real), shadow_.wider(real.device(), dtype_of_values(real)));
 }
 
-at::ScalarType TwinRun::dtype_of_operand(const at::Tensor& real) const {
-  return is_floating(real) ? c10::promoteTypes(real.scalar_type(), dtype) : real.scalar_type();
+bool TwinRun::is_widened(std::size_t operand) const {
+  return is_floating(replay_.operands()[operand].tensor) || (quantization && quantization->widens(operand));
 }
 
 void TwinRun::gather(std::size_t index) {
@@ -91,7 +96,8 @@ void TwinRun::gather(std::size_t index) {
   Input& input =
       inputs.emplace_back(Input{.is_overwritten = operand.is_written() && op.is(Family::kOverwrites)});
   TwinRef& twin = input.twin;
-  const at::ScalarType own = dtype_of_operand(real);
+  const at::ScalarType own =
+      is_widened(index) ? c10::promoteTypes(dtype_of_values(real), dtype) : real.scalar_type();
   if (operand.argument->use == Use::kOut) {
     wide.push_back(real.new_empty(real.sizes(), own));
     return;
@@ -106,11 +112,16 @@ void TwinRun::gather(std::size_t index) {
   } else if (Twin* own_choices = shadow_.twins.peek(real)) {
     shadow_.observer->not_followed(*own_choices);
   }
+  if (twin && !is_floating(real) && twin->holds_levels_of_integers() != is_widened(index)) {
+    if (twin->holds_levels_of_integers() && !input.is_overwritten) shadow_.observer->loses_levels();
+    if (operand.is_written()) shadow_.twins.drop(real);
+    twin.reset();
+  }
   const bool uses_weight = operand.required_grad && !is_backward() && is_weight(real);
   if (uses_weight && replay_.records_graph())
     shadow_.owners.try_emplace(intercept::storage_of(real), trial_.label.place);
   input.had_twin = twin != nullptr;
-  if (!twin && operand.is_written() && is_floating(real)) {
+  if (!twin && operand.is_written() && is_widened(index)) {
     twin = shadow_.twins.create(part_of(real, index), dtype_of_twin(real));
     twin->is_state = (!input.is_overwritten && !op.is(Family::kOpaque)) || real.requires_grad();
   }
@@ -174,6 +185,10 @@ void TwinRun::keep_items_that_fit() {
 
 std::optional<Skip> TwinRun::prepare() {
   auto operands = replay_.operands();
+  if (!shadow_.context.handler.substitutes) {
+    shadow_.follow_packing(trial_);
+    quantization.emplace(shadow_.twins, trial_);
+  }
   const std::optional<at::ScalarType> floating = floating_dtype();
   const auto has_twin = [&](const Operand& operand) { return shadow_.twins.peek(operand.tensor) != nullptr; };
   if (!floating && std::ranges::none_of(operands, has_twin)) return Skip::kNotFloating;
@@ -200,11 +215,13 @@ std::optional<Skip> TwinRun::prepare() {
   });
   shadow_.twins.fill();
   replay_.prepare(/*keep_operands=*/false);
+  if (quantization) quantization->prepare(wide, dtype);
   // A clamp's backward compares with the same bounds.
   const bool clamps =
       replay_.op().is(Family::kClamps) ||
       (replay_.op().is(Family::kCompares) && trial_.named != nullptr && trial_.named->is(Family::kClamps));
-  if (clamps && is_floating(operands[0].tensor) && operands[0].tensor.itemsize() == 2) {
+  if (clamps && !replay_.pass_through && is_floating(operands[0].tensor) &&
+      operands[0].tensor.itemsize() == 2) {
     with_wide_bounds = std::make_shared<intercept::Replay>(replay_);
     if (!widen_bounds(*with_wide_bounds, wide)) with_wide_bounds.reset();
   }
@@ -213,7 +230,7 @@ std::optional<Skip> TwinRun::prepare() {
 
 bool TwinRun::has_own_choices() const {
   return std::ranges::any_of(
-      inputs, [](const Input& each) { return each.twin && !c10::isFloatingType(each.twin->real_dtype); });
+      inputs, [](const Input& each) { return each.twin && !each.twin->values.is_floating_point(); });
 }
 
 std::vector<at::Tensor> TwinRun::wide_results() const {
@@ -251,10 +268,13 @@ void TwinRun::store(ResultPair& pair) {
                            (replay_.op().is(Family::kCompiledResult) && inputs[0].twin &&
                             !shadow_.context.handler.substitutes) ||
                            !std::ranges::binary_search(wide_storages_, intercept::storage_of(pair.reference));
-    twin = shadow_.twins.put(real, pair.reference, dtype_of_twin(real), may_adopt);
+    twin = shadow_.twins.put(real, pair.reference,
+                             pair.reference.is_floating_point() ? dtype_of_twin(real) : real.scalar_type(),
+                             may_adopt);
     twin->is_internal = (trial_.is_internal || replay_.op().is(Family::kSavedResult)) && !pair.written;
   }
-  const bool is_gradient = is_backward() && real.is_floating_point();
+  if (quantization) twin->lineage = quantization->lineage_of(pair);
+  const bool is_gradient = is_backward() && real.is_floating_point() && real.itemsize() > 1;
   if (is_gradient && !twin->is_gradient) shadow_.made_in_backward.push_back(twin);
   twin->is_gradient = is_gradient;
   twin->is_loss = !is_backward() && real.numel() == 1 &&
@@ -271,6 +291,8 @@ bool TwinRun::add_integers(ResultPair pair) {
     if (!is_workspace) trial_.others.push_back(std::move(pair));
     return false;
   }
+  if (quantization && quantization->reads_levels())
+    return false;  // only rounded values can be compared, or index
   const auto reads_twin = [](const Input& each) { return each.had_twin && !each.is_overwritten; };
   if (!is_pivots && std::ranges::none_of(inputs, reads_twin)) return false;
   if (!shadow_.context.queue.defers() && real.equal(pair.reference)) return false;
@@ -287,7 +309,9 @@ bool TwinRun::add(ResultPair pair) {
       !shadow_.owners.contains(intercept::storage_of(part_of(pair.actual, pair.written).tensor)))
     return false;
   if (!pair.reference.defined() || pair.reference.sizes() != pair.actual.sizes()) return false;
-  if (!pair.actual.is_floating_point()) return add_integers(std::move(pair));
+  const bool holds_levels = has_narrow_levels() && pair.reference.is_floating_point();
+  if (!pair.actual.is_floating_point() && !holds_levels) return add_integers(std::move(pair));
+  if (quantization) quantization->adjust(pair);
   const bool is_statistic = pair.index > 0 && replay_.op().is(Family::kFirstResultOnly);
   if (is_statistic) pair.sort = ResultPair::Sort::kStatistic;
   store(is_statistic ? trial_.others.emplace_back(std::move(pair))
@@ -296,6 +320,7 @@ bool TwinRun::add(ResultPair pair) {
 }
 
 void TwinRun::run(c10::function_ref<void()> handle) {
+  if (quantization) quantization->ran();
   std::vector<at::Tensor> twins = wide_results();
   std::ranges::transform(wide, std::back_inserter(wide_storages_), intercept::storage_of);
   std::ranges::sort(wide_storages_);

@@ -1,6 +1,7 @@
 // One kernel's second run, on the twins.
 #pragma once
 
+#include "perturb/shadow/quantization.h"
 #include "perturb/shadow/shadow.h"
 
 namespace freebench::perturb {
@@ -24,6 +25,8 @@ class TwinRun {
   /// Whether an operand holds integers of its own in its twin.
   [[nodiscard]] bool has_own_choices() const;
 
+  [[nodiscard]] bool has_narrow_levels() const { return quantization && quantization->has_narrow_levels(); }
+
   /// The call as the twin makes it.
   [[nodiscard]] const intercept::Replay& wide_replay() const {
     return with_wide_bounds ? *with_wide_bounds : replay_;
@@ -33,6 +36,7 @@ class TwinRun {
   std::shared_ptr<intercept::Replay> with_wide_bounds;  ///< for a clamp whose bounds come from its dtype
   c10::SmallVector<Input, 4> inputs;                    ///< one per operand, like the next
   std::vector<at::Tensor> wide;                         ///< what the twin runs on
+  std::optional<Quantization> quantization;             ///< unless results are substituted
   /// If a handler sets it, it may replace the twin's results before they are stored.
   std::function<void(std::vector<at::Tensor>&)> probe;
 
@@ -40,10 +44,10 @@ class TwinRun {
   [[nodiscard]] bool is_backward() const { return trial_.label.stage == Stage::kBackward; }
   [[nodiscard]] std::optional<at::ScalarType> floating_dtype() const;
   [[nodiscard]] at::ScalarType dtype_of_call(at::ScalarType coarsest) const;
-  /// In which the twin of this tensor is kept.
+  /// Whether the second run takes the operand as floating.
+  [[nodiscard]] bool is_widened(std::size_t operand) const;
+  /// In which the twin of this tensor is kept, if that is floating.
   [[nodiscard]] at::ScalarType dtype_of_twin(const at::Tensor& real) const;
-  /// In which the kernel gets it.
-  [[nodiscard]] at::ScalarType dtype_of_operand(const at::Tensor& real) const;
   [[nodiscard]] std::optional<at::ScalarType> dtype_argument() const;
   [[nodiscard]] std::int64_t bytes_needed() const;
   void keep_items_that_fit();

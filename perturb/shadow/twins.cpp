@@ -187,9 +187,21 @@ void Twins::drop_if(c10::function_ref<bool(const Twin&)> unwanted) {
   next_sweep_ = sweep_after(bytes_);
 }
 
-void Twins::start_afresh(bool keep_memory) {
-  drop_if([&](const Twin& twin) { return !keep_memory || !twin.is_state || !twin.values.is_cpu(); });
+void Twins::start_afresh(bool keep_memory, bool keep_quantized) {
+  const auto is_quantized = [](const auto& entry) {
+    return entry.second->is_quantized() && !entry.second->real.expired();
+  };
+  const bool keeps_some = keep_quantized && std::ranges::any_of(twins_, is_quantized);
+  const auto stays = [&](const Twin& twin) {
+    return keeps_some && !twin.is_parked &&
+           (twin.is_quantized() || twin.lineage.role == Lineage::Role::kRange);
+  };
+  drop_if([&](const Twin& twin) {
+    return !stays(twin) &&
+           (!keep_memory || !twin.is_state || !twin.values.is_cpu() || twin.holds_levels_of_integers());
+  });
   for (auto& [storage, twin] : twins_) {
+    if (stays(*twin)) continue;
     twin = std::make_shared<Twin>(Twin{.real = twin->real,
                                        .real_dtype = twin->real_dtype,
                                        .values = twin->values,
@@ -209,7 +221,7 @@ std::int64_t Twins::give_way() {
   limit_ = std::min(limit_, std::max(bytes_ / 2, kLeast));
   std::int64_t dropped = 0;
   for_each([&](const TwinRef& /*twin*/) { ++dropped; });
-  start_afresh(/*keep_memory=*/false);
+  start_afresh(/*keep_memory=*/false, /*keep_quantized=*/false);
   return dropped;
 }
 

@@ -8,6 +8,7 @@
 
 #include "compare/deferred_queue.h"
 #include "intercept/tensors.h"
+#include "perturb/shadow/lineage.h"
 #include "perturb/shadow/storage_checksum.h"
 
 namespace freebench::rules {
@@ -32,6 +33,15 @@ struct Twin {
   bool is_internal = false;    ///< made within a composite, so only autograd can hold it
   bool is_state = false;       ///< older than its twin, and written in place
   bool is_loss = false;
+  Lineage lineage;
+
+  [[nodiscard]] bool holds_levels_of_integers() const {
+    return lineage.role == Lineage::Role::kLevels && !c10::isFloatingType(real_dtype);
+  }
+  /// Whether it is that of a tensor which is stored in a quantised format.
+  [[nodiscard]] bool is_quantized() const {
+    return lineage.role == Lineage::Role::kLevels && c10::elementSize(real_dtype) == 1;
+  }
 
   /// The part that corresponds to a view of the real storage.
   [[nodiscard]] at::Tensor view_for(const at::Tensor& tensor) const {
@@ -93,7 +103,9 @@ class Twins {
 
   /// Drops them all. With `keep_memory`, that of state on the host waits for the next step, which would
   /// otherwise have to fault it in again.
-  void start_afresh(bool keep_memory);
+  /// With `keep_quantized`, those of quantised tensors and of scales stay: they are all that is left of the
+  /// exact values.
+  void start_afresh(bool keep_memory, bool keep_quantized);
 
   /// Visits the twins of live tensors.
   void for_each(c10::function_ref<void(const TwinRef&)> visit);

@@ -159,6 +159,7 @@ PYBIND11_MODULE(_native, module) {
   bind_rescue(module);
   bind_references(module);
   bind_opaque(module);
+  bind_lowering(module);
   module.def("measuring_on", [](py::handle tensor) { return measuring_on(unwrap(tensor).device()); });
   bind_interrupts(module);
   py::register_local_exception_translator([](std::exception_ptr error) {

@@ -11,7 +11,8 @@ namespace {
 
 namespace py = pybind11;
 using Texts = std::vector<std::string>;
-using PlanTuple = std::pair<std::vector<std::tuple<std::string, std::string, Texts>>, Texts>;
+using PlanTuple = std::tuple<std::vector<std::tuple<std::string, std::string, Texts>>, Texts,
+                             std::vector<std::pair<std::string, std::string>>>;
 
 /// `values` is a freebench._rescue.trials.Values.
 StepValues step_values(py::handle values) {
@@ -31,14 +32,18 @@ StepValues step_values(py::handle values) {
 void bind_rescue(py::module_& module) {
   module.def("load_plan", [](const std::filesystem::path& file) {
     const Plan plan = load_plan(file);
-    PlanTuple tuple{{}, plan.lines};
+    PlanTuple tuple;
+    std::get<1>(tuple) = plan.lines;
+    for (const LoweredModule& each : plan.lowered) std::get<2>(tuple).emplace_back(each.name, each.to);
     for (const PlannedModule& each : plan.modules)
-      tuple.first.emplace_back(each.name, each.dtype, each.returns);
+      std::get<0>(tuple).emplace_back(each.name, each.dtype, each.returns);
     return tuple;
   });
   module.def("save_plan", [](const PlanTuple& tuple, const std::filesystem::path& file) {
-    Plan plan{.lines = tuple.second};
-    for (const auto& [name, dtype, returns] : tuple.first) plan.modules.push_back({name, dtype, returns});
+    Plan plan{.lines = std::get<1>(tuple)};
+    for (const auto& [name, to] : std::get<2>(tuple)) plan.lowered.push_back({name, to});
+    for (const auto& [name, dtype, returns] : std::get<0>(tuple))
+      plan.modules.push_back({name, dtype, returns});
     save_plan(plan, file);
   });
   module.def("deviation", [](py::handle actual, py::handle wide) {

@@ -1,6 +1,8 @@
 """Find the numerically unstable operators of a PyTorch run, without a reference run."""
 
 from . import testing
+from ._advise.advise import advise
+from ._advise.result import Advice
 from ._engine import __version__
 from ._gradients.monitor import GradientMonitor
 from ._gradients.similarities import Similarities, compare_gradients
@@ -17,6 +19,7 @@ from ._watch.run import Run, watch
 
 __all__ = [
     "Accuracy",
+    "Advice",
     "Coverage",
     "Finding",
     "FreebenchWarning",
@@ -27,6 +30,7 @@ __all__ = [
     "Run",
     "Similarities",
     "__version__",
+    "advise",
     "apply",
     "check",
     "compare_gradients",

@@ -7,6 +7,13 @@ from .._engine import __version__, native
 from .._report.changes import SEVERITIES
 
 
+def _share(text: str) -> float:
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a relative error such as 0.05 or 5%, got {text!r}") from None
+
+
 def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(prog="freebench", description="Find the unstable operators of a PyTorch run.")
     parser.add_argument("--version", action="version", version=f"freebench {__version__}")
@@ -21,6 +28,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         for name, text in {
             "run": "run a Python script and check its operators",
             "rescue": "find the fewest modules or lines that must be kept wide in one step of a script",
+            "advise": "find the modules of a script's model that can go to fewer bits",
         }.items()
     }
 
@@ -40,8 +48,14 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
     rescue = commands["rescue"]
     rescue.add_argument("--step", type=int, default=0, help="the optimizer step to rescue, counted from 0 (default: 0)")
-    rescue.add_argument("--tolerance", type=float, help="the relative error allowed (default: by the dtype)")
+    rescue.add_argument("--tolerance", type=_share, help="the relative error allowed (default: by the dtype)")
     rescue.add_argument("--out", default="freebench-out", help="the folder for plan.yaml (default: freebench-out)")
+
+    advise = commands["advise"]
+    advise.add_argument("--to", default="float8_e4m3fn", metavar="FORMAT", help=f"one of {', '.join(native.recipes())} (default: float8_e4m3fn)")
+    advise.add_argument("--step", type=int, default=0, help="the optimizer step to study, counted from 0 (default: 0)")
+    advise.add_argument("--tolerance", type=_share, default=0.05, help="the output's relative error allowed (default: 5%%)")
+    advise.add_argument("--out", default="freebench-out", help="the folder for the plan and the page (default: freebench-out)")
 
     for command in commands.values():
         command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")

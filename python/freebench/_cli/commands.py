@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from .._advise.advise import advise_step
 from .._compare import dumps as records
 from .._compare.comparison import Comparison
 from .._doctor import checks as doctor
@@ -114,12 +115,20 @@ _WITHOUT_SCRIPT: dict[str, Callable[..., None]] = {
 }
 
 
+def _script_step(options: dict[str, Any], program: Sequence[str], as_module: bool) -> ScriptStep:
+    if options["step"] < 0:
+        raise ValueError(f"step: expected a number from 0 up, got {options['step']}")
+    return ScriptStep(program, as_module, options["step"])
+
+
+def _advise(options: dict[str, Any], program: Sequence[str], as_module: bool) -> None:
+    with _refusing_bad_input():
+        advise_step(_script_step(options, program, as_module), options["to"], options["tolerance"], options["out"], quiet=False)
+
+
 def _rescue(options: dict[str, Any], program: Sequence[str], as_module: bool) -> None:
     with _refusing_bad_input():
-        if options["step"] < 0:
-            raise ValueError(f"step: expected a number from 0 up, got {options['step']}")
-        step = ScriptStep(program, as_module, options["step"])
-        result = rescue_step(step, options["tolerance"], options["out"], quiet=False)
+        result = rescue_step(_script_step(options, program, as_module), options["tolerance"], options["out"], quiet=False)
     if result.outcome not in ("rescued", "not needed"):
         sys.exit(gate.FAULT_REMAINS)
 
@@ -149,4 +158,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = {key: ",".join(value) if isinstance(value, list) else value for key, value in options.items()}
     if name == "run":
         return _run(options, program, bool(module), owns_process=arguments is None)
-    _rescue(options, program, bool(module))
+    (_rescue if name == "rescue" else _advise)(options, program, bool(module))

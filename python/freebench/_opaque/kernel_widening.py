@@ -21,7 +21,7 @@ def wide_dtype(value: Any, bits: int) -> Any:
     """For one of Triton's dtypes; any other value stays."""
     tl = _language()
     dtype = value.value if isinstance(value, tl.constexpr) else value
-    is_narrow = isinstance(dtype, tl.dtype) and dtype.is_floating() and 8 < dtype.primitive_bitwidth < bits
+    is_narrow = isinstance(dtype, tl.dtype) and dtype.is_floating() and dtype.primitive_bitwidth < bits
     return getattr(tl, f"float{bits}") if is_narrow else value
 
 

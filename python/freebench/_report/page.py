@@ -1,4 +1,4 @@
-"""report.html and comparison.html: each is one file that needs no network, and draws itself from its data."""
+"""The pages: each is one file that needs no network, and draws itself from its data."""
 
 import json
 import linecache
@@ -22,7 +22,7 @@ def _excerpts(report: dict[str, Any]) -> dict[str, list[tuple[int, str]]]:
 
 
 def render(data: dict[str, Any], kind: str = "report") -> str:
-    """`kind` is "report" or "comparison"."""
+    """`kind` is the name of a script in assets/."""
     parts = resources.files(__package__) / "assets"
     if kind == "report":
         data = data | {"excerpts": _excerpts(data)}

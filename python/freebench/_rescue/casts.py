@@ -1,4 +1,4 @@
-"""Applies a plan of modules with ordinary casts."""
+"""Applies a plan of modules, without the engine."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from .._advise.products import LoweredForward, format_named, is_product
 from .._watch.options import Path
 from .plan import Plan, PlannedModule, named_modules, require_modules
 
@@ -96,8 +97,17 @@ class _WideForward:
         return tree_unflatten(leaves, layout)
 
 
+def _products_named(name: str, modules: dict[str, torch.nn.Module]) -> list[str]:
+    """A module includes those within it."""
+    named = tuple(f"{path}." if path else "" for path in PlannedModule(name)._paths_among(modules))
+    paths = [path for path, module in modules.items() if f"{path}.".startswith(named) and is_product(module)]
+    if not paths:
+        raise ValueError(f"plan: {name!r} holds no Linear, Conv1D or convolution with plain weights; take it out of `lowered`")
+    return paths
+
+
 def apply(model: torch.nn.Module, plan: Plan | Path) -> Callable[[], None]:
-    """Run the plan's modules in a wider dtype from now on, with casts and no second runs.
+    """Run the plan's modules in a wider dtype from now on, with casts and no second runs; and emulate those it lowers.
 
     The model's parameters, state_dict keys and dtypes stay as they are. Returns a function that undoes it.
     """
@@ -110,7 +120,11 @@ def apply(model: torch.nn.Module, plan: Plan | Path) -> Callable[[], None]:
         )
     modules = named_modules([("", model)])
     require_modules(plan, modules)
+    lowered = {path: format_named(to) for name, to in plan.lowered for path in _products_named(name, modules)}
     undo = ExitStack()
+    for path, to in lowered.items():
+        if not isinstance(modules[path].forward, LoweredForward):
+            undo.callback(LoweredForward(modules[path], to).install())
     for planned in plan.modules:
         paths = planned._paths_among(modules)
         for path in paths:

@@ -1,4 +1,4 @@
-"""Rescue plans. docs/rescue.md describes the file."""
+"""Plans. docs/rescue.md describes the file."""
 
 import difflib
 import re
@@ -31,20 +31,27 @@ class PlannedModule:
 
 @dataclass(frozen=True)
 class Plan:
-    """The modules and source lines to keep wide."""
+    """The modules and source lines to keep wide, and the modules to lower."""
 
     modules: tuple[PlannedModule, ...] = ()
     lines: tuple[str, ...] = ()
+    lowered: tuple[tuple[str, str], ...] = ()
+    """Each has a module's name, in which `*` stands for any text, and a format."""
+
+    def module_filter(self, module: torch.nn.Module, path: str) -> bool:
+        """Whether it is a Linear that the plan lowers. torchao takes this as `module_filter_fn` or `filter_fn`."""
+        is_named = any(PlannedModule(name)._paths_among([path]) == [path] for name, _ in self.lowered)
+        return is_named and isinstance(module, torch.nn.Linear)
 
     @staticmethod
     def load(file: Path) -> "Plan":
-        modules, lines = native.load_plan(file)
-        return Plan(tuple(PlannedModule(name, dtype, tuple(returns)) for name, dtype, returns in modules), tuple(lines))
+        modules, lines, lowered = native.load_plan(file)
+        wide = tuple(PlannedModule(name, dtype, tuple(returns)) for name, dtype, returns in modules)
+        return Plan(wide, tuple(lines), tuple(lowered))
 
     def save(self, file: Path) -> None:
-        native.save_plan(
-            ([(each.name, each.dtype, list(each.returns)) for each in self.modules], list(self.lines)), file
-        )
+        wide = [(each.name, each.dtype, list(each.returns)) for each in self.modules]
+        native.save_plan((wide, list(self.lines), list(self.lowered)), file)
 
 
 def named_modules(models: Iterable[tuple[str, torch.nn.Module]]) -> dict[str, torch.nn.Module]:
@@ -57,7 +64,7 @@ def named_modules(models: Iterable[tuple[str, torch.nn.Module]]) -> dict[str, to
 
 
 def require_modules(plan: Plan, modules: Mapping[str, torch.nn.Module]) -> None:
-    for planned in plan.modules:
+    for planned in (*plan.modules, *(PlannedModule(name) for name, _ in plan.lowered)):
         if not planned._paths_among(modules):
             nearest = difflib.get_close_matches(planned.name, [path for path in modules if path], cutoff=0)
             raise ValueError(

@@ -174,19 +174,29 @@ def _conclude(search: _Search, tolerance: float | None, out: pathlib.Path) -> Re
     )
 
 
-def rescue_step(step: Step, tolerance: float | None, out: Path, quiet: bool) -> Rescue:
-    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 < tolerance < math.inf):
+def require_tolerance(tolerance: object) -> None:
+    if not (isinstance(tolerance, int | float) and 0 < tolerance < math.inf):
         raise ValueError(f"tolerance: expected a relative error above 0, such as 0.01, got {tolerance!r}")
+
+
+def writable_folder(out: Path) -> pathlib.Path:
     try:
         pathlib.Path(out).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
         raise ValueError(f"out: cannot write in {str(out)!r} ({error.strerror}); choose another folder") from None
+    return pathlib.Path(out)
+
+
+def rescue_step(step: Step, tolerance: float | None, out: Path, quiet: bool) -> Rescue:
+    if tolerance is not None:
+        require_tolerance(tolerance)
+    folder = writable_folder(out)
     with (
         tempfile.TemporaryDirectory() as scratch,
         tqdm(desc="freebench rescue", unit=" trials", leave=False, disable=quiet or None) as progress,
     ):
-        result = _conclude(_Search(step, pathlib.Path(scratch), progress), tolerance, pathlib.Path(out))
+        result = _conclude(_Search(step, pathlib.Path(scratch), progress), tolerance, folder)
     if not quiet:
         print_text(result.summary())
     return result

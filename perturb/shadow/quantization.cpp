@@ -1,0 +1,319 @@
+#include "perturb/shadow/quantization.h"
+
+#include <ATen/core/function_schema.h>
+#include <ATen/ops/empty_like.h>
+
+#include <bit>
+
+#include "compare/precision.h"
+
+namespace freebench::perturb {
+namespace {
+
+using Role = Lineage::Role;
+using Bounds = std::pair<double, double>;
+
+/// From a rounding to its clamp: a straight-through estimator's two sums, a zero point and a cast.
+constexpr int kLongestQuantizer = 5;
+
+bool is_plain_integer(at::ScalarType dtype) { return c10::isIntegralType(dtype, /*includeBool=*/false); }
+
+bool is_integer_range(const Bounds& bounds) {
+  const auto [low, high] = bounds;
+  if (!(high >= 1 && high <= 65535) || high != std::floor(high)) return false;
+  const auto levels = static_cast<unsigned>(high) + 1;
+  return std::has_single_bit(levels) && (low == 0 ? high > 1 : low == -high || low == -high - 1) &&
+         (levels <= 256 || levels >= 32768);
+}
+
+bool is_float_range(const Bounds& bounds) {
+  return bounds.first == -bounds.second && std::ranges::any_of(kSmallFloats, [&](const Precision* each) {
+           return each->largest == bounds.second;
+         });
+}
+
+Bounds range_of(at::ScalarType dtype) {
+  if (dtype == at::kByte) return {0, 255};
+  const double largest = compare::format_of(dtype).largest;
+  return {-largest - (dtype == at::kChar ? 1 : 0), largest};
+}
+
+at::Tensor as_part_of(const at::Tensor& flat, const at::Tensor& tensor) {
+  return intercept::plain_view(flat, tensor.sizes(), tensor.strides(), tensor.storage_offset());
+}
+
+}  // namespace
+
+Quantization::Quantization(Twins& twins, Trial& trial) : trial_(trial), replay_(*trial.replay) {
+  const Operator& op = replay_.op();
+  const auto operands = replay_.operands();
+  const bool takes_levels =
+      (op.is(Family::kTakesLevels) && !op.overload.ends_with("mode")) || op.is(Family::kCompiledResult);
+  lineages_.resize(operands.size());
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const at::Tensor& real = operands[i].tensor;
+    has_float8_ = has_float8_ || (real.is_floating_point() && real.itemsize() == 1);
+    const Twin* twin = twins.peek(real);
+    if (twin == nullptr || operands[i].argument->use == Argument::Use::kOut ||
+        (operands[i].is_written() && (op.is(Family::kOverwrites) || op.is(Family::kCompiledResult))))
+      continue;
+    if (twin->real_dtype != real.scalar_type()) continue;
+
+    lineages_[i] = twin->lineage;
+    reads_levels_ = reads_levels_ || twin->lineage.role == Role::kLevels;
+    if (takes_levels && twin->holds_levels_of_integers() && !operands[i].argument->name.starts_with("ind"))
+      on_integers_ = true;
+  }
+  if (operands.empty()) return;
+  find_part();
+  find_role();
+  find_step();
+  if (!step && made_.role != Role::kRange) begin_undone();
+  if (target_ && is_plain_integer(*target_)) {
+    // Floats that are cast to int64 are indices.
+    on_integers_ = step || on_integers_ || (lineage(source_).role == Role::kLevels && target_ != at::kLong);
+  }
+  const bool casts_to_integers = on_integers_ && target_ && is_plain_integer(*target_);
+  if (step || casts_to_integers || (undone_ && part_ >= Part::kRounds)) {
+    replay_.pass_through = std::make_shared<intercept::PassThrough>(
+        intercept::PassThrough{.operand = source_, .is_on = !undone_.has_value() || casts_to_integers});
+    if (undone_) undone_->calls.push_back(replay_.pass_through);
+  }
+}
+
+const Lineage& Quantization::lineage(std::size_t operand) const { return lineages_[operand]; }
+
+c10::IValue Quantization::argument(std::string_view name) const {
+  const std::optional<int> index = replay_.op().schema->argumentIndexWithName(name);
+  if (!index) return {};
+  const auto operands = replay_.operands();
+  const auto found =
+      std::ranges::find(operands, &replay_.op().arguments[*index], &intercept::Operand::argument);
+  return found != operands.end() ? found->tensor : replay_.arguments()[*index];
+}
+
+bool Quantization::widens(std::size_t operand) const {
+  const intercept::Operand& each = replay_.operands()[operand];
+  return on_integers_ && is_plain_integer(each.tensor.scalar_type()) &&
+         !each.argument->name.starts_with("ind") && !each.tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+void Quantization::find_part() {
+  const Operator& op = replay_.op();
+  const auto operands = replay_.operands();
+  if (op.is(Family::kListwise) || op.is(Family::kOpaque)) return;
+  if (op.is(Family::kOverwrites) && op.is(Family::kTakesLevels)) {
+    std::tie(part_, source_, target_) = std::tuple(Part::kMoves, 1, operands[0].tensor.scalar_type());
+  } else if (op.is(Family::kCasts) || op.is(Family::kSavesCopy)) {
+    part_ = Part::kMoves;
+    if (const c10::IValue dtype = argument("dtype"); dtype.isInt()) target_ = dtype.toScalarType();
+  } else if (op.is(Family::kMultiplies) && !op.overload.ends_with("mode")) {
+    part_ = Part::kMultiplies;
+  } else if (op.is(Family::kAdds) && op.is(Family::kTakesLevels)) {
+    part_ = Part::kAdds;
+  } else if (op.is(Family::kRounds) && intercept::is_floating(source())) {
+    const bool is_nearest = op.name->starts_with("aten.round") && !op.overload.starts_with("decimals");
+    const bool is_directed = *op.name != "aten.floor_divide" &&
+                             (op.name->starts_with("aten.floor") || op.name->starts_with("aten.ceil") ||
+                              op.name->starts_with("aten.trunc"));
+    part_ = is_nearest ? Part::kRounds : is_directed ? Part::kFloors : Part::kNone;
+  } else if (op.is(Family::kClamps)) {
+    part_ = Part::kClamps;
+    const c10::IValue low = argument("min");
+    const c10::IValue high = argument("max");
+    if (!low.isScalar() || !high.isScalar()) return;
+    const Bounds bounds{low.toScalar().toDouble(), high.toScalar().toDouble()};
+    if (is_integer_range(bounds) || is_float_range(bounds)) bounds_ = bounds;
+  }
+  if (target_ == source().scalar_type()) target_.reset();
+  has_float8_ = has_float8_ || (target_ && c10::isFloat8Type(*target_));
+}
+
+void Quantization::find_role() {
+  const Operator& op = replay_.op();
+  const auto operands = replay_.operands();
+  if (op.is(Family::kRanges)) return void(made_.role = Role::kRange);
+  const auto* const range = std::ranges::find(lineages_, Role::kRange, &Lineage::role);
+  const auto* const furthest = std::ranges::max_element(lineages_, {}, &Lineage::role);
+  const intercept::Operand* scale = range != lineages_.end() ? &operands[range - lineages_.begin()] : nullptr;
+  if (scale != nullptr && !op.is(Family::kProducts) && !op.is(Family::kListwise)) {
+    const auto is_data = [&](const intercept::Operand& each) {
+      const Role role = lineage(&each - operands.data()).role;
+      return role != Role::kRange && each.is_input() && each.tensor.numel() > 1 &&
+             !(each.is_written() && op.is(Family::kOverwrites)) && each.tensor.scalar_type() != at::kBool &&
+             (each.required_grad || role == Role::kLevels || each.tensor.numel() > scale->tensor.numel());
+    };
+    if (std::ranges::none_of(operands, is_data)) return void(made_.role = Role::kRange);
+  }
+  if (part_ == Part::kMultiplies) {
+    const bool was_by_range = furthest->role == Role::kScaledByRange && operands.back().tensor.numel() == 1;
+    made_.role = furthest->role == Role::kLevels    ? Role::kData
+                 : scale != nullptr || was_by_range ? Role::kScaledByRange
+                                                    : Role::kScaled;
+    if (made_.role == Role::kScaledByRange && scale != nullptr && scale == &operands.back() &&
+        !scale->is_written()) {
+      const at::Tensor own = scale->tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+      made_.scale = op.name->starts_with("aten.div") ? own : own.reciprocal();
+    }
+  } else if (part_ != Part::kNone || op.is(Family::kCompiledResult) ||
+             (has_narrow_levels() && op.is(Family::kTakesLevels) && !op.is(Family::kProducts))) {
+    if (furthest->role != Role::kRange)
+      made_ = {.role = furthest->role, .is_shifted = furthest->is_shifted, .scale = furthest->scale};
+    made_.is_shifted = made_.is_shifted || part_ == Part::kAdds;
+  }
+}
+
+void Quantization::find_step() {
+  const Lineage& from = lineage(source_);
+  const Undone none;
+  const Undone& earlier = from.undone ? *from.undone : none;
+  std::optional<Bounds> bounds = bounds_ ? bounds_ : earlier.bounds;
+  const bool has_levels = bounds && is_integer_range(*bounds);
+  // Coordinates are floored and clamped to [0, size - 1] too.
+  const auto fits = [&](bool is_floored) { return has_levels && (!is_floored || bounds->first < 0); };
+  const Precision* format = has_levels ? &integer_with(bounds->second - bounds->first + 1) : nullptr;
+  const bool is_rounded = earlier.is_rounded || earlier.is_floored || from.role == Role::kLevels;
+  bool truncates = earlier.is_floored;
+  if (made_.role == Role::kRange) return;
+  if (replay_.op().is(Family::kFakeQuantizes)) {
+    bounds = Bounds(argument("quant_min").toInt(), argument("quant_max").toInt());
+    format = &integer_with(bounds->second - bounds->first + 1);
+  } else if (target_ && c10::isFloat8Type(*target_)) {
+    format = &compare::format_of(*target_);
+    bounds = range_of(*target_);
+  } else if (target_ == at::kChar || target_ == at::kByte) {
+    if (from.role < Role::kScaled && !from.undone) return;
+    truncates = truncates || !is_rounded;
+    if (!has_levels) std::tie(format, bounds) = std::pair(&kInt8, range_of(*target_));
+  } else if (part_ == Part::kRounds || part_ == Part::kFloors) {
+    truncates = part_ == Part::kFloors;
+    if (!fits(truncates) && (truncates || from.role != Role::kScaledByRange)) return;
+    if (!has_levels) bounds.reset();
+  } else if (!bounds_ || !is_rounded || !fits(earlier.is_floored) ||
+             (from.role == Role::kLevels && !has_levels)) {
+    return;
+  }
+  const auto [low, high] = bounds.value_or(Bounds());
+  step = Step{.tensors = {.scale = from.scale, .low = low, .high = high},
+              .format = format,
+              .truncates = truncates,
+              .is_shifted = from.is_shifted && low >= 0,
+              .clamped_at = earlier.bounds ? std::optional(earlier.clamped_at) : std::nullopt};
+  if (!replay_.op().is(Family::kFakeQuantizes)) made_.role = Role::kLevels;
+  for (const auto& call : earlier.calls) call->is_on = true;
+}
+
+void Quantization::begin_undone() {
+  const bool begins = made_.role != Role::kLevels && intercept::is_floating(source()) &&
+                      (part_ == Part::kClamps ? bounds_.has_value()
+                                              : part_ >= Part::kRounds &&
+                                                    (made_.role >= Role::kScaled || lineage(source_).undone));
+  const c10::IValue alpha = part_ == Part::kAdds ? argument("alpha") : c10::IValue();
+  const bool goes_on = part_ == Part::kMoves ||
+                       (alpha.isScalar() && alpha.toScalar().equal(1) && *replay_.op().name != "aten.rsub");
+  if (!begins && !goes_on) return;
+  Undone made;
+  bool has_earlier = false;
+  for (const Lineage& each : lineages_) {
+    if (!each.undone || each.undone->age >= kLongestQuantizer) continue;
+    has_earlier = true;
+    made.is_rounded = made.is_rounded || each.undone->is_rounded;
+    made.is_floored = made.is_floored || each.undone->is_floored;
+    if (each.undone->bounds)
+      std::tie(made.bounds, made.clamped_at) = std::tie(each.undone->bounds, each.undone->clamped_at);
+    made.age = std::max(made.age, each.undone->age + 1);
+    made.calls.insert(made.calls.end(), each.undone->calls.begin(), each.undone->calls.end());
+  }
+  if (!begins && !has_earlier) return;
+  made.is_rounded = made.is_rounded || part_ == Part::kRounds;
+  made.is_floored = made.is_floored || part_ == Part::kFloors;
+  if (bounds_) std::tie(made.bounds, made.clamped_at) = std::tie(bounds_, trial_.label);
+  undone_ = std::move(made);
+}
+
+void Quantization::prepare(std::span<at::Tensor> wide, at::ScalarType dtype) {
+  if (!step && !undone_) return;
+  const bool keeps_values = step || part_ >= Part::kRounds;
+  const auto copy = [&](const at::Tensor& each) {
+    return each.to(dtype, /*non_blocking=*/false, /*copy=*/true);
+  };
+  at::Tensor real = keeps_values ? copy(source()) : at::Tensor();
+  at::Tensor twin = keeps_values ? copy(wide[source_]) : at::Tensor();
+  for (std::size_t i = 0; i < lineages_.size(); ++i) {
+    const std::shared_ptr<const Undone>& earlier = lineages_[i].undone;
+    if (!earlier || (keeps_values && i != source_)) continue;
+    const double sign = i == 1 && replay_.op().name->starts_with("aten.sub") ? -1 : 1;
+    const auto add = [&](at::Tensor& sum, const at::Tensor& flat) {
+      const at::Tensor part = as_part_of(flat, replay_.operands()[i].tensor);
+      sum = sum.defined() ? sum.add(part, sign) : part.mul(sign);
+    };
+    add(real, earlier->of_real);
+    add(twin, earlier->of_twin);
+  }
+  if (undone_) return void(std::tie(undone_->of_real, undone_->of_twin) = std::tie(real, twin));
+  step->tensors.before = real;
+  wide[source_] = twin;
+}
+
+void Quantization::undo_fake_quantization(Step& made) const {
+  const c10::IValue axis = argument("axis").isInt() ? argument("axis") : argument("ch_axis");
+  const at::Tensor& before = made.tensors.before;
+  const auto parameter = [&](const char* name) {
+    const c10::IValue value = argument(name);
+    if (value.isScalar()) return before.new_full({}, value.toScalar());
+    std::vector<std::int64_t> shape(before.dim(), 1);
+    if (value.toTensor().numel() > 1) shape[c10::maybe_wrap_dim(axis.toInt(), before.dim())] = -1;
+    return value.toTensor().to(before.options()).reshape(shape);
+  };
+  const at::Tensor scale = parameter("scale");
+  const at::Tensor zero = parameter("zero_point");
+  made.tensors.after = made.tensors.after.to(before.options()).div(scale).add_(zero).round_();
+  made.tensors.before = before.div(scale).add_(zero);
+  made.tensors.scale = scale;
+  made.is_shifted = true;
+}
+
+void Quantization::ran() {
+  if (!replay_.pass_through) return;
+  const bool is_fake = replay_.op().is(Family::kFakeQuantizes);
+  // An observer's state comes first, and the mask last.
+  const std::size_t result = is_fake ? trial_.results.size() - 2 : 0;
+  replay_.pass_through->results = trial_.results.size();
+  replay_.pass_through->result = result;
+  if (!step) return;
+  step->result = result;
+  step->tensors.after = trial_.results[result];
+  step->tensors.before = step->tensors.before.to(step->tensors.after.device()).expand_as(step->tensors.after);
+  if (is_fake) undo_fake_quantization(*step);
+}
+
+void Quantization::adjust(ResultPair& pair) const {
+  const bool rounds =
+      part_ == Part::kRounds || part_ == Part::kFloors || (target_ && c10::isFloat8Type(*target_));
+  if (made_.role != Role::kRange || !rounds || !pair.reference.is_floating_point()) return;
+  const at::Tensor programs = pair.actual.to(pair.reference.scalar_type());
+  pair.reference = programs.where(programs.isfinite(), pair.reference);
+}
+
+Lineage Quantization::lineage_of(const ResultPair& pair) const {
+  if (pair.sort != ResultPair::Sort::kValues) return {};
+  Lineage made = made_;
+  const at::Tensor& real = pair.actual;
+  if (!real.is_floating_point() || (real.itemsize() == 1 && made.role != Role::kRange))
+    made.role = Role::kLevels;
+  if (!undone_ || !real.is_floating_point() || !real.is_non_overlapping_and_dense() ||
+      real.numel() != pair.twin->values.numel())
+    return made;
+  Undone undone = *undone_;
+  const auto flatten = [&](at::Tensor& values, const at::Tensor& now) {
+    const at::Tensor flat = at::empty_like(pair.twin->values);
+    as_part_of(flat, real).copy_(part_ >= Part::kRounds ? values.sub(now) : values);
+    values = flat;
+  };
+  flatten(undone.of_real, real);
+  flatten(undone.of_twin, pair.reference);
+  made.undone = std::make_shared<const Undone>(std::move(undone));
+  return made;
+}
+
+}  // namespace freebench::perturb

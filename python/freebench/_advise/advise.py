@@ -1,0 +1,106 @@
+"""Chooses the modules to lower from a survey, and confirms the choice by a run."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from .._engine import native
+from .._report import page
+from .._rescue.plan import Plan
+from .._rescue.rescue import require_tolerance, writable_folder
+from .._rescue.steps import ModelStep, Step
+from .._watch.host import print_text
+from .._watch.options import Path
+from .products import format_named
+from .result import Advice, ModuleAdvice
+from .survey import ForwardPass, Survey
+
+TOLERANCE = 0.05
+_MOST_CONFIRMATIONS = 4
+_FORMAT = 1
+
+
+def _distance(run: ForwardPass, survey: Survey) -> float:
+    if [each.shape for each in run.outputs] != [each.shape for each in survey.outputs]:
+        return math.inf
+    ours, exact = (torch.cat([each.flatten().cpu() for each in one.outputs]) for one in (run, survey))
+    error = native.compare_tensors(ours, exact).error
+    return math.inf if math.isnan(error) else error
+
+
+def _curve(candidates: list[tuple[float, float]], order: Sequence[int]) -> list[tuple[float, float]]:
+    return [
+        (sum(candidates[i][1] for i in order[:count]), native.joint_error(candidates, order[:count]))
+        for count in range(1, len(order) + 1)
+    ]
+
+
+def _write(advice: Advice, in_order: Sequence[ModuleAdvice]) -> None:
+    candidates = [(each.error, each.work) for each in in_order]
+    data = {key: getattr(advice, key) for key in ("to", "tolerance", "work", "predicted_error", "error", "remarks")}
+    data |= {
+        "format": _FORMAT,
+        "modules": [dataclasses.asdict(each) for each in advice.modules],
+        "lowered": [name for name, _ in advice.plan.lowered],
+        "advised_order": _curve(candidates, native.lowering_order(candidates)),
+        "layer_order": _curve(candidates, range(len(candidates))),
+    }
+    data = json.loads(json.dumps(data), parse_constant=lambda _: "inf")
+    (advice.folder / "advice.json").write_text(json.dumps(data, indent=1), "utf-8")
+    page.write(data, advice.folder, "advice")
+    file = advice.folder / "lowering.yaml"
+    advice.plan.save(file) if advice.plan.lowered else file.unlink(missing_ok=True)
+
+
+def advise_step(step: Step, to: object, tolerance: float, out: Path, quiet: bool) -> Advice:
+    require_tolerance(tolerance)
+    name, folder = format_named(to), writable_folder(out)
+    with tqdm(desc="freebench advise", unit=" runs", leave=False, disable=quiet or None) as progress:
+        step.run(survey := Survey(name))
+        candidates, aim = [(each.error, each.work) for each in survey.modules], tolerance
+        for runs_left in reversed(range(_MOST_CONFIRMATIONS + 1)):
+            progress.update()
+            chosen = native.choose_lowered(candidates, aim) if runs_left else []
+            plan = Plan(lowered=tuple((survey.modules[i].module, name) for i in chosen))
+            predicted = error = native.joint_error(candidates, chosen)
+            if chosen:
+                step.run(run := ForwardPass(plan))
+                error = _distance(run, survey)
+            if error <= tolerance:
+                break
+            aim = predicted * max(0.95 * tolerance / error, 0.25)
+    remarks = survey.remarks
+    if survey.left_out:
+        remarks.append(f"not considered: {len(survey.left_out)} other weight matrices, such as {survey.left_out[0]}")
+    modules = tuple(sorted(survey.modules, key=lambda each: -each.error))
+    work = sum(survey.modules[i].work for i in chosen)
+    advice = Advice(name, tolerance, modules, plan, work, predicted, error, tuple(remarks), folder)
+    _write(advice, survey.modules)
+    if not quiet:
+        print_text(advice.summary())
+    return advice
+
+
+def advise(
+    model: torch.nn.Module,
+    batch: Any,
+    *,
+    to: str | torch.dtype = "float8_e4m3fn",
+    step: Callable[[Any, Any], Any] | None = None,
+    tolerance: float = TOLERANCE,
+    out: Path = "freebench-out",
+    quiet: bool = False,
+) -> Advice:
+    """Predict what lowering each linear or convolution module to a format would cost, and choose those that can go.
+
+    The step is given as to `rescue`. The plan lowers the most work that keeps the relative error of the output within
+    `tolerance`, and a run has confirmed that. The model and the generators are left as they were.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise ValueError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    return advise_step(ModelStep(model, batch, step), to, tolerance, out, quiet)

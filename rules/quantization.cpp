@@ -1,0 +1,119 @@
+#include "rules/quantization.h"
+
+#include "common/text.h"
+#include "rules/kinds.h"
+#include "rules/tolerance.h"
+
+namespace freebench::rules {
+namespace {
+
+/// Smaller errors are those of bfloat16, which nobody who quantises minds.
+double least_quantization_error() { return default_tolerance(kBFloat16); }
+
+bool flushes_most(const Quantizer& quantizer) { return quantizer.flushed > kMajority; }
+
+std::string describe(const Quantizer& found, const Precision& format, bool exceeds_grid,
+                     const QuantizationStudy* study) {
+  const std::string in = "In " + std::string(format.name) + ", ";
+  const std::string result = "The error is " + percent(found.error) + ", where the format explains " +
+                             percent(found.explained) + '.';
+  if (study != nullptr && exceeds_grid && study->saturated > 0) {
+    const bool is_rounded_down = study->has_powers_of_two && study->overshoot <= 2;
+    return in + percent(study->saturated) + " of the values saturate or wrap: the largest is " +
+           brief(study->overshoot) + " times the end of the range" +
+           (is_rounded_down ? ", as a power-of-two scale has been rounded down. " : ". ") + result;
+  }
+  const std::string zeros = percent(found.flushed) + " of the values become 0";
+  if (study == nullptr) return in + zeros + ". " + result;
+  return in + zeros +
+         (study->overshoot < kMajority
+              ? ": the largest fills only " + percent(study->overshoot) + " of the range. "
+              : ", as a few large ones set the scale. ") +
+         result;
+}
+
+std::string advise(const Quantizer& found, const QuantizationStudy& study) {
+  const auto mends = [&](const QuantizationStudy::Alternative& each) {
+    const bool keeps_values = found.flushed < 1 / kJump || kSteep * each.flushed <= found.flushed;
+    return keeps_values && each.error <= kUnsound * one_rounding(*each.format);
+  };
+  auto best = std::ranges::find_if(study.alternatives, mends);
+  if (best == study.alternatives.end())
+    best = std::ranges::min_element(study.alternatives, {}, &QuantizationStudy::Alternative::error);
+  if (best == study.alternatives.end()) return {};
+  const bool is_rounded_down = study.has_powers_of_two && study.saturated > 0 && study.overshoot <= 2;
+  return (is_rounded_down ? "Round the scale up. With " : "With ") + std::string(best->name) +
+         ", the error here would be " + percent(best->error) + ", and " + percent(best->flushed) +
+         " of the values would become 0.";
+}
+
+}  // namespace
+
+const Precision& format_of(const QuantizerNumbers& numbers) {
+  if (numbers.format != nullptr) return *numbers.format;
+  const double largest = std::floor(numbers.distance.largest);
+  return largest <= 2 * (kInt8.largest + 1) ? integer_with(std::min(2 * largest, 2 * kInt8.largest)) : kInt16;
+}
+
+Quantizer assess_quantizer(const QuantizerNumbers& numbers, const QuantizationStudy* study) {
+  const Precision& format = format_of(numbers);
+  const Distance& distance = numbers.distance;
+  const auto count = static_cast<double>(distance.count);
+  Quantizer found{.error = distance.relative(), .flushed = static_cast<double>(distance.flushed) / count};
+  const double usual = one_rounding(format) * (numbers.truncates ? 2 : 1);
+  // An error that is spread evenly over one step has a mean square of 1/12; one from truncation, of 1/3.
+  const double of_grid = format.grid == Precision::Grid::kInteger
+                             ? std::sqrt(count / (numbers.truncates ? 3 : 12)) / distance.reference
+                             : usual;
+  const bool exceeds_grid = found.error > kUnsound * of_grid;
+  const bool wastes_range = found.error > (flushes_most(found) ? kAboveOrdinary : kJump) * usual;
+  found.is_unsound = (exceeds_grid || wastes_range) && found.error > least_quantization_error();
+  found.explained = !found.is_unsound ? found.error : exceeds_grid ? std::min(of_grid, kJump * usual) : usual;
+  if (!is_doubtful(found)) return found;
+  Quantizer shown = found;
+  shown.explained = found.is_unsound ? found.explained : usual;
+  found.evidence = describe(shown, format, exceeds_grid, study);
+  if (study != nullptr) found.advice = advise(found, *study);
+  return found;
+}
+
+bool is_doubtful(const Quantizer& quantizer) { return quantizer.is_unsound || quantizer.flushed > 0; }
+
+bool is_worse(const Quantizer& quantizer, const Quantizer& other) {
+  return std::tie(quantizer.is_unsound, quantizer.flushed) > std::tie(other.is_unsound, other.flushed);
+}
+
+bool magnifies(const Quantizer& quantizer, double came_in, double error) {
+  return flushes_most(quantizer) && error > std::max(kAboveOrdinary * came_in, least_quantization_error());
+}
+
+double quantizer_tolerance(double ordinary) {
+  return std::max(kUnsound * ordinary, least_quantization_error());
+}
+
+Cause diagnose_quantizer(const Observation& seen, const Quantizer& quantizer, double error, double came_in) {
+  const std::string& op = *seen.kernel->op->name;
+  const std::string growth = " Then " + op.substr(op.find('.') + 1) + " raises the relative error from " +
+                             brief(came_in) + " to " + brief(error) + '.';
+  return {.kind = classify({.is_quantized = true}),
+          .origin = quantizer.kernel,
+          .grew = seen.quantizer != nullptr ? quantizer.kernel : seen.kernel,
+          .error = error,
+          .gain = error / came_in,
+          .shape = {seen.shape.begin(), seen.shape.end()},
+          .evidence = quantizer.evidence + (seen.quantizer != nullptr ? "" : growth),
+          .is_unexplained = !seen.experiments.has_tensors(),
+          .advice = quantizer.advice,
+          .is_unsound_quantizer = quantizer.is_unsound || flushes_most(quantizer)};
+}
+
+void blame_scale(Cause& cause) {
+  if (!cause.is_of_range || cause.is_shared ||
+      (cause.kind != Kind::kOverflow && cause.kind != Kind::kUnderflow))
+    return;
+  cause.evidence = "A quantiser's scale leaves the range of its own dtype. " + cause.evidence;
+  cause.advice = "Compute and keep the scale in float32.";
+  cause.kind = classify({.is_quantized = true});
+}
+
+}  // namespace freebench::rules

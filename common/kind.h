@@ -19,12 +19,24 @@ enum class Kind : std::uint8_t {
   kCompiler,
   kWrongGradient,
   kQuantization,
+  kMismatch,
+  kLeak,
 };
 
-inline constexpr std::array kKindNames{"overflow",        "underflow",         "nan",
-                                       "cancellation",    "absorption",        "rounding",
-                                       "ill_conditioned", "inaccurate_kernel", "nondeterministic",
-                                       "compiler",        "wrong_gradient",    "quantization"};
+inline constexpr std::array kKindNames{"overflow",
+                                       "underflow",
+                                       "nan",
+                                       "cancellation",
+                                       "absorption",
+                                       "rounding",
+                                       "ill_conditioned",
+                                       "inaccurate_kernel",
+                                       "nondeterministic",
+                                       "compiler",
+                                       "wrong_gradient",
+                                       "quantization",
+                                       "mismatch",
+                                       "leak"};
 
 inline const char* name_of(Kind kind) { return kKindNames.at(static_cast<std::size_t>(kind)); }
 

@@ -15,6 +15,7 @@ struct HandlerTraits {
   bool substitutes = false;   ///< it writes the second result over the first
   bool learns_ratio = false;  ///< it decides by what it measures, call by call
   bool only_checks = false;   ///< so any steps will do, and several layers
+  bool is_internal = false;   ///< the front drives it, so it is not offered among the options
 };
 
 }  // namespace freebench

@@ -113,6 +113,7 @@ std::vector<WideKernel::Input> WideGraph::inputs_of(const perturb::Trial& trial,
 
 void WideGraph::add(const perturb::Trial& trial, const perturb::TwinRun& run,
                     std::vector<WideKernel::Input> inputs) {
+  const std::size_t position = added_++;
   if (trial.pairs.empty()) return;
   WideKernel& kernel =
       kernels.emplace_back(WideKernel{.site = {trial.label, trial.op, trial.named, trial.precision},
@@ -120,7 +121,8 @@ void WideGraph::add(const perturb::Trial& trial, const perturb::TwinRun& run,
                                       .dtype = run.dtype,
                                       .has_own_choices = run.has_own_choices(),
                                       .inputs = std::move(inputs),
-                                      .results = std::vector<Access>(trial.results.size())});
+                                      .results = std::vector<Access>(trial.results.size()),
+                                      .position = position});
   for (intercept::Operand& operand : kernel.replay.operands()) operand.tensor = at::Tensor();
   for (const perturb::ResultPair& pair : trial.pairs) {
     const bool is_known = buffers_.contains(pair.twin.get());

@@ -50,6 +50,7 @@ struct WideKernel {
   std::vector<Input> inputs;
   std::vector<Access> results;  ///< one for each; without a buffer unless it is measured
   std::int64_t bytes = 0;
+  std::size_t position = 0;  ///< among the kernels that were added
 };
 
 /// Use it within Shadow::exclusively.
@@ -77,6 +78,7 @@ class WideGraph {
 
   std::unordered_map<const perturb::Twin*, std::shared_ptr<Buffer>> buffers_;
   std::int64_t bytes_ = 0;
+  std::size_t added_ = 0;
   std::int64_t counted_ = 0;  // of bytes_, to some kernel
   std::int64_t next_pruning_ = 1 << 22;
 };

@@ -260,6 +260,10 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
                                                   : argument;
     if (variation.widen_to)
       widen(described, op_->is(Family::kComputedFactory), was_double_, *variation.widen_to, value);
+    // Quantised integers have floating twins, which a sum must not truncate.
+    if (variation.widen_to && described.is_dtype && value.isInt() && !operands_.empty() &&
+        !operands_[0].tensor.is_floating_point() && tensors[0].is_floating_point())
+      value = *variation.widen_to;
     if (variation.on_cpu && value.isDevice()) value = at::Device(at::kCPU);
     stack.push_back(std::move(value));
   }

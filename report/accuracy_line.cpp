@@ -27,9 +27,24 @@ std::string source_of(const Accuracy& step) {
          (top.module.empty() ? line : top.module + " (" + line + ')');
 }
 
+std::string agreement_line(const Agreement& agreement) {
+  const auto& [verdict, distance, wide_distance, remarks] = agreement;
+  const auto size = [](double share) {
+    return std::isinf(share) ? "infinitely far" : share < 1e-4 ? brief(share) : percent(share);
+  };
+  if (verdict == "identical") return "identical: the results have the same bits";
+  if (verdict == "isolated" && distance == 0)
+    return "isolated: other values leave the result's bits as they are";
+  if (verdict == "leaks" && std::isinf(distance)) return "leaks: the result is finite only if the others are";
+  const bool is_of_others = verdict == "isolated" || verdict == "leaks";
+  return verdict + (is_of_others ? ": with other values the result is " : ": the results are ") +
+         size(distance) + " apart, and " + size(wide_distance) + " in the wide run";
+}
+
 }  // namespace
 
 std::string accuracy_line(const Report& report) {
+  if (!report.agreement.verdict.empty()) return agreement_line(report.agreement);
   if (report.accuracy.empty()) return {};
   const Accuracy& worst = *std::ranges::max_element(report.accuracy, {}, gravity);
   const double error =

@@ -26,9 +26,10 @@ BOOST_HANA_ADAPT_STRUCT(freebench::ModuleTotals, module, stage, rank, checked, m
 BOOST_HANA_ADAPT_STRUCT(freebench::StepTotals, first_step, last_step, rank, checked, median_error,
                         worst_error);
 BOOST_HANA_ADAPT_STRUCT(freebench::LearntLimit, api, stage, dtype, limit, frozen);
+BOOST_HANA_ADAPT_STRUCT(freebench::Agreement, verdict, distance, wide_distance, remarks);
 BOOST_HANA_ADAPT_STRUCT(freebench::Report, format, complete, handler, rank, steps, dtype, findings, notes,
                         coverage, sampling, apis, modules, timeline, limits, warnings, local_ranks, merged,
-                        gaps, accuracy, headline);
+                        gaps, accuracy, headline, agreement);
 
 namespace freebench {
 

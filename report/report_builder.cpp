@@ -52,6 +52,11 @@ void ReportBuilder::add(const Accuracy& step) {
   accuracy_.push_back(step);
 }
 
+void ReportBuilder::conclude(Agreement agreement) {
+  const std::scoped_lock lock(mutex_);
+  agreement_ = std::move(agreement);
+}
+
 bool ReportBuilder::has_accuracy() const {
   const std::scoped_lock lock(mutex_);
   return !accuracy_.empty();
@@ -167,6 +172,7 @@ Report ReportBuilder::build(int rank) const {
   report.rank = rank;
 
   report.warnings = warnings_;
+  report.agreement = agreement_;
   for (const auto& [key, limit] : limits_) report.limits.push_back(limit);
 
   std::vector<const Entry*> entries;

@@ -61,6 +61,7 @@ class ReportBuilder final : public SkipCounter {
   void learnt(const LearntLimit& limit);
   void add(const Accuracy& step);
   [[nodiscard]] bool has_accuracy() const;
+  void conclude(Agreement agreement);
 
   void dropped_twins(std::int64_t count) { twins_dropped_ += count; }
 
@@ -110,6 +111,7 @@ class ReportBuilder final : public SkipCounter {
   std::deque<Accuracy> accuracy_;
   std::size_t accuracy_given_ = 0;  // by progress()
   std::vector<std::string> warnings_;
+  Agreement agreement_;
 };
 
 }  // namespace freebench

@@ -65,7 +65,7 @@ void write_caller(std::ostream& out, const Finding& finding) {
     out << "     Called from " << shown_path(own->file) << ':' << own->line << ".\n";
 }
 
-void write_findings(std::ostream& out, const std::vector<Finding>& findings) {
+void write_findings(std::ostream& out, const std::vector<Finding>& findings, bool has_steps) {
   const auto groups = by_line(findings);
   std::size_t hidden = findings.size();
   for (std::size_t i = 0; i < std::min(groups.size(), kFindingsShown); ++i) {
@@ -75,8 +75,9 @@ void write_findings(std::ostream& out, const std::vector<Finding>& findings) {
         << first.severity << ") in " << first.api;
     if (!first.module.empty()) out << ", module " << first.module;
     if (groups[i].size() > 1) out << " and " << groups[i].size() - 1 << " more";
-    out << (first.rank > 0 ? ", rank " + std::to_string(first.rank) : "") << ", from step " << first.step
-        << "\n     " << first.evidence << '\n';
+    if (first.rank > 0) out << ", rank " << first.rank;
+    if (has_steps) out << ", from step " << first.step;
+    out << "\n     " << first.evidence << '\n';
     write_caller(out, first);
     write_path(out, first);
     out << "     " << first.advice << '\n';
@@ -128,25 +129,30 @@ void write_reasons(std::ostream& out, const char* title, const std::map<std::str
   out << '\n';
 }
 
+void write_verdict(std::ostream& out, const Report& report) {
+  out << "freebench: ";
+  if (!report.findings.empty()) {
+    out << counted(std::ssize(report.findings), "finding");
+  } else if (report.handler == "record") {
+    out << (report.coverage.checked > 0 ? "a record was made" : "nothing was recorded");
+  } else {
+    out << (report.coverage.checked > 0 ? "no findings" : "nothing was checked");
+  }
+  if (!report.notes.empty())
+    out << " (and " << counted(std::ssize(report.notes), "note") << " in the report)";
+  if (!report.complete) out << " so far: the run has not ended";
+  out << '\n';
+}
+
 }  // namespace
 
 std::string summary(const Report& report) {
   std::ostringstream out;
   const Coverage& coverage = report.coverage;
   if (const std::string line = accuracy_line(report); !line.empty()) out << "freebench: " << line << '\n';
-  out << "freebench: ";
-  if (!report.findings.empty()) {
-    out << counted(std::ssize(report.findings), "finding");
-  } else if (report.handler == "record") {
-    out << (coverage.checked > 0 ? "a record was made" : "nothing was recorded");
-  } else {
-    out << (coverage.checked > 0 ? "no findings" : "nothing was checked");
-  }
-  if (!report.notes.empty())
-    out << " (and " << counted(std::ssize(report.notes), "note") << " in the report)";
-  if (!report.complete) out << " so far: the run has not ended";
-  out << '\n';
-  write_findings(out, report.findings);
+  for (const std::string& remark : report.agreement.remarks) out << "  " << remark << '\n';
+  if (report.agreement.verdict.empty()) write_verdict(out, report);
+  write_findings(out, report.findings, /*has_steps=*/report.agreement.verdict.empty());
   write_ranks(out, report);
 
   out << (report.handler == "record" ? "  recorded " : "  checked ") << coverage.checked << " of "

@@ -86,6 +86,10 @@ constexpr auto kAdvice = std::to_array<Advice>({
      "these."},
     {Kind::kQuantization, "*",
      "Take the scale from the values that it is used for, in float32, with one for each row or block."},
+    {Kind::kMismatch, "*",
+     "No precision mends this: compare the arguments, masks and positions that the two runs give this call."},
+    {Kind::kLeak, "*",
+     "Give this call the mask or the boundaries too, or replace the others' values before it."},
     {Kind::kNondeterministic, "*",
      "Equal inputs gave different results: use torch.use_deterministic_algorithms(True), or accumulate in "
      "{wide}."},

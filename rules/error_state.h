@@ -111,12 +111,13 @@ struct ErrorState {
   bool is_noise = false;
 
   std::shared_ptr<Cause> cause;
-  KernelRef origin;                            ///< the rounding that most of the error comes from
-  bool origin_cancels = false;                 ///< it is no rounding but a sum that magnified earlier ones
-  KernelRef flushed_at;                        ///< where its wrongly zero values underflowed
-  KernelRef decision;                          ///< for integers: where they came to differ
-  double flipped = 0;                          ///< and the share of them that did there
-  std::shared_ptr<const Quantizer> quantizer;  ///< the worst since the last product
+  KernelRef origin;             ///< the rounding that most of the error comes from
+  bool origin_cancels = false;  ///< it is no rounding but a sum that magnified earlier ones
+  KernelRef flushed_at;         ///< where its wrongly zero values underflowed
+  KernelRef decision;           ///< for integers: where they came to differ
+  double flipped = 0;           ///< and the share of them that did there
+  std::shared_ptr<const Quantizer> origin_quantizer;  ///< if `origin` is one
+  std::shared_ptr<const Quantizer> quantizer;         ///< the worst since the last product
   /// Of a tensor that may yet turn out to be quantised: the state before it was rounded or clamped.
   std::shared_ptr<const ErrorState> unrounded;
   Loop loop;

@@ -139,10 +139,21 @@ void propagate_quantizer(const Observation& seen, const Sources& sources, Pendin
   if (carrier != nullptr && (!carrier->is_finite() ||
                              carrier->error > (own->is_unsound ? kMajority * state.error : state.ordinary))) {
     blame_scale(*(state.cause = carrier->cause));
+    if (state.cause->kind == Kind::kQuantization) own->cause = state.cause;
   } else if (own->is_unsound && !state.is_noise) {
     state.cause = own->cause = pending.add(diagnose_quantizer(seen, *own, own->error, own->explained));
   }
+  if (state.origin == seen.kernel || own->cause) state.origin_quantizer = own;
   if (!sources.quantizer || !is_worse(*sources.quantizer, *own)) state.quantizer = std::move(own);
+}
+
+/// For a later kernel that magnifies its error.
+std::shared_ptr<Cause> cause_in(const Quantizer& quantizer, const Observation& seen, PendingFindings& pending,
+                                double error, double expected) {
+  if (quantizer.cause) return quantizer.cause;
+  Cause cause = diagnose_quantizer(seen, quantizer, error, expected);
+  cause.is_gradient_noise = seen.kernel->label.stage == Stage::kBackward && !cause.is_unsound_quantizer;
+  return pending.add(std::move(cause));
 }
 
 /// Returns whether the error is what a quantiser has lost, come to light.
@@ -154,9 +165,7 @@ bool follows_quantizer(const Observation& seen, const Sources& sources, PendingF
     state.cause = quantizer->cause;  // a straight-through estimator's difference was all noise
   } else if ((magnifies(*quantizer, expected, state.error) || is_jump(expected, state.error)) &&
              !is_own_error(seen)) {
-    Cause cause = diagnose_quantizer(seen, *quantizer, state.error, expected);
-    cause.is_gradient_noise = seen.kernel->label.stage == Stage::kBackward && !cause.is_unsound_quantizer;
-    state.cause = pending.add(std::move(cause));
+    state.cause = cause_in(*quantizer, seen, pending, state.error, expected);
   }
   return state.cause != nullptr;
 }
@@ -199,7 +208,7 @@ void propagate_finite(const Observation& seen, const Sources& sources, PendingFi
     const bool grows_again = jumps && !was_carried_in;
     const bool outgrows =
         error > carrier->cause->gain * carrier->error && carrier->cause->peak < pending.tolerance(*carrier);
-    if (!grows_again || !(outgrows || is_own_error(seen))) {
+    if (!grows_again || !((outgrows && carrier->cause->kind != Kind::kQuantization) || is_own_error(seen))) {
       state.cause = carrier->cause;
       return;
     }
@@ -209,7 +218,10 @@ void propagate_finite(const Observation& seen, const Sources& sources, PendingFi
 
   if (jumps) {
     const ErrorState* source = sources.decision != nullptr ? sources.decision : sources.largest;
-    state.cause = pending.add(diagnose_jump(seen, source, error, expected));
+    const bool is_quantizers = source != nullptr && source->origin_quantizer &&
+                               !seen.kernel->op->is(Family::kOpaque) && !is_own_error(seen);
+    state.cause = is_quantizers ? cause_in(*source->origin_quantizer, seen, pending, error, expected)
+                                : pending.add(diagnose_jump(seen, source, error, expected));
   } else if (const Loop& loop = state.loop; loop.iterations >= kLeastIterations &&
                                             error > kLeastDrift * default_tolerance(*state.precision) &&
                                             error > kJump * loop.first_error) {
@@ -246,6 +258,7 @@ ErrorState propagate(const Observation& seen, PendingFindings& pending) {
   state.error = std::min(state.error, static_cast<double>(std::numeric_limits<float>::max()));
   const bool is_inherited = sources.largest != nullptr && kMajority * state.error <= sources.largest->error;
   state.origin = is_inherited ? sources.largest->origin : seen.kernel;
+  if (is_inherited) state.origin_quantizer = sources.largest->origin_quantizer;
   // Its own rounding cannot double an error that is as large as a rounding already.
   state.origin_cancels = is_inherited ? sources.largest->origin_cancels
                                       : seen.kernel->op->is(Family::kAdds) && sources.largest != nullptr &&

@@ -101,7 +101,10 @@ Cause diagnose_quantizer(const Observation& seen, const Quantizer& quantizer, do
           .error = error,
           .gain = error / came_in,
           .shape = {seen.shape.begin(), seen.shape.end()},
-          .evidence = quantizer.evidence + (seen.quantizer != nullptr ? "" : growth),
+          .evidence = (quantizer.evidence.empty() ? "The values are quantised here, with an error of " +
+                                                        percent(quantizer.error) + '.'
+                                                  : quantizer.evidence) +
+                      (seen.quantizer != nullptr ? "" : growth),
           .is_unexplained = !seen.experiments.has_tensors(),
           .advice = quantizer.advice,
           .is_unsound_quantizer = quantizer.is_unsound || flushes_most(quantizer)};

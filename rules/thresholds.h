@@ -35,6 +35,9 @@ inline constexpr double kLeastDrift = 1.5;     ///< tolerances; the layers of a 
 inline constexpr double kUnsound =
     2;  ///< of the error that a format explains; MX's own saturation stays below it
 
+// Two computations that should agree.
+inline constexpr double kLeastEffect = 1e-6;  ///< of their difference; adjoints that cancel leave less
+
 // Increments that are rounded away.
 inline constexpr double kAbsorbedShare =
     0.25;  ///< rounding to nearest loses this only by dropping increments

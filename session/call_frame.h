@@ -83,7 +83,7 @@ class CallFrame final : public intercept::Listener {
     if (!pipeline_.type_.traits.runs_again) return selection_.skip.reset();
     if (!pipeline_.carries_errors_) return pipeline_.selector_.select_call(op_, selection_);
     pipeline_.selector_.select_kernels(call, runner_, selection_);
-    if (!selection_.skip && !selection_.only_weights && !pipeline_.keeps_twins_ &&
+    if (!selection_.skip && !selection_.only_weights && pipeline_.type_.traits.only_checks &&
         context_.checks(Stage::kBackward) && !context_.queue.defers())
       for_grad_check_ = pipeline_.grad_check_.choose(call, selection_.label);
   }

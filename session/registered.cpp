@@ -10,7 +10,9 @@ std::vector<std::string> layer_names() { return perturb::layer_names(); }
 
 std::vector<std::string> handler_names() {
   std::vector<std::string> names;
-  for (const auto& [name, type] : handlers::handler_types()) names.push_back(name);
+  for (const auto& [name, type] : handlers::handler_types()) {
+    if (!type.traits.is_internal) names.push_back(name);
+  }
   return names;
 }
 

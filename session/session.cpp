@@ -5,7 +5,9 @@
 
 #include "common/lock.h"
 #include "common/patterns.h"
+#include "handlers/agreement/agreement.h"
 #include "intercept/capture.h"
+#include "session/agreement.h"
 #include "session/pipeline.h"
 
 namespace freebench {
@@ -186,7 +188,8 @@ class Session::State {
 };
 
 Session::Session(const Options& options, std::shared_ptr<Host> host, std::source_location where) {
-  validate(options);
+  const auto type = handlers::handler_types().find(options.handler);
+  if (type == handlers::handler_types().end() || !type->second.traits.is_internal) validate(options);
   state_ = std::make_unique<State>(with_plan(options), host ? std::move(host) : std::make_shared<Host>(),
                                    Place{.file = where.file_name(), .line = static_cast<int>(where.line())});
 }
@@ -219,6 +222,15 @@ void Session::end_module(const c10::IValue& outputs) {
 }
 void Session::save(const std::string& name, const c10::IValue& value, bool with_gradients) {
   state_->with_pipeline([&](Pipeline& each) { each.handler().save(name, value, with_gradients); });
+}
+
+void Agreements::same(Session& session, const Program& first, const Program& second) {
+  handlers::same(dynamic_cast<handlers::Tracer&>(session.state_->pipeline()->handler()), first, second);
+}
+void Agreements::isolated(Session& session, Program as_given, std::vector<Program> with_others_changed,
+                          Program with_own_changed) {
+  handlers::isolated(dynamic_cast<handlers::Tracer&>(session.state_->pipeline()->handler()),
+                     {std::move(as_given), std::move(with_others_changed), std::move(with_own_changed)});
 }
 
 void watch_this_thread() { intercept::join_listeners(); }

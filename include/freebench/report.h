@@ -14,7 +14,7 @@ namespace freebench {
 
 /// A call on an error's way.
 struct PathStep {
-  std::string role;  ///< "origin", "flipped" or "grew"
+  std::string role;  ///< "origin", "flipped", "grew" or "first run"
   std::string api;
   std::string module;
   std::string file;
@@ -150,6 +150,14 @@ struct LearntLimit {
   bool frozen = false;
 };
 
+/// What `same` or `isolated` found.
+struct Agreement {
+  std::string verdict;       ///< empty in any other report
+  double distance = 0;       ///< relative, of the result that is furthest apart
+  double wide_distance = 0;  ///< the same of the twins
+  std::vector<std::string> remarks;
+};
+
 struct Report {
   int format = 1;
   bool complete = false;  ///< the run has ended
@@ -171,6 +179,7 @@ struct Report {
   std::vector<std::string> gaps;    ///< which processes left no report, or no complete one
   std::vector<Accuracy> accuracy;   ///< one for each step that the shadow checked
   std::string headline;  ///< how wrong the worst of them is, in a sentence; to_json writes it afresh
+  Agreement agreement;
 };
 
 /// The text of report.json.

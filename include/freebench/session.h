@@ -70,6 +70,7 @@ class FREEBENCH_API Session {
   Report finish();
 
  private:
+  friend struct Agreements;
   class State;
   std::unique_ptr<State> state_;
 };

@@ -13,8 +13,8 @@ namespace {
 using Role = Lineage::Role;
 using Bounds = std::pair<double, double>;
 
-/// From a rounding to its clamp: a straight-through estimator's two sums, a zero point and a cast.
-constexpr int kLongestQuantizer = 5;
+/// From a rounding to its end: a straight-through estimator's two sums, a zero point, two clamps and a cast.
+constexpr int kLongestQuantizer = 6;
 
 bool is_plain_integer(at::ScalarType dtype) { return c10::isIntegralType(dtype, /*includeBool=*/false); }
 
@@ -119,14 +119,33 @@ void Quantization::find_part() {
     part_ = is_nearest ? Part::kRounds : is_directed ? Part::kFloors : Part::kNone;
   } else if (op.is(Family::kClamps)) {
     part_ = Part::kClamps;
-    const c10::IValue low = argument("min");
-    const c10::IValue high = argument("max");
-    if (!low.isScalar() || !high.isScalar()) return;
-    const Bounds bounds{low.toScalar().toDouble(), high.toScalar().toDouble()};
-    if (is_integer_range(bounds) || is_float_range(bounds)) bounds_ = bounds;
+    find_bounds();
   }
   if (target_ == source().scalar_type()) target_.reset();
   has_float8_ = has_float8_ || (target_ && c10::isFloat8Type(*target_));
+}
+
+/// Compilers split a clamp in two, so one bound stands for the range that it would be an end of.
+void Quantization::find_bounds() {
+  const c10::IValue low = argument("min");
+  const c10::IValue high = argument("max");
+  if (low.isTensor() || high.isTensor()) return;
+  const Lineage& from = lineage(source_);
+  Bounds bounds{low.isNone() ? 0 : low.toScalar().toDouble(), high.isNone() ? 0 : high.toScalar().toDouble()};
+  if ((low.isNone() || high.isNone()) && from.role < Role::kScaled && !from.undone) return;
+  if (high.isNone()) {
+    // Alone it is a rectifier, but it must not hide the rounding from the other half.
+    if (bounds.first == 0 && from.undone) return void(bounds_ = Bounds(0, HUGE_VAL));
+    bounds.second =
+        -bounds.first - (bounds.first < -1 && is_integer_range({bounds.first, -bounds.first - 1}) ? 1 : 0);
+  } else if (low.isNone() && from.undone && from.undone->bounds) {
+    bounds.first = from.undone->bounds->first;
+  } else if (low.isNone()) {
+    const bool is_signed = from.role == Role::kLevels && !from.is_shifted && bounds.second <= kInt8.largest;
+    if (is_signed || !is_integer_range(bounds)) bounds.first = -bounds.second;
+  }
+  const bool is_telling = bounds.second > 1 || (low.isScalar() && high.isScalar());
+  if (is_telling && (is_integer_range(bounds) || is_float_range(bounds))) bounds_ = bounds;
 }
 
 void Quantization::find_role() {

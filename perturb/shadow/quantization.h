@@ -55,6 +55,7 @@ class Quantization {
   enum class Part : std::uint8_t { kNone, kMoves, kAdds, kMultiplies, kRounds, kFloors, kClamps };
 
   void find_part();
+  void find_bounds();
   void find_role();
   void find_step();
   void begin_undone();

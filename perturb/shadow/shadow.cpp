@@ -241,7 +241,7 @@ void Shadow::end_backward() {
   if (packed_values.has_lost_some()) observer->loses_levels();
   observer->gradients_done(gradients);
   for (const TwinRef& twin : gradients) {
-    if (!context.handler.substitutes) twins.park(*twin);
+    if (!context.handler.substitutes && !observer->keeps_gradients()) twins.park(*twin);
   }
 }
 

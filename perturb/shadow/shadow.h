@@ -22,6 +22,8 @@ class TwinObserver {
  public:
   virtual ~TwinObserver() = default;
 
+  /// Whether gradients keep their twins when their backward pass has ended.
+  [[nodiscard]] virtual bool keeps_gradients() const { return false; }
   /// The program reads the tensor's values.
   virtual void is_read(const at::Tensor& /*tensor*/, Twin* /*twin*/) {}
   /// The tensor goes into a call that runs only once, so nothing more can be known of its error.

@@ -35,6 +35,7 @@ void begin_module(Session& session, const std::string& type, const std::string& 
 void end_module(Session& session, pybind11::handle outputs);
 void save(Session& session, const std::string& name, pybind11::handle value, bool with_gradients);
 
+void bind_agreement(pybind11::module_& module);
 void bind_lowering(pybind11::module_& module);
 void bind_opaque(pybind11::module_& module);
 void bind_references(pybind11::module_& module);

@@ -151,7 +151,7 @@ PYBIND11_MODULE(_native, module) {
                                       options.budget.value > 0;
                              })
       .def_readonly("eager", &Options::eager)
-      .def_readonly("handler", &Options::handler)
+      .def_readwrite("handler", &Options::handler)
       .def_readonly("level", &Options::level)
       .def_property("plan", path_of(&Options::plan), set_path(&Options::plan))
       .def_property("limits", path_of(&Options::limits), set_path(&Options::limits))
@@ -160,6 +160,7 @@ PYBIND11_MODULE(_native, module) {
   bind_references(module);
   bind_opaque(module);
   bind_lowering(module);
+  bind_agreement(module);
   module.def("measuring_on", [](py::handle tensor) { return measuring_on(unwrap(tensor).device()); });
   bind_interrupts(module);
   py::register_local_exception_translator([](std::exception_ptr error) {

@@ -3,6 +3,8 @@
 from . import testing
 from ._advise.advise import advise
 from ._advise.result import Advice
+from ._agreement.agreement import Agreement, isolated, same
+from ._agreement.causal import invariances
 from ._engine import __version__
 from ._gradients.monitor import GradientMonitor
 from ._gradients.similarities import Similarities, compare_gradients
@@ -20,6 +22,7 @@ from ._watch.run import Run, watch
 __all__ = [
     "Accuracy",
     "Advice",
+    "Agreement",
     "Coverage",
     "Finding",
     "FreebenchWarning",
@@ -34,9 +37,12 @@ __all__ = [
     "apply",
     "check",
     "compare_gradients",
+    "invariances",
+    "isolated",
     "register_layer",
     "register_reference",
     "rescue",
+    "same",
     "testing",
     "watch",
 ]

@@ -1,11 +1,13 @@
-"""An assertion for test suites."""
+"""Assertions for test suites."""
 
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
+from ._agreement.agreement import Agreement, isolated, same
 from ._watch.check import checked_run
 
-__all__ = ["assert_stable"]
+__all__ = ["assert_isolated", "assert_same", "assert_stable"]
 
 
 def assert_stable(function: Callable[..., object], *args: Any, **options: Any) -> None:
@@ -15,3 +17,24 @@ def assert_stable(function: Callable[..., object], *args: Any, **options: Any) -
     if run.findings or run.coverage.checked == 0:
         name = getattr(function, "__qualname__", type(function).__name__)
         raise AssertionError(f"{name} is not shown to be numerically stable\n{run.summary()}")
+
+
+def _agreement(judge: Callable[..., Agreement], *args: Any, **options: Any) -> Agreement:
+    with tempfile.TemporaryDirectory() as out:
+        return judge(*args, **{"out": out, "quiet": True, **options})
+
+
+def assert_same(first: Callable[[], object], second: Callable[[], object], *, bitwise: bool = False, **options: Any) -> None:
+    """Fail, with the summary, if `freebench.same` finds the two different; with `bitwise`, unless they are identical."""
+    __tracebackhide__ = True
+    result = _agreement(same, first, second, **options)
+    if not result.holds or (bitwise and result.verdict != "identical"):
+        raise AssertionError(f"the two computations do not agree\n{result.summary()}")
+
+
+def assert_isolated(fn: Callable[[Any, Any], object], x: object, others: object, **options: Any) -> None:
+    """Fail, with the summary, if `freebench.isolated` finds a leak."""
+    __tracebackhide__ = True
+    result = _agreement(isolated, fn, x, others, **options)
+    if not result.holds:
+        raise AssertionError(f"the result depends on the others\n{result.summary()}")

@@ -110,7 +110,6 @@ UNUSUAL = {
         "sparse or nested",
     ),
     "meta": (lambda: torch.tensor(torch.ones(3, 2, device="meta").exp().shape), "no data"),
-    "float8": (lambda: torch.rand(4).to(torch.float8_e4m3fn).float(), "float8"),
     "complex": (lambda: torch.fft.rfft(torch.rand(8)).abs(), "complex"),
     "empty": (lambda: torch.rand(0, 3).exp().sum(0), None),
     "jagged": (lambda: nested().exp().values(), None),

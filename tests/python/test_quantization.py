@@ -41,7 +41,13 @@ def scaled_mm(x, w, largest):
 def int_mm(x, w, largest):
     scale, w_scale = largest / 127, w.abs().amax(0) / 127
     levels = (x / scale).round().clamp(-127, 127).to(torch.int8)
-    return torch._int_mm(levels, (w / w_scale).round().to(torch.int8)) * scale * w_scale
+    return torch._int_mm(levels, (w / w_scale).round().clamp(-127, 127).to(torch.int8)) * scale * w_scale
+
+
+def with_a_shift_taken_out(x, w, largest):
+    scale, w_scale = largest / 127, w.abs().amax(0) / 127
+    a, b = ((each / by).round().clamp(-127, 127).to(torch.int8).int() for each, by in ((x, scale), (w, w_scale)))
+    return ((a + 128) @ b - 128 * b.sum(0, dtype=torch.int32)) * scale * w_scale
 
 
 def in_place_with_a_number(x, w, largest):
@@ -52,6 +58,11 @@ def in_place_with_a_number(x, w, largest):
 def clamped_first(x, w, largest):
     scale = float(largest) / 127
     return (x / scale).clamp(-127, 127).round() * scale @ w
+
+
+def in_two_clamps(x, w, largest):
+    scale = float(largest) / 127
+    return ((x / scale).round().add(128).clamp_min(0).clamp_max(255) - 128) * scale @ w
 
 
 def with_zero_point(x, w, largest):
@@ -95,7 +106,7 @@ FORMATS = [E4M3, E5M2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 WAYS = {str(dtype): float8(dtype) for dtype in FORMATS} | {
     way.__name__: way
     for way in (
-        scaled_mm, int_mm, in_place_with_a_number, clamped_first, with_zero_point, straight_through,
+        scaled_mm, int_mm, with_a_shift_taken_out, in_place_with_a_number, clamped_first, in_two_clamps, with_zero_point, straight_through,
         rounded_straight_through, into_a_buffer, fake_quantize, fake_quantize_by_channel, packed_weights,
     )
 }  # fmt: skip
@@ -132,7 +143,7 @@ def test_saturation_is_counted_and_blamed_on_the_clamp():
 @pytest.mark.parametrize(("axis", "word"), [(0, "row"), (1, "column")])
 def test_an_outlier_gets_the_granularity_that_mends_it(axis, word):
     x, w = operands()
-    x.select(axis, 7).mul_(300)
+    x.select(axis, 7).mul_(50)
     finding = finding_of(int_mm, x, w, x.abs().max())
     assert finding.kind == "quantization"
     assert f"{((x / x.abs().max() * 127).round() == 0).float().mean():.0%} of the values become 0" in finding.evidence
@@ -165,6 +176,26 @@ def test_a_scale_that_overflows_is_said_to():
     assert (finding.kind, finding.line, finding.advice) == (
         "quantization", line_of(restored), "Compute and keep the scale in float32.",
     )  # fmt: skip
+
+
+def test_what_a_later_norm_brings_to_light_is_the_quantisers():
+    def normalised(x, w):
+        return F.rms_norm(int_mm(x, w, x.abs().max()), [64])
+
+    x, w = operands()
+    x[7] *= 300
+    finding = finding_of(normalised, x, w)
+    assert (finding.kind, "one scale for each row" in finding.advice) == ("quantization", True)
+
+
+def test_a_scale_that_overflows_in_small_rows_is_remembered():
+    def normalised(x):
+        scale = 448 / x.abs().amax(1, keepdim=True)  # culprit
+        return F.normalize((x * scale).clamp(-448, 448).to(E4M3).to(x.dtype) / scale, eps=1e-4)
+
+    x = torch.randn(64, 64).half()
+    x[::2] /= 1000
+    assert finding_of(normalised, x).line == line_of(normalised)
 
 
 class RoundGradient(torch.autograd.Function):

@@ -180,7 +180,7 @@ def test_an_applied_model_compiles_into_one_graph():
     ("text", "message"),
     [
         ("format: 1\nmodules: [nrom]", "no module 'nrom'; the nearest are 'norm'"),
-        ("format: 2\nlayers: [norm]", "line 1: format: .*format 1, not 2"),
+        ("format: 3\nlayers: [norm]", "line 1: format: .*formats 1 and 2, not 3"),
         ("modules: [norm]", "begins with `format: 1`"),
         ("format: 1\nmodules: []", "keeps nothing wide"),
         ("format: 1\nmodules:\n  - name: norm\n    dtype: half", "line 4: dtype: unknown value 'half'"),

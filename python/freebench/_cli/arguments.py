@@ -3,6 +3,7 @@
 import argparse
 import pathlib
 
+from .._agreement.causal import CHECKS
 from .._engine import __version__, native
 from .._report.changes import SEVERITIES
 
@@ -93,4 +94,14 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     doctor.add_argument(
         "--import", dest="modules", action="append", default=[], metavar="MODULE", help="for a device's backend"
     )
+    invariances = commands["invariances"] = subparsers.add_parser(
+        "invariances", help="check a causal language model against itself: cache, padding, packing and more; exit 3 if one fails"
+    )
+    invariances.add_argument("model", help="a folder, or a name on Hugging Face's hub")
+    invariances.add_argument("--checks", default=",".join(CHECKS), help=f"some of {', '.join(CHECKS)} (default: all)")
+    invariances.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"], help="(default: the model's own)")
+    invariances.add_argument("--device", default="cpu", help="such as cuda:0 (default: cpu)")
+    invariances.add_argument("--attention", help="transformers' attn_implementation, such as eager or sdpa")
+    invariances.add_argument("--tokens", type=int, default=16, help="the sequence's length; let it pass any sliding window (default: 16)")
+    invariances.add_argument("--out", default="freebench-out", help="the folder for the pages (default: freebench-out)")
     return parser, commands

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._advise.advise import advise_step
+from .._agreement.causal import invariances
 from .._compare import dumps as records
 from .._compare.comparison import Comparison
 from .._doctor import checks as doctor
@@ -107,7 +108,16 @@ def _compare(a: pathlib.Path, b: pathlib.Path, mapping: pathlib.Path | None, out
     print_text(comparison.summary() + f"  table: {out / 'comparison.csv'}\n  page: {out / 'comparison.html'}\n")
 
 
+def _invariances(model: str, checks: str, dtype: str, device: str, attention: str | None, tokens: int, out: str) -> None:
+    models = importlib.import_module("transformers").AutoModelForCausalLM
+    loaded = models.from_pretrained(model, dtype=dtype, attn_implementation=attention, use_safetensors=True, trust_remote_code=False)
+    results = invariances(loaded.to(device), tokens, checks=checks, out=out).values()
+    if not all(each.holds for each in results):
+        sys.exit(gate.FAULT_REMAINS if any(each.findings for each in results) else gate.NOT_CHECKED)
+
+
 _WITHOUT_SCRIPT: dict[str, Callable[..., None]] = {
+    "invariances": _invariances,
     "report": _report,
     "replay": _replay,
     "compare": _compare,

@@ -32,7 +32,7 @@ def next_steps(findings: Sequence[Finding], page: pathlib.Path, out: pathlib.Pat
     if reproducer := next((finding.reproducer for finding in findings if finding.reproducer), None):
         how = "python" if reproducer.endswith(".py") else "freebench replay"
         lines.append(f"  replay the call: {how} {shlex.quote(str(out / reproducer))}")
-    if findings and not findings[0].wide_run_shares_it:
+    if findings and not findings[0].wide_run_shares_it and findings[0].kind != "quantization":
         step = f"--step {findings[0].step} " if findings[0].step else ""
         how = f"freebench rescue {step}{shlex.join(program)}" if program else "freebench.rescue(model, batch)"
         lines.append(f"  find the smallest repair: {how}")

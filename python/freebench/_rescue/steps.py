@@ -24,7 +24,7 @@ class Step(Protocol):
 
 
 @contextlib.contextmanager
-def _generators_kept() -> Iterator[None]:
+def generators_kept() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     devices = [torch.accelerator.current_device_index()] if accelerator else []
@@ -104,7 +104,7 @@ class ModelStep:
     def run(self, trial: Trial, note_returns: bool = False) -> None:
         batch = tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), self._batch)
         inputs = [each for each in tree_leaves(batch) if isinstance(each, torch.Tensor) and each.requires_grad]
-        with _generators_kept(), _model_kept(self._model), contextlib.ExitStack() as stack:
+        with generators_kept(), _model_kept(self._model), contextlib.ExitStack() as stack:
 
             def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
                 with trial.unwatched():

@@ -121,7 +121,7 @@ class Run:
         source = html.escape(page.render(self._report()))
         return f'<iframe sandbox="allow-scripts" style="width:100%;height:640px;border:0" srcdoc="{source}"></iframe>'
 
-    def _write_page(self) -> None:
+    def _write_page(self) -> pathlib.Path | None:
         report, root = self._report(), self._session.out()
         out = self._options.out / root.relative_to(self._out)
         folder = f"rank{report['rank']}" if self._host.was_in_job else ""
@@ -130,13 +130,14 @@ class Run:
         except OSError as error:
             if not any(warning.startswith("out: ") for warning in report["warnings"]):
                 self._host.warn(f"out: cannot write report.html ({error.strerror})")
-            return
+            return None
         if not self._options.quiet:
             self._host.print(next_steps(self.findings, out / folder / "report.html", out, self._program))
             if report["handler"] == "record" and report["coverage"]["checked"]:
                 self._host.print(
                     f"  find where another run parts from it: freebench compare OTHER {shlex.quote(str(out))}\n"
                 )
+        return out / folder / "report.html"
 
     @contextmanager
     def _paused(self) -> Iterator[None]:

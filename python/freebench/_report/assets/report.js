@@ -52,11 +52,15 @@ function verdict() {
   if (doubt) [colour, text] = ["medium", `No findings, but ${doubt}`];
   if (report.handler === "record") text = coverage.checked ? "A record was made; freebench compare sets it beside another" : "Nothing was recorded";
   if (findings.length) [colour, text] = [findings[0].severity, `${counted(findings.length, "finding")}; the worst is at ${place(findings[0])}`];
+  const { verdict: agreement, remarks } = report.agreement;
+  if (agreement && !findings.length) text = { identical: "Identical", rounding: "The same but for rounding", isolated: "Isolated" }[agreement];
   return [
     report.headline && html("p", { id: "accuracy" }, report.headline[0].toUpperCase() + report.headline.slice(1) + "."),
     html("h1", { class: colour }, text),
+    remarks.map((remark) => html("p", {}, remark)),
     !report.complete && html("p", { class: "medium" }, "The run was interrupted or is still going. This is what it had saved."),
-    html("p", {}, `${report.handler === "record" ? "Recorded" : "Checked"} ${brief(coverage.checked)} of ${counted(coverage.seen, "call")} in ${counted(report.steps, "step")}`,
+    html("p", {}, `${report.handler === "record" ? "Recorded" : "Checked"} ${brief(coverage.checked)} of ${counted(coverage.seen, "call")}`,
+      !agreement && ` in ${counted(report.steps, "step")}`,
       ranks.length > 1 && ` on ${ranks.length} ranks`,
       coverage.twins_dropped > 0 && `; dropped ${counted(coverage.twins_dropped, "twin")} at the memory limit`, "."),
     reasons("Skipped: ", coverage.skipped),

@@ -1,0 +1,91 @@
+#include "common/text.h"
+#include "handlers/agreement/agreement.h"
+#include "handlers/agreement/traces.h"
+
+namespace freebench::handlers {
+namespace {
+
+void note_other_bits(Context& context, const Trace& first, const Trace& second, const TracePair& pair,
+                     Agreement& agreement) {
+  if (!second.other_bits) return;
+  const auto& [position, bits] = *second.other_bits;
+  const rules::Kernel& here = second.kernels[position];
+  const rules::Kernel& there = first.kernels[bits.call];
+  const std::int64_t sampling = first.values->sampling();
+  const bool is_one_kernel = here.op->name == there.op->name && here.label.op == there.label.op;
+  const std::string evidence =
+      "The first call with other bits for the same values is " + call_of(here) + ", in " +
+      std::to_string(bits.differing) + " of " + std::to_string(bits.paired) +
+      (sampling > 1 ? " (a sample of 1 in " + std::to_string(sampling) + ')' : "") +
+      (is_one_kernel && here.label.place == there.label.place
+           ? ". The first run makes the same call"
+           : ". The first run has them from " + call_of(there)) +
+      (is_one_kernel ? ", so this kernel's bits depend on the shape or the layout." : ".");
+  agreement.remarks.push_back(evidence);
+  flag_at(context, second, grad::Difference{position},
+          {.kind = Kind::kRounding,
+           .error = pair.gap.of_programs,
+           .evidence = evidence,
+           .path = {step_of("first run", there)},
+           .excuse = "the two compute the same mathematics"});
+}
+
+/// Returns the doubt that explains the twins' gap, or else makes a finding.
+std::optional<Doubt> locate(Tracer& tracer, const std::array<const Tracer::Program*, 2>& programs,
+                            const Trace& first, const Trace& second, const TracePair& pair) {
+  Trace second_again =
+      tracer.trace(*programs[1], {.values = compare::ValueTable(), .graph = grad::WideGraph()});
+  std::optional<grad::Difference> in_second;
+  tracer.exclusively([&] {
+    require_repeat(second, second_again, pair.gap, "second");
+    in_second = leaves_at(second_again, first, std::array{&*first.values});
+    if (second_again.graph) second_again.graph.emplace();
+  });
+  Trace first_again = tracer.trace(*programs[0], {.graph = grad::WideGraph()});
+  std::optional<grad::Difference> in_first;
+  tracer.exclusively([&] {
+    require_repeat(first, first_again, pair.gap, "first");
+    in_first = leaves_at(first_again, second, std::array{&*std::as_const(second_again).values});
+  });
+  for (const Doubt* doubt : {doubt_in(second_again, first_again, in_second, pair.gap.of_twins),
+                             doubt_in(first_again, second_again, in_first, pair.gap.of_twins)}) {
+    if (doubt != nullptr) return *doubt;
+  }
+  const bool blames_first = !in_second && (in_first || (first_again.first_nan && !second_again.first_nan));
+  const std::optional<grad::Difference>& blamed = blames_first ? in_first : in_second;
+  Verdict verdict{.kind = Kind::kMismatch, .error = pair.gap.of_twins, .limit = pair.least};
+  if (blamed) {
+    verdict.evidence = std::string("In the ") + (blames_first ? "first" : "second") + " run, " +
+                       percent(blamed->share) +
+                       " of this call's values matter to the result and are never computed by the other.";
+  }
+  if (in_first && in_second) {
+    const rules::Kernel& there = first_again.kernels[in_first->position];
+    verdict.evidence += " The first run parts from it in " + call_of(there) + '.';
+    verdict.path = {step_of("first run", there)};
+  }
+  flag_at(tracer.context(), blames_first ? first_again : second_again, blamed, std::move(verdict));
+  return std::nullopt;
+}
+
+}  // namespace
+
+void same(Tracer& tracer, const Tracer::Program& first, const Tracer::Program& second) {
+  const Trace a = tracer.trace(first, {.values = compare::ValueTable()});
+  const Trace b = tracer.trace(second, {.beside = &*a.values});
+  std::optional<TracePair> pair;
+  tracer.exclusively([&] { pair.emplace(a, b, /*shares_constants=*/false); });
+  const rules::Gap& gap = pair->gap;
+  Agreement agreement{.distance = gap.of_programs, .wide_distance = gap.of_twins};
+  const std::optional<Doubt> doubt =
+      gap.is_mismatch ? locate(tracer, {&first, &second}, a, b, *pair) : std::nullopt;
+  agreement.verdict = gap.is_mismatch && !doubt ? "different" : pair->is_identical ? "identical" : "rounding";
+  if (doubt)
+    agreement.remarks.push_back(
+        "At " + line_of(*doubt->place) + ' ' + doubt->what +
+        ", which may explain that. It may also hide a fault; compare them in a wider dtype to be sure.");
+  if (agreement.verdict == "rounding") note_other_bits(tracer.context(), a, b, *pair, agreement);
+  tracer.context().report.conclude(std::move(agreement));
+}
+
+}  // namespace freebench::handlers

@@ -1,0 +1,147 @@
+#include "handlers/agreement/tracer.h"
+
+#include <c10/util/hash.h>
+
+#include <bit>
+
+#include "compare/precision.h"
+#include "rules/agreement.h"
+
+namespace freebench::handlers {
+namespace {
+
+const bool kTrace = add_handler("trace", {.traits = {.is_internal = true}, .make = make<Tracer>});
+
+using GraphInputs = std::vector<grad::WideKernel::Input>;
+
+/// One key for each choice that the twin makes otherwise. `by` is the value that was chosen, if there is one.
+std::set<std::uint64_t> flips_of(const ResultPair& choices, const at::Tensor& by) {
+  const at::Tensor differs = choices.actual.ne(choices.reference);
+  const auto at_flips = [&](const at::Tensor& all, at::ScalarType dtype) {
+    return all.masked_select(differs).cpu().to(dtype);
+  };
+  const at::Tensor real = at_flips(choices.actual, at::kLong);
+  const at::Tensor twin = at_flips(choices.reference, at::kLong);
+  const at::Tensor value = at_flips(by.defined() && by.sizes() == differs.sizes() ? by : differs, at::kFloat);
+  std::set<std::uint64_t> keys;
+  for (std::int64_t i = 0; i < real.numel(); ++i)
+    keys.insert(c10::get_hash(real.const_data_ptr<std::int64_t>()[i], twin.const_data_ptr<std::int64_t>()[i],
+                              value.const_data_ptr<float>()[i]));
+  return keys;
+}
+
+}  // namespace
+
+Tracer::Tracer(Context& context, perturb::Runner& runner)
+    : Handler(context, runner), shadow_(dynamic_cast<perturb::Shadow&>(runner)) {
+  shadow_.observer = this;
+}
+
+Trace Tracer::trace(const Program& program, Trace wanted) {
+  exclusively([&] {
+    trace_ = std::move(wanted);
+    context_.locator.begin_step(runs_++);
+  });
+  const std::vector<at::Tensor> results = program();
+  Trace made;
+  exclusively([&] {
+    shadow_.twins.may_wait = true;
+    for (const at::Tensor& tensor : results) {
+      if (const std::optional<Skip> reason = intercept::skip_reason(tensor);
+          reason && reason != Skip::kFloat8)
+        throw std::invalid_argument("a result cannot be compared (" +
+                                    std::string(kSkipNames.at(static_cast<std::size_t>(*reason))) +
+                                    "); return plain tensors of real numbers");
+      const perturb::TwinRef twin = shadow_.twins.find(tensor);
+      const at::Tensor wide = twin ? twin->view_for(tensor) : tensor;
+      trace_.results.push_back(
+          {tensor, twin, tensor.to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true),
+           wide.cpu().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true)});
+    }
+    made = std::exchange(trace_, {});
+  });
+  return made;
+}
+
+std::optional<Skip> Tracer::before(Trial& trial) {
+  if (trace_.graph && !shadow_.twins.has_room_for(trace_.graph->bytes(), trial.replay->device()))
+    trace_.graph.reset();
+  if (trace_.graph)
+    trial.handler_state = trace_.graph->inputs_of(trial, std::any_cast<perturb::TwinRun&>(trial.layer_state));
+  return std::nullopt;
+}
+
+compare::Lazy<Measurement> Tracer::handle(Trial& trial) {
+  const Precision& precision = *trial.precision;
+  Measurement measured{.dtype = precision.name, .roundoff = precision.roundoff};
+  if (!trial.cotangents.empty()) throw Skipped{Skip::kOtherStage};
+  const auto& run = std::any_cast<perturb::TwinRun&>(trial.layer_state);
+  if (trace_.graph)
+    trace_.graph->add(trial, run, std::move(std::any_cast<GraphInputs&>(trial.handler_state)));
+  trace_.kernels.push_back({trial.label, trial.op, trial.named, trial.precision});
+  note_choices(trial);
+  for (const ResultPair& pair : trial.pairs) {
+    trace_.precision = coarser(trace_.precision, coarser(&precision, pair.own));
+    trace_.wide = coarser(trace_.wide, pair.wide);
+    note_values(pair);
+    const Distance& distance = pair.measured->distance;
+    measured.include(
+        measurement_of(distance, distance.relative(), distance.relative(), *pair.own, precision));
+  }
+  return measured;
+}
+
+void Tracer::note_values(const ResultPair& pair) {
+  const std::size_t position = trace_.kernels.size() - 1;
+  if (trace_.values) trace_.values->add(pair.reference, pair.actual, position);
+  if (trace_.beside != nullptr && !trace_.other_bits) {
+    const compare::ValueTable::Bits bits = trace_.beside->compare_bits(pair.reference, pair.actual);
+    if (bits.differing > 0 && rules::is_paired(bits.paired, bits.sampled))
+      trace_.other_bits = {position, bits};
+  }
+  const NonFinite& counts = pair.measured->distance.non_finite;
+  if (counts.shared_nan > 0 && !trace_.first_nan) trace_.first_nan = position;
+  if (trace_.non_finite && counts.nan + counts.infinite + counts.shared_nan + counts.shared_infinite > 0)
+    (*trace_.non_finite)[{position, pair.index}] = pair.actual.isfinite().logical_not_();
+}
+
+void Tracer::note_choices(const Trial& trial) {
+  for (const ResultPair& pair : trial.others) {
+    if (pair.sort != ResultPair::Sort::kChoices) continue;
+    doubt("rounding flips a choice", HUGE_VAL);
+    trace_.doubts.back().flips =
+        flips_of(pair, trial.pairs.empty() ? at::Tensor() : trial.pairs.front().reference);
+  }
+  const auto is_choice = [](const at::Tensor& each) { return each.defined() && !each.is_floating_point(); };
+  if (!trace_.graph || std::ranges::none_of(trial.results, is_choice)) return;
+  const auto& inputs = std::any_cast<const perturb::TwinRun&>(trial.layer_state).inputs;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (const at::Tensor& tensor = trial.replay->whole(i); inputs[i].twin && tensor.is_floating_point())
+      trace_.deciders.push_back({inputs[i].twin, tensor});
+  }
+}
+
+void Tracer::doubt(const char* what, double limit) {
+  trace_.doubts.push_back({trace_.kernels.size(), context_.locator.here(), what, limit});
+}
+
+void Tracer::is_read(const at::Tensor& tensor, perturb::Twin* twin) {
+  if (twin == nullptr || twin->real_dtype != tensor.scalar_type()) return;
+  if (!twin->values.is_floating_point()) return not_followed(*twin);
+  doubt("a rounded value is read into Python",
+        rules::kJump * compare::distance(tensor, twin->view_for(tensor)).relative());
+}
+
+void Tracer::unchecked() {
+  doubt("a call cannot be run wide", rules::default_tolerance(*coarser(trace_.precision, &kFloat32)));
+}
+
+void Tracer::dropped(std::int64_t twins) {
+  if (twins == 0) return;
+  context_.report.dropped_twins(twins);
+  doubt("twins are dropped at the memory limit",
+        rules::default_tolerance(*coarser(trace_.precision, &kFloat32)));
+  trace_.graph.reset();
+}
+
+}  // namespace freebench::handlers

@@ -1,0 +1,1 @@
+"""`same` and `isolated`: two computations that should agree."""

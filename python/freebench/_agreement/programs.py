@@ -1,0 +1,65 @@
+"""Runs the user's callables for the engine: each from the same random state, and with results of the same shapes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from .._engine import native
+from .._rescue.steps import generators_kept
+from .._watch.patches import patched
+
+
+def _with_exact_twin(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """torch.tensor rounds Python's numbers before any operator sees them. A copy of the exact ones gives the twin."""
+    made = original(*args, **kwargs)
+    is_literal = args and isinstance(args[0], float | int | list | tuple) and not torch.compiler.is_compiling()
+    if is_literal and type(made) is torch.Tensor and made.is_floating_point() and made.is_cpu and made.itemsize < 8:
+        exact = original(args[0], dtype=torch.float64, device="cpu")
+        if torch.equal(exact.to(made.dtype), made):
+            made.data.copy_(exact)
+    return made
+
+
+def _tensors_in(result: object) -> dict[str, torch.Tensor]:
+    leaves = {keystr(path): leaf for path, leaf in tree_flatten_with_path(result)[0]}
+    return {
+        path: leaf if isinstance(leaf, torch.Tensor) else torch.from_numpy(numpy.array(leaf))
+        for path, leaf in sorted(leaves.items())
+        if isinstance(leaf, torch.Tensor | int | float | numpy.ndarray | numpy.number)
+    }
+
+
+class Programs:
+    def __init__(self, session: native.Session) -> None:
+        self._session = session
+        self._first: tuple[str, dict[str, list[int]]] | None = None
+
+    def of(self, name: str, function: Callable[[], object]) -> Callable[[], list[torch.Tensor]]:
+        def program() -> list[torch.Tensor]:
+            with generators_kept(), patched(torch, "tensor", _with_exact_twin):
+                self._session.resume()
+                try:
+                    result = function()
+                finally:
+                    self._session.pause()
+            tensors = _tensors_in(result)
+            if not any(each.numel() for each in tensors.values()):
+                raise ValueError(f"{name}: it returned {type(result).__name__} with no values; return the tensors to compare")
+            self._require_shapes(name, {path: list(each.shape) for path, each in tensors.items()})
+            return list(tensors.values())
+
+        return program
+
+    def _require_shapes(self, name: str, shapes: dict[str, list[int]]) -> None:
+        first_name, first = self._first = self._first or (name, shapes)
+        for path in first | shapes:
+            if first.get(path) != shapes.get(path):
+                ours, theirs = (f"the shape {each[path]}" if path in each else "no tensor" for each in (shapes, first))
+                other = first_name if first_name != name else "an earlier call"
+                raise ValueError(
+                    f"{name}: its result{path} has {ours}, where that of {other} has {theirs}; "
+                    "slice or reshape them, so that they hold the same things"
+                )

@@ -69,6 +69,8 @@ bench: build $(VENV)/.test $(MSPROBE)
 	cmake --build $(BUILD) --target freebench_bench
 	$(BUILD)/bench/freebench_bench
 	$(BIN)/python bench/agreement.py --msprobe $(MSPROBE)
+	$(BIN)/python bench/advice.py
+	$(BIN)/python bench/agreements.py
 	$(BIN)/python bench/budget.py
 	$(BIN)/python bench/compiled.py
 	$(BIN)/python bench/scaling.py

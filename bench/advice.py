@@ -57,9 +57,11 @@ def compare(model: torch.nn.Module, batch: dict[str, torch.Tensor], to: str) -> 
         model.zero_grad()
 
     made = []
+    everything = [name for name, each in model.named_modules() if type(each).__name__ in ("Linear", "Conv1D")]
+    options = {"to": to, "tolerance": error(everything) / 2, "quiet": True}
     with tempfile.TemporaryDirectory() as out:
         plain = min(seconds(step) for _ in range(3))
-        cost = seconds(lambda: made.append(freebench.advise(model, batch, to=to, out=out, quiet=True))) / plain
+        cost = seconds(lambda: made.append(freebench.advise(model, batch, out=out, **options))) / plain
     (advice,) = made
     predicted, true = [each.error for each in advice.modules], [error([each.module]) for each in advice.modules]
     work, in_order = {each.module: each.work for each in advice.modules}, []
@@ -78,7 +80,7 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     for name, kind in MODELS.items():
         tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids[:, :64]
-        tokens = torch.cat([tokens, tokens.roll(32)])
+        tokens = torch.cat([tokens.roll(16 * row) for row in range(4)])
         loaded = kind.from_pretrained(name).eval()
         for to in ("float8_e4m3fn", "int4"):
             print(f"{name}, {to}: {compare(loaded, {'input_ids': tokens, 'labels': tokens}, to)}", flush=True)

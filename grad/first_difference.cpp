@@ -51,8 +51,41 @@ at::Tensor arbitrary_like(const at::Tensor& tensor) {
       .to(tensor.options());
 }
 
+Masks values_shown_right(WideGraph graph, LookUp look_up) {
+  const c10::InferenceMode with_autograd(false);
+  const c10::AutoGradMode recording(false);
+  std::deque<WideKernel> kernels = std::move(graph.kernels);
+  graph = {};
+  Masks masks;
+
+  for (; !kernels.empty(); kernels.pop_back()) {
+    WideKernel& kernel = kernels.back();
+    for (std::size_t index = 0; index < kernel.results.size(); ++index) {
+      const Access& result = kernel.results[index];
+      if (!result.buffer) continue;
+      const at::Tensor wide = result.read(result.buffer->wide);
+      const auto [present, absent] = look_up(kernel.position, index, wide);
+      if (result.buffer->adjoint.defined() && absent.any().item<bool>())
+        masks[{kernel.position, index}] =
+            result.read(result.buffer->adjoint).mul(wide).abs_().gt(rules::kNextToNothing);
+      // One value among absent ones is present by chance.
+      const at::Tensor witnesses =
+          present.logical_and(absent.roll(1).logical_or_(absent.roll(-1)).logical_not_());
+      const auto count = witnesses.sum().item<std::int64_t>();
+      if (!rules::is_paired(count, count + absent.sum().item<std::int64_t>())) continue;
+      const at::Tensor seed = arbitrary_like(wide).div_(wide).masked_fill_(witnesses.logical_not(), 0);
+      if (result.buffer->adjoint.defined())
+        result.write(result.buffer->adjoint, result.read(result.buffer->adjoint).masked_fill(witnesses, 0));
+      add_adjoint(result, seed);
+    }
+    if (Pullback pullback(kernel); pullback.has_adjoints()) pullback.give_adjoints();
+  }
+
+  return masks;
+}
+
 std::optional<Difference> first_difference(WideGraph graph, std::span<const Seed> seeds, LookUp look_up,
-                                           bool counts_copies) {
+                                           bool counts_copies, const Masks& excused) {
   const c10::InferenceMode with_autograd(false);
   const c10::AutoGradMode recording(false);
   double squares = 0;
@@ -80,7 +113,10 @@ std::optional<Difference> first_difference(WideGraph graph, std::span<const Seed
       const at::Tensor weights = effects.mul(absent);
       const auto effect = weights.sum().item<double>();
       const bool matters = rules::matters(effect, squares);
-      if (matters && (counts_copies || !only_copies(pullback, wide, weights))) {
+      if (const auto right = excused.find({kernel.position, index}); right != excused.end())
+        weights.masked_fill_(right->second, 0);
+      if (matters && rules::matters(weights.sum().item<double>(), squares) &&
+          (counts_copies || !only_copies(pullback, wide, weights))) {
         const double told = absent.logical_or(present).sum().item<double>();
         first = {kernel.position, weights.gt(0).sum().item<double>() / told, wide.sizes().vec()};
       }

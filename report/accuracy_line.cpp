@@ -38,7 +38,8 @@ std::string agreement_line(const Agreement& agreement) {
   if (verdict == "leaks" && std::isinf(distance)) return "leaks: the result is finite only if the others are";
   const bool is_of_others = verdict == "isolated" || verdict == "leaks";
   return verdict + (is_of_others ? ": with other values the result is " : ": the results are ") +
-         size(distance) + " apart, and " + size(wide_distance) + " in the wide run";
+         size(distance) + " apart, and " + (wide_distance == 0 ? "the same" : size(wide_distance)) +
+         " in the wide run";
 }
 
 }  // namespace

@@ -63,17 +63,15 @@ void flag_crossing(Tracer& tracer, const Trace& given, const Tracer::Program& ch
 /// Returns the doubt that explains the twins' gap, or else makes a finding.
 std::optional<Doubt> flag_mixing(Tracer& tracer, const Isolation& programs, const Trace& given,
                                  const Trace& changed, const TracePair& pair) {
-  const Trace own_changed = tracer.trace(programs.with_own_changed, {.values = compare::ValueTable()});
-  Trace again = tracer.trace(programs.as_given, {.graph = grad::WideGraph()});
+  const Trace own_changed =
+      tracer.trace(programs.with_own_changed, {.values = compare::ValueTable(), .is_positional = true});
+  Trace again = tracer.trace(programs.as_given, {.graph = grad::WideGraph(), .is_positional = true});
   std::optional<grad::Difference> found;
   tracer.exclusively([&] {
     require_repeat(given, again, pair.gap, "fn");
-    Trace spare{.graph = again.graph ? std::optional(again.graph->copy()) : std::nullopt,
-                .results = again.results,
-                .deciders = again.deciders,
-                .wide = again.wide};
+
     found = leaves_at(again, changed, std::array{&*changed.values, &*own_changed.values});
-    if (!found) found = leaves_at(spare, changed, std::array{&*changed.values});  // they take its place
+    if (!found) found = leaves_at(again, changed, std::array{&*changed.values});  // they take its place
   });
   // The others' own choices flip otherwise when they change, so only the smaller doubts count.
   std::erase_if(again.doubts, [](const Doubt& each) { return !each.flips.empty(); });
@@ -96,7 +94,7 @@ void isolated(Tracer& tracer, const Isolation& programs) {
   const Trace given = tracer.trace(programs.as_given, std::move(wanted));
   Agreement agreement{.verdict = "isolated"};
   for (const Tracer::Program& program : programs.with_others_changed) {
-    Trace changed = tracer.trace(program, {.values = compare::ValueTable()});
+    Trace changed = tracer.trace(program, {.values = compare::ValueTable(), .is_positional = true});
     std::optional<TracePair> pair;
     bool is_crossed = false;
     tracer.exclusively([&] {

@@ -32,6 +32,14 @@ std::set<std::uint64_t> flips_of(const ResultPair& choices, const at::Tensor& by
 
 }  // namespace
 
+at::Tensor Trace::keys_of(std::size_t position, const at::Tensor& values) const {
+  if (!is_positional) return values;
+  const rules::Kernel& kernel = kernels[position];
+  const auto site = static_cast<std::uint32_t>(
+      c10::get_hash(*kernel.op->name, kernel.label.place->line, kernel.label.place->module));
+  return grad::arbitrary_like(values).add_(site * 0x1p-32).mul_(values);
+}
+
 Tracer::Tracer(Context& context, perturb::Runner& runner)
     : Handler(context, runner), shadow_(dynamic_cast<perturb::Shadow&>(runner)) {
   shadow_.observer = this;
@@ -93,7 +101,7 @@ compare::Lazy<Measurement> Tracer::handle(Trial& trial) {
 
 void Tracer::note_values(const ResultPair& pair) {
   const std::size_t position = trace_.kernels.size() - 1;
-  if (trace_.values) trace_.values->add(pair.reference, pair.actual, position);
+  if (trace_.values) trace_.values->add(trace_.keys_of(position, pair.reference), pair.actual, position);
   if (trace_.beside != nullptr && !trace_.other_bits) {
     const compare::ValueTable::Bits bits = trace_.beside->compare_bits(pair.reference, pair.actual);
     if (bits.differing > 0 && rules::is_paired(bits.paired, bits.sampled))

@@ -36,9 +36,10 @@ struct Trace {
   // Each of these is filled if it is there when the run begins.
   std::optional<compare::ValueTable> values;
   std::optional<grad::WideGraph> graph;  ///< it is given up at the twins' memory limit
-  std::optional<std::map<std::pair<std::size_t, std::size_t>, at::Tensor>>
-      non_finite;                               ///< masks, by kernel and result
+  std::optional<grad::Masks> non_finite;
   const compare::ValueTable* beside = nullptr;  ///< in which to look for `other_bits`
+
+  bool is_positional = false;  ///< its values are paired only with those at the same index of the same line
 
   std::vector<rules::Kernel> kernels;
   std::vector<Result> results;
@@ -49,6 +50,9 @@ struct Trace {
   bool sets_choices_aside = false;
   const Precision* precision = nullptr;  ///< the coarsest, like the next
   const Precision* wide = nullptr;
+
+  /// What stands in a table for the values of one of its kernels.
+  [[nodiscard]] at::Tensor keys_of(std::size_t position, const at::Tensor& values) const;
 };
 
 class Tracer final : public Handler, private perturb::TwinObserver {

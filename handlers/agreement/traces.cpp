@@ -34,7 +34,7 @@ TracePair::TracePair(const Trace& first, const Trace& second, bool shares_consta
   gap = rules::gap_of(gaps, precision, coarsest(first.wide, second.wide), least);
 }
 
-std::optional<grad::Difference> leaves_at(Trace& traced, const Trace& other,
+std::optional<grad::Difference> leaves_at(const Trace& traced, const Trace& other,
                                           std::span<const compare::ValueTable* const> tables) {
   if (!traced.graph || traced.wide != &kFloat64) return std::nullopt;
   std::vector<grad::Seed> seeds;
@@ -48,22 +48,36 @@ std::optional<grad::Difference> leaves_at(Trace& traced, const Trace& other,
     if (tensor.is_floating_point()) seeds.push_back({twin, tensor, apart.to(tensor.device())});
     has_other_choices = has_other_choices || (!tensor.is_floating_point() && apart.any().item<bool>());
   }
-  const auto look_up = [&](std::size_t /*position*/, std::size_t /*result*/, const at::Tensor& wide) {
-    compare::ValueTable::Found found = tables.front()->look_up(wide);
+  const auto look_up = [&](std::size_t position, std::size_t /*result*/, const at::Tensor& wide) {
+    const at::Tensor keys = traced.keys_of(position, wide);
+    compare::ValueTable::Found found = tables.front()->look_up(keys);
     for (const compare::ValueTable* table : tables.subspan(1)) {
-      const auto [present, absent] = table->look_up(wide);
+      const auto [present, absent] = table->look_up(keys);
       found = {found.present.logical_or(present), found.absent.logical_and(absent)};
     }
     return found;
   };
-  if (auto found = has_other_choices ? std::nullopt
-                                     : grad::first_difference(traced.graph->copy(), seeds, look_up,
-                                                              /*counts_copies=*/false))
-    return found;
-  // A choice has no derivative, so the sweep begins again at what it was made from.
-  for (grad::Seed& seed : traced.deciders)
-    seed.adjoint = grad::arbitrary_like(seed.twin->view_for(seed.tensor));
-  return grad::first_difference(std::move(*traced.graph), traced.deciders, look_up, /*counts_copies=*/false);
+  const auto sweep = [&](const grad::Masks& excused) {
+    return grad::first_difference(traced.graph->copy(), seeds, look_up,
+                                  /*counts_copies=*/traced.is_positional, excused);
+  };
+  std::optional<grad::Difference> found = has_other_choices ? std::nullopt : sweep({});
+  if (!found) {  // a choice has no derivative, so the sweep begins again at what it was made from
+    seeds = traced.deciders;
+    for (grad::Seed& seed : seeds) seed.adjoint = grad::arbitrary_like(seed.twin->view_for(seed.tensor));
+    found = sweep({});
+  }
+  std::set<const Place*> places;
+  for (const rules::Kernel& each : other.kernels) places.insert(each.label.place);
+  const auto is_shared = [&](std::size_t position) {
+    return places.contains(traced.kernels[position].label.place);
+  };
+  if (!found || traced.is_positional || is_shared(found->position)) return found;
+  // At a line that both runs share, two wrong values may only have cancelled, as shifted positions do in a
+  // score.
+  grad::Masks right = grad::values_shown_right(traced.graph->copy(), look_up);
+  std::erase_if(right, [&](const auto& each) { return is_shared(each.first.first); });
+  return right.empty() ? found : sweep(right).value_or(*found);
 }
 
 const Doubt* doubt_in(const Trace& trace, const Trace& other, std::optional<grad::Difference> arose,
@@ -110,7 +124,13 @@ void flag_at(Context& context, const Trace& trace, const std::optional<grad::Dif
                                                 : has_nan  ? *trace.first_nan
                                                            : trace.kernels.size() - 1];
     label = kernel.label;
-    verdict.dtype = kernel.precision->name;
+    const Precision* precision = nullptr;  // a composite may have wider kernels within it
+    for (const rules::Kernel& each : trace.kernels) {
+      if (std::tie(each.label.op, each.label.ordinal, each.label.stage) ==
+          std::tie(label.op, label.ordinal, label.stage))
+        precision = coarser(precision, each.precision);
+    }
+    verdict.dtype = precision->name;
     verdict.path.insert(verdict.path.begin(), step_of("origin", kernel));
   }
   if (difference) {

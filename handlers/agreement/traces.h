@@ -17,8 +17,8 @@ struct TracePair {
 };
 
 /// The first call of `traced` that computes values which matter to its distance from `other`, and are in none
-/// of the tables. It uses the graph up.
-std::optional<grad::Difference> leaves_at(Trace& traced, const Trace& other,
+/// of the tables.
+std::optional<grad::Difference> leaves_at(const Trace& traced, const Trace& other,
                                           std::span<const compare::ValueTable* const> tables);
 
 /// One in `trace` that explains a gap, if that arose at `position`. Null if there is none.

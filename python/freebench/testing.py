@@ -24,7 +24,9 @@ def _agreement(judge: Callable[..., Agreement], *args: Any, **options: Any) -> A
         return judge(*args, **{"out": out, "quiet": True, **options})
 
 
-def assert_same(first: Callable[[], object], second: Callable[[], object], *, bitwise: bool = False, **options: Any) -> None:
+def assert_same(
+    first: Callable[[], object], second: Callable[[], object], *, bitwise: bool = False, **options: Any
+) -> None:
     """Fail, with the summary, if `freebench.same` finds the two different; with `bitwise`, unless they are identical."""
     __tracebackhide__ = True
     result = _agreement(same, first, second, **options)

@@ -143,7 +143,7 @@ def test_saturation_is_counted_and_blamed_on_the_clamp():
 @pytest.mark.parametrize(("axis", "word"), [(0, "row"), (1, "column")])
 def test_an_outlier_gets_the_granularity_that_mends_it(axis, word):
     x, w = operands()
-    x.select(axis, 7).mul_(50)
+    x.select(axis, 7).mul_(100)
     finding = finding_of(int_mm, x, w, x.abs().max())
     assert finding.kind == "quantization"
     assert f"{((x / x.abs().max() * 127).round() == 0).float().mean():.0%} of the values become 0" in finding.evidence

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command
+from helpers import ROOT, command, python
 
 RECIPES = dict(re.findall(r"## (.*)\n((?:(?!## ).*\n)*)", (ROOT / "docs/recipes.md").read_text()))
 
@@ -14,12 +14,12 @@ def without_numbers(text):
     return re.sub(r"\d[\d.]*(e[-+]\d+)?", "N", text)
 
 
-@pytest.mark.parametrize("recipe", [title for title, text in RECIPES.items() if "$ freebench" in text])
+@pytest.mark.parametrize("recipe", [title for title, text in RECIPES.items() if "\n$ " in text])
 def test_the_output_is_real(recipe):
     Path("examples").mkdir()
     for file in (ROOT / "examples").glob("*.py"):
         Path("examples", file.name).write_bytes(file.read_bytes())
-    for arguments, shown in re.findall(r"\$ freebench (.*)\n((?:[^$`].*\n)*)", RECIPES[recipe]):
-        result = command(*shlex.split(arguments))
+    for program, arguments, shown in re.findall(r"\$ (freebench|python) (.*)\n((?:[^$`].*\n)*)", RECIPES[recipe]):
+        result = (command if program == "freebench" else python)(*shlex.split(arguments))
         printed = without_numbers(result.stdout + result.stderr).splitlines()
         assert [line for line in without_numbers(shown).splitlines() if line not in [*printed, "..."]] == []

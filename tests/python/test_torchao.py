@@ -56,7 +56,9 @@ def mx_inference(model):
     from torchao.prototype.mx_formats.inference_workflow import MXDynamicActivationMXWeightConfig
     from torchao.quantization.quantize_.common import KernelPreference
 
-    quantization.quantize_(model.bfloat16(), MXDynamicActivationMXWeightConfig(kernel_preference=KernelPreference.EMULATED))
+    quantization.quantize_(
+        model.bfloat16(), MXDynamicActivationMXWeightConfig(kernel_preference=KernelPreference.EMULATED)
+    )
 
 
 TRAINING = {
@@ -98,7 +100,9 @@ def test_training_is_unchanged_and_quiet_and_its_error_is_stated(name):
     run, state = train(TRAINING[name], freebench.watch)
     assert_same_bits(state, train(TRAINING[name], contextlib.nullcontext)[1])
     assert (run.findings, run.coverage.failed, run.coverage.skipped.get("float8")) == ([], {}, None)
-    assert run.accuracy[0].gradient_error == pytest.approx(distance(state["first"], gradient(llama().double())), rel=0.02)
+    assert run.accuracy[0].gradient_error == pytest.approx(
+        distance(state["first"], gradient(llama().double())), rel=0.02
+    )
     assert not run.accuracy[0].lower_bound
 
 

@@ -34,7 +34,6 @@ class ForwardPass(Trial):
         self.loss: torch.Tensor | None = None
 
     def begin(self, model: torch.nn.Module, note_returns: bool) -> None:
-        self._stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the others have no second derivative
         self._stack.enter_context(torch.compiler.set_stance("force_eager"))
         self._stack.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
         self._stack.enter_context(model.register_forward_hook(lambda _module, _given, made: self._keep(made)))
@@ -126,6 +125,7 @@ class Survey(ForwardPass):
         self.remarks: list[str] = []
 
     def _prepare(self, model: torch.nn.Module) -> None:
+        self._stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the others have no second derivative
         for path, module in named_modules([("", model)]).items():
             if is_product(module):
                 self._products[path or WHOLE_MODEL] = product = _TappedForward(module, self._to, self._taps)
@@ -153,7 +153,9 @@ class Survey(ForwardPass):
         outputs = [each for each in self.outputs if each.requires_grad]
         if not outputs:
             raise ValueError("step: its result does not depend on the model's products; do not detach it")
-        size = math.hypot(*(float(each.detach().norm(dtype=torch.float32 if each.itemsize < 8 else None)) for each in self.outputs))
+        size = math.hypot(
+            *(float(each.detach().norm(dtype=torch.float32 if each.itemsize < 8 else None)) for each in self.outputs)
+        )
         if not 0 < size < math.inf:
             raise ValueError("step: its output is zero or not finite before anything is lowered; try freebench run")
         for _ in range(_OUTPUT_PROBES):
@@ -181,13 +183,17 @@ class Survey(ForwardPass):
             adjoints = torch.autograd.grad(total, [tap.tensor for tap in taps], allow_unused=True)
             self._add("gradient", taps, adjoints, size**2 or 1.0)
             return True
-        self.remarks.append("the gradient's errors are unknown: nothing is trained, or an operator has no second derivative")
+        self.remarks.append(
+            "the gradient's errors are unknown: nothing is trained, or an operator has no second derivative"
+        )
         return False
 
     def _conclude(self) -> None:
         used = {path: each for path, each in self._products.items() if each.work}
         if not used:
-            raise ValueError("model: the step ran no Linear, Conv1D or convolution with plain weights, so nothing can be lowered")
+            raise ValueError(
+                "model: the step ran no Linear, Conv1D or convolution with plain weights, so nothing can be lowered"
+            )
         with torch.enable_grad():
             self._probe_output()
             has_gradient = self.loss is not None and self._probe_gradient(self.loss)

@@ -24,7 +24,7 @@ class Agreement:
     distance: float
     """Relative, of the result that is furthest apart."""
     wide_distance: float
-    """The same in the wide run."""
+    """The same in the wide run; 0 if that is within its own rounding."""
     findings: list[Finding]
     notes: list[Finding]
     """For "rounding": the first call that gives other bits."""
@@ -40,7 +40,9 @@ class Agreement:
         return self._summary
 
 
-def _judged(work: Callable[[native.Session, Programs], None], model: Models, out: Path, quiet: bool, twin_memory: object) -> Agreement:
+def _judged(
+    work: Callable[[native.Session, Programs], None], model: Models, out: Path, quiet: bool, twin_memory: object
+) -> Agreement:
     settings = {"out": out, "quiet": True, "twin_dtype": "float64", "twin_memory": twin_memory}
     options = updated(native.Options(), {name: value for name, value in settings.items() if value is not None})
     options.handler = "trace"
@@ -50,7 +52,9 @@ def _judged(work: Callable[[native.Session, Programs], None], model: Models, out
     page = run._write_page()
     found = run._report()["agreement"]
     distances = float(found["distance"]), float(found["wide_distance"])
-    result = Agreement(found["verdict"], *distances, run.findings, run.notes, tuple(found["remarks"]), run.coverage, run.summary())
+    result = Agreement(
+        found["verdict"], *distances, run.findings, run.notes, tuple(found["remarks"]), run.coverage, run.summary()
+    )
     if not quiet:
         print_text(result.summary() + (f"  page: {page}\n" if page else ""))
     return result
@@ -105,7 +109,9 @@ def isolated(
     def work(session: native.Session, programs: Programs) -> None:
         def program(*arguments: object) -> Callable[[], list[torch.Tensor]]:
             def call() -> list[torch.Tensor]:
-                copies = tree_map_only(torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), arguments)
+                copies = tree_map_only(
+                    torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), arguments
+                )
                 return programs.of("fn", functools.partial(fn, *copies))()
 
             return call

@@ -27,8 +27,10 @@ def _restored(model: Any) -> Iterator[None]:
             stack.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
         for module in model.modules():
-            for name in {"training", "gradient_checkpointing", "_gradient_checkpointing_func"} & vars(module).keys():
-                stack.callback(setattr, module, name, getattr(module, name))
+            for name in ("training", "gradient_checkpointing", "_gradient_checkpointing_func"):
+                stack.callback(
+                    vars(module).__setitem__ if name in vars(module) else vars(module).pop, name, vars(module).get(name)
+                )
         model.eval()
         yield
 
@@ -56,7 +58,9 @@ class _Checks:
             logits, cache = [], {}
             for part in (self._ids[:, : self._half], *self._ids[:, self._half :].split(1, 1)):
                 output = self._model(input_ids=part, use_cache=True, **cache)
-                cache = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
+                cache = {
+                    name: output[name] for name in ("cache", "past_key_values", "cache_params") if name in output.keys()
+                }  # noqa: SIM118
                 if not cache:
                     raise ValueError("the model returns no cache")
                 logits.append(output.logits)
@@ -65,7 +69,9 @@ class _Checks:
         return self._same(self._alone, decoded)
 
     def _padded(self, left: int, right: int) -> Agreement:
-        ids = torch.nn.functional.pad(self._ids, (left, right), value=getattr(self._model.config, "pad_token_id", 0) or 0)
+        ids = torch.nn.functional.pad(
+            self._ids, (left, right), value=getattr(self._model.config, "pad_token_id", 0) or 0
+        )
         mask = torch.nn.functional.pad(torch.ones_like(self._ids), (left, right))
         given = {"attention_mask": mask}
         if "position_ids" in inspect.signature(self._model.forward).parameters:  # as generate does
@@ -79,7 +85,9 @@ class _Checks:
         return self._padded(0, self._half)
 
     def batch(self) -> Agreement:
-        return self._same(self._alone, lambda: self._logits(torch.cat([self._other, self._ids, self._other.roll(1)]))[1:2])
+        return self._same(
+            self._alone, lambda: self._logits(torch.cat([self._other, self._ids, self._other.roll(1)]))[1:2]
+        )
 
     def packing(self) -> Agreement:
         """As DataCollatorWithFlattening marks documents by default: their positions begin again."""
@@ -128,7 +136,9 @@ def _tokens(model: Any, input_ids: object) -> torch.Tensor:
         input_ids = torch.randint(len(table), [max(input_ids, 0)], generator=torch.Generator().manual_seed(0))
     ids = torch.as_tensor(input_ids, device=table.device).squeeze()
     if ids.dim() != 1 or len(ids) < _LEAST_TOKENS or ids.is_floating_point():
-        raise ValueError(f"input_ids: expected one sequence of at least {_LEAST_TOKENS} ids, got {ids.dtype} {list(ids.shape)}")
+        raise ValueError(
+            f"input_ids: expected one sequence of at least {_LEAST_TOKENS} ids, got {ids.dtype} {list(ids.shape)}"
+        )
     return ids.long()[None]
 
 
@@ -157,8 +167,12 @@ def invariances(
     One that the model cannot run has the verdict "not run". The model is left as it was.
     """
     if not hasattr(model, "get_input_embeddings") or not hasattr(model, "config"):
-        raise ValueError(f"model: expected a causal language model of transformers, got {type(model).__name__}; use freebench.same")
-    names = [each.strip().lower().replace("-", "_") for each in (checks.split(",") if isinstance(checks, str) else checks)]
+        raise ValueError(
+            f"model: expected a causal language model of transformers, got {type(model).__name__}; use freebench.same"
+        )
+    names = [
+        each.strip().lower().replace("-", "_") for each in (checks.split(",") if isinstance(checks, str) else checks)
+    ]
     if unknown := [each for each in names if each not in CHECKS] or not names:
         raise ValueError(f"checks: expected some of {', '.join(CHECKS)}, got {unknown if names else names}")
     ids, results = _tokens(model, input_ids), {}

@@ -6,6 +6,7 @@ from typing import Any
 import numpy
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from .._engine import native
 from .._rescue.steps import generators_kept
@@ -39,7 +40,8 @@ class Programs:
 
     def of(self, name: str, function: Callable[[], object]) -> Callable[[], list[torch.Tensor]]:
         def program() -> list[torch.Tensor]:
-            with generators_kept(), patched(torch, "tensor", _with_exact_twin):
+            # A recomputation that stops early leaves its last result without a twin.
+            with generators_kept(), patched(torch, "tensor", _with_exact_twin), set_checkpoint_early_stop(False):
                 self._session.resume()
                 try:
                     result = function()
@@ -47,7 +49,9 @@ class Programs:
                     self._session.pause()
             tensors = _tensors_in(result)
             if not any(each.numel() for each in tensors.values()):
-                raise ValueError(f"{name}: it returned {type(result).__name__} with no values; return the tensors to compare")
+                raise ValueError(
+                    f"{name}: it returned {type(result).__name__} with no values; return the tensors to compare"
+                )
             self._require_shapes(name, {path: list(each.shape) for path, each in tensors.items()})
             return list(tensors.values())
 

@@ -53,10 +53,19 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     rescue.add_argument("--out", default="freebench-out", help="the folder for plan.yaml (default: freebench-out)")
 
     advise = commands["advise"]
-    advise.add_argument("--to", default="float8_e4m3fn", metavar="FORMAT", help=f"one of {', '.join(native.recipes())} (default: float8_e4m3fn)")
+    advise.add_argument(
+        "--to",
+        default="float8_e4m3fn",
+        metavar="FORMAT",
+        help=f"one of {', '.join(native.recipes())} (default: float8_e4m3fn)",
+    )
     advise.add_argument("--step", type=int, default=0, help="the optimizer step to study, counted from 0 (default: 0)")
-    advise.add_argument("--tolerance", type=_share, default=0.05, help="the output's relative error allowed (default: 5%%)")
-    advise.add_argument("--out", default="freebench-out", help="the folder for the plan and the page (default: freebench-out)")
+    advise.add_argument(
+        "--tolerance", type=_share, default=0.05, help="the output's relative error allowed (default: 5%%)"
+    )
+    advise.add_argument(
+        "--out", default="freebench-out", help="the folder for the plan and the page (default: freebench-out)"
+    )
 
     for command in commands.values():
         command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
@@ -95,13 +104,18 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         "--import", dest="modules", action="append", default=[], metavar="MODULE", help="for a device's backend"
     )
     invariances = commands["invariances"] = subparsers.add_parser(
-        "invariances", help="check a causal language model against itself: cache, padding, packing and more; exit 3 if one fails"
+        "invariances",
+        help="check a causal language model against itself: cache, padding, packing and more; exit 3 if one fails",
     )
     invariances.add_argument("model", help="a folder, or a name on Hugging Face's hub")
     invariances.add_argument("--checks", default=",".join(CHECKS), help=f"some of {', '.join(CHECKS)} (default: all)")
-    invariances.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"], help="(default: the model's own)")
+    invariances.add_argument(
+        "--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"], help="(default: the model's own)"
+    )
     invariances.add_argument("--device", default="cpu", help="such as cuda:0 (default: cpu)")
     invariances.add_argument("--attention", help="transformers' attn_implementation, such as eager or sdpa")
-    invariances.add_argument("--tokens", type=int, default=16, help="the sequence's length; let it pass any sliding window (default: 16)")
+    invariances.add_argument(
+        "--tokens", type=int, default=16, help="the sequence's length; let it pass any sliding window (default: 16)"
+    )
     invariances.add_argument("--out", default="freebench-out", help="the folder for the pages (default: freebench-out)")
     return parser, commands

@@ -108,9 +108,13 @@ def _compare(a: pathlib.Path, b: pathlib.Path, mapping: pathlib.Path | None, out
     print_text(comparison.summary() + f"  table: {out / 'comparison.csv'}\n  page: {out / 'comparison.html'}\n")
 
 
-def _invariances(model: str, checks: str, dtype: str, device: str, attention: str | None, tokens: int, out: str) -> None:
+def _invariances(
+    model: str, checks: str, dtype: str, device: str, attention: str | None, tokens: int, out: str
+) -> None:
     models = importlib.import_module("transformers").AutoModelForCausalLM
-    loaded = models.from_pretrained(model, dtype=dtype, attn_implementation=attention, use_safetensors=True, trust_remote_code=False)
+    loaded = models.from_pretrained(
+        model, dtype=dtype, attn_implementation=attention, use_safetensors=True, trust_remote_code=False
+    )
     results = invariances(loaded.to(device), tokens, checks=checks, out=out).values()
     if not all(each.holds for each in results):
         sys.exit(gate.FAULT_REMAINS if any(each.findings for each in results) else gate.NOT_CHECKED)
@@ -133,12 +137,16 @@ def _script_step(options: dict[str, Any], program: Sequence[str], as_module: boo
 
 def _advise(options: dict[str, Any], program: Sequence[str], as_module: bool) -> None:
     with _refusing_bad_input():
-        advise_step(_script_step(options, program, as_module), options["to"], options["tolerance"], options["out"], quiet=False)
+        advise_step(
+            _script_step(options, program, as_module), options["to"], options["tolerance"], options["out"], quiet=False
+        )
 
 
 def _rescue(options: dict[str, Any], program: Sequence[str], as_module: bool) -> None:
     with _refusing_bad_input():
-        result = rescue_step(_script_step(options, program, as_module), options["tolerance"], options["out"], quiet=False)
+        result = rescue_step(
+            _script_step(options, program, as_module), options["tolerance"], options["out"], quiet=False
+        )
     if result.outcome not in ("rescued", "not needed"):
         sys.exit(gate.FAULT_REMAINS)
 

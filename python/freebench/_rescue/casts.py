@@ -102,7 +102,9 @@ def _products_named(name: str, modules: dict[str, torch.nn.Module]) -> list[str]
     named = tuple(f"{path}." if path else "" for path in PlannedModule(name)._paths_among(modules))
     paths = [path for path, module in modules.items() if f"{path}.".startswith(named) and is_product(module)]
     if not paths:
-        raise ValueError(f"plan: {name!r} holds no Linear, Conv1D or convolution with plain weights; take it out of `lowered`")
+        raise ValueError(
+            f"plan: {name!r} holds no Linear, Conv1D or convolution with plain weights; take it out of `lowered`"
+        )
     return paths
 
 

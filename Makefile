@@ -73,6 +73,7 @@ bench: build $(VENV)/.test $(MSPROBE)
 	$(BIN)/python bench/agreements.py
 	$(BIN)/python bench/budget.py
 	$(BIN)/python bench/compiled.py
+	$(BIN)/python bench/nans.py --msprobe $(MSPROBE)
 	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/memory.py --msprobe $(MSPROBE)
 	$(BIN)/python bench/steps.py --msprobe $(MSPROBE)

@@ -44,6 +44,7 @@ MODES = {
         Mode("vjp", "step", {"perturb": "no_change", "stage": "backward"}, _free_benchmark("no_change", "backward")),
         Mode("shadow", "step", {}),
         Mode("explain", "step", {"explain": True}),
+        Mode("catch_nan", "step", {"catch_nan": True}, {"task": "overflow_check", "level": "L1", "overflow_check": {}}),
         Mode("statistics", "step", {"handler": "record"}, _STATISTICS),
     )
 }

@@ -24,6 +24,9 @@ struct Place {
   const std::vector<Frame>* stack = nullptr;  ///< by which it was first reached
 };
 
+/// Stands for the layer in what catch_nan finds.
+inline constexpr std::string_view kScanLayer = "catch_nan";
+
 struct Label {
   const std::string* op = nullptr;  ///< such as "aten.linear"; interned for the life of the process
   std::int64_t ordinal = 0;         ///< how many calls of it came before in this step and stage

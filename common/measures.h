@@ -55,6 +55,13 @@ struct Measures {
   ScaledError scaled_error;
 };
 
+/// How far a tensor's values reach from zero, each way. Infinities count; a NaN may hide all others.
+struct Extremes {
+  double above = 0;
+  double below = 0;  ///< a magnitude too
+  bool has_nan = false;
+};
+
 /// What a sum over ranks did to one rank's share.
 struct ReductionLoss {
   /// Infinite results whose share was finite, and large enough that so many of its size overflow.

@@ -93,6 +93,8 @@ enum class Family : std::uint8_t {
   kMultiplies,
   kTakesLevels,
   kFakeQuantizes,
+  kPoles,
+  kLosses,
   kSurrogateGradient,
   // See Note [Opaque calls]. These have no list.
   kOpaque,
@@ -127,6 +129,13 @@ struct Operator {
   std::uint64_t families = 0;
 
   [[nodiscard]] bool is(Family family) const { return (families >> static_cast<unsigned>(family) & 1U) != 0; }
+
+  /// Whether it writes this argument without regard to what that held.
+  [[nodiscard]] bool overwrites(std::size_t argument) const {
+    const Argument::Use use = arguments[argument].use;
+    return use == Argument::Use::kOut ||
+           (use == Argument::Use::kUpdate && (is(Family::kOverwrites) || skip == Skip::kRandom));
+  }
 
   /// Runs the operator through the dispatcher: arguments in, results out.
   std::function<void(std::vector<c10::IValue>&)> invoke;

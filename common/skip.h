@@ -44,6 +44,7 @@ enum class Skip : std::uint8_t {
   kAsynchronous,
   kHiddenWrite,
   kNotFollowed,
+  kFinite,
   kTransformed,
 };
 
@@ -90,6 +91,7 @@ inline constexpr auto kSkipNames = std::to_array<std::string_view>({
     "asynchronous copy",
     "after a hidden write",
     "backward of unchecked code",
+    "finite",
     "traced or transformed",
 });
 static_assert(kSkipNames.size() == static_cast<std::size_t>(Skip::kTransformed) + 1);

@@ -89,6 +89,7 @@ struct Steps {
 struct Kernels {
   void (*pair)(Run actual, Run reference, std::int64_t count, const PairWanted& wanted, PairSums& sums);
   void (*moments)(Run run, std::int64_t count, Moments& sums);
+  void (*extremes)(Run run, std::int64_t count, Extremes& sums);
   void (*distribution)(Run run, std::int64_t count, Distribution& sums);
   void (*add_noise)(Run run, std::int64_t count, Noise noise, void* into);
   void (*round)(float* values, std::int64_t count, Steps steps);  ///< in place, with ties to even

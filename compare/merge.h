@@ -28,6 +28,12 @@ namespace freebench::compare {
   }
 }
 
+[[gnu::always_inline]] inline void merge(Extremes& into, const Extremes& chunk) {
+  into.above = larger(into.above, chunk.above);
+  into.below = larger(into.below, chunk.below);
+  into.has_nan = into.has_nan || chunk.has_nan;
+}
+
 [[gnu::always_inline]] inline void merge(Moments& into, const Moments& chunk) {
   into.max = larger(into.max, chunk.max);
   into.min = -larger(-into.min, -chunk.min);

@@ -53,6 +53,11 @@ inline std::string problem_with(const Size& size) {
   return size.bytes >= 0 ? "" : "expected a size from 0 up, got " + std::to_string(size.bytes);
 }
 
+inline std::string problem_with(const Count& count) {
+  return count.value >= -1 ? ""
+                           : "expected a number of calls, or -1 for all, got " + std::to_string(count.value);
+}
+
 inline std::string problem_with(const Share& share) {
   return share.value >= 0 ? "" : "expected a share from 0 up, got " + YAML::Node(share.value).Scalar();
 }

@@ -115,6 +115,22 @@ Options read_dump(const Setting& section, const Setting& level) {
   return options;
 }
 
+Options read_overflow_check(const Setting& section, const Setting& level) {
+  Options options{.handler = "record", .record = "tensors", .overflow_nums = {1}};
+  if (!level.is_blank()) options.level = level.choice({"L0", "L1", "mix"});
+  for (const Setting& each : section.entries({"overflow_nums", "check_mode"})) {
+    if (each.is_blank()) continue;
+    if (each.name() == "check_mode") {
+      std::ignore = each.choice({"all", "aicore", "atomic"});  // these tell Ascend's kernels apart
+      continue;
+    }
+    each.read(options.overflow_nums);
+    if (const std::int64_t most = options.overflow_nums.value; most < 1 && most != -1)
+      each.refuse("expected a number above 0, or -1 for all, got " + std::to_string(most));
+  }
+  return options;
+}
+
 MonitorOptions read_grad_probe(const Setting& section) {
   MonitorOptions options;
   for (const Setting& each : section.entries({"grad_level", "param_list", "bounds"})) {
@@ -148,14 +164,13 @@ std::variant<Options, MonitorOptions> load_msprobe_config(const std::optional<st
     return found != entries.end() ? *found : Setting("", key, YAML::Node(YAML::NodeType::Null), 0);
   };
 
+  const std::string way_out = "use free_benchmark, grad_probe, statistics, tensor or overflow_check";
   const Setting named = task ? Setting("", "task", YAML::Node(*task), 0) : entry("task");
-  if (named.is_blank()) named.refuse("none is named; use free_benchmark, grad_probe, statistics or tensor");
+  if (named.is_blank()) named.refuse("none is named; " + way_out);
   const std::string chosen = named.choice(tasks);
   const bool dumps = chosen == "statistics" || chosen == "tensor";
-  if (!dumps && chosen != "free_benchmark" && chosen != "grad_probe") {
-    named.refuse("freebench does not run '" + chosen +
-                 "'; use free_benchmark, grad_probe, statistics or tensor");
-  }
+  if (chosen == "run_ut" || chosen == "structure")
+    named.refuse("freebench does not run '" + chosen + "'; " + way_out);
   const auto with_common = [&](auto options) {
     options.out = "dump_path";
     if (!entry("dump_path").is_blank()) entry("dump_path").read(options.out);
@@ -164,6 +179,7 @@ std::variant<Options, MonitorOptions> load_msprobe_config(const std::optional<st
     return options;
   };
   if (dumps) return with_common(read_dump(entry(chosen), entry("level")));
+  if (chosen == "overflow_check") return with_common(read_overflow_check(entry(chosen), entry("level")));
   if (chosen == "grad_probe") return with_common(read_grad_probe(entry(chosen)));
   return with_common(read_free_benchmark(entry(chosen)));
 }

@@ -30,9 +30,15 @@ constexpr auto kOptions = boost::hana::make_tuple(
     field("ranks", &Options::ranks, "check only on these ranks, such as 0,4-6"),
     field("budget", &Options::budget,
           "the time that checking may add, such as 5%; steps are sampled to hold it"),
+    field("catch_nan", &Options::catch_nan,
+          "scan every step for NaNs and infinities, cheaply; by itself it is the only check"),
+    field("stop_on_nan", &Options::stop_on_nan,
+          "that, and stop the run before the optimizer spoils the weights"),
     field("eager", &Options::eager,
           "turn torch.compile off, so that the operators which it would fuse are checked"),
     field("out", &Options::out, "the folder for the report"),
+    field("tensorboard", &Options::tensorboard,
+          "a folder for TensorBoard, which gets the figures of each step"),
     field("quiet", &Options::quiet, "print no summary"),
     field("tolerance", &Options::tolerance,
           "the relative error that passes, such as 0.01 or 0.01,softmax=0.1"),
@@ -60,13 +66,15 @@ constexpr auto kOptions = boost::hana::make_tuple(
           [] { return Names{"input", "output", "both"}; }),
     field("between", &Options::between,
           "record only from one call or module to another, such as aten.linear.2,aten.gelu.5"),
+    field("overflow_nums", &Options::overflow_nums,
+          "record only so many calls, of those with a NaN or an infinity; -1 for all of those"),
     field("record_size", &Options::record_size, "the most that recorded tensors may take (default: 10GiB)"));
 
 constexpr auto kMonitorOptions = boost::hana::make_tuple(
     field("level", &MonitorOptions::level, "", [] { return Names{"L0", "L1", "L2"}; }),
     field("parameters", &MonitorOptions::parameters), field("bounds", &MonitorOptions::bounds),
     field("steps", &MonitorOptions::steps), field("ranks", &MonitorOptions::ranks),
-    field("out", &MonitorOptions::out));
+    field("out", &MonitorOptions::out), field("tensorboard", &MonitorOptions::tensorboard));
 
 template <class Parsed>
 void check_each(const char* name, const Names& texts) {
@@ -83,7 +91,8 @@ void check_recording(const Options& options) {
     for (const auto& [name, is_set] : {std::pair{"record", options.record != plain.record},
                                        {"level", options.level != plain.level},
                                        {"sides", options.sides != plain.sides},
-                                       {"between", !options.between.empty()}}) {
+                                       {"between", !options.between.empty()},
+                                       {"overflow_nums", options.overflow_nums.value != 0}}) {
       if (is_set)
         refuse(name, "it is for handler 'record', and the handler is '" + options.handler +
                          "'; set handler to record");

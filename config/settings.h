@@ -44,6 +44,7 @@ class Setting {
   void read(std::vector<Tolerance>& tolerances) const;
   void read(Size& size) const;
   void read(Share& share) const;
+  void read(Count& count) const { read(count.value); }
 
   /// Reads a text that must be one of `choices`, in any case.
   [[nodiscard]] std::string choice(const std::vector<std::string>& choices) const;

@@ -1,6 +1,7 @@
 #include <freebench/gradient_monitor.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/files.h"
 #include "common/patterns.h"
@@ -53,7 +54,7 @@ Cells row(const std::string& level, const std::string& name, const at::Tensor& g
 
 /// Writes the gradient's directions into `folder`, and returns its row of the summary.
 Cells record_one(const MonitorOptions& options, const std::string& name, const at::Tensor& given,
-                 const std::filesystem::path& folder) {
+                 const std::filesystem::path& folder, std::map<std::string, double>& scalars) {
   const at::Tensor gradient = given.is_sparse() ? given.to_dense() : given;
   if (const std::optional<Skip> reason = intercept::skip_reason(gradient)) {
     throw std::invalid_argument(std::string(kSkipNames.at(static_cast<std::size_t>(*reason))));
@@ -65,6 +66,10 @@ Cells record_one(const MonitorOptions& options, const std::string& name, const a
     write_file(folder / (as_file_name(name) + ".npy"),
                grad::encode_directions(gradient.sizes(), statistics.directions));
   }
+  const compare::Summary& summary = statistics.summary;
+  scalars["gradient_norm/" + name] = summary.norm;
+  scalars["gradients/norm"] = std::hypot(scalars["gradients/norm"], summary.norm);
+  scalars["gradients/largest"] = std::max({scalars["gradients/largest"], summary.max, -summary.min});
   return row(options.level, name, gradient, statistics);
 }
 
@@ -77,6 +82,12 @@ GradientMonitor::GradientMonitor(MonitorOptions options) : options_(std::move(op
 
 std::vector<std::string> GradientMonitor::record(const Gradients& gradients, std::int64_t step,
                                                  int rank) const {
+  std::map<std::string, double> unused;
+  return record(gradients, step, rank, unused);
+}
+
+std::vector<std::string> GradientMonitor::record(const Gradients& gradients, std::int64_t step, int rank,
+                                                 std::map<std::string, double>& scalars) const {
   std::vector<std::string> problems;
   if (!selects(options_.steps, step) || !selects(options_.ranks, rank)) return problems;
   const intercept::InternalOpsGuard internal;
@@ -104,8 +115,8 @@ std::vector<std::string> GradientMonitor::record(const Gradients& gradients, std
     if (!options_.parameters.empty() && std::ranges::none_of(options_.parameters, selects_it)) continue;
     if (!entry.second.defined() || entry.second.numel() == 0) continue;
     try {
-      table +=
-          csv_line(record_one(options_, entry.first, entry.second, folder / ("step" + std::to_string(step))));
+      table += csv_line(
+          record_one(options_, entry.first, entry.second, folder / ("step" + std::to_string(step)), scalars));
     } catch (const std::exception& error) {
       problems.push_back("could not record the gradient of " + entry.first + " (" + error.what() + ')');
     }

@@ -121,10 +121,7 @@ std::string CallSnapshot::file(const Label& label, const Verdict& verdict,
                             {"call", call_},
                             {"finding", text_of(finding)},
                             {"settings", text_of(settings)}};
-  const std::string text = text_of(header);
-  std::string content;
-  for (int shift = 0; shift < 64; shift += 8) content += static_cast<char>(text.size() >> shift);
-  return content + text + data_;
+  return safetensors_file(text_of(header), data_);
 }
 
 }  // namespace freebench

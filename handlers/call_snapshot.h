@@ -13,6 +13,13 @@
 
 namespace freebench {
 
+/// The content of a safetensors file, from its header in JSON and its tensors' bytes.
+inline std::string safetensors_file(const std::string& header, const std::string& data) {
+  std::string content;
+  for (int shift = 0; shift < 64; shift += 8) content += static_cast<char>(header.size() >> shift);
+  return content + header + data;
+}
+
 /// A copy, on the host, of all that is needed to make the call again.
 class CallSnapshot {
  public:

@@ -26,12 +26,7 @@ Context::Context(Options chosen, std::shared_ptr<Host> given, Place fallback)
                   },
               .reproduce = [this](const Label& label,
                                   const Verdict& verdict) { return reproducers.write(label, verdict); },
-              .ignored_by =
-                  [this](const Label& label, Kind kind) {
-                    const auto found = std::ranges::find_if(
-                        suppressions_, [&](const Suppression& each) { return each.covers(label, kind); });
-                    return found == suppressions_.end() ? std::string() : found->text();
-                  }}),
+              .ignored_by = [this](const Label& label, Kind kind) { return ignored_by(label, kind); }}),
       output(options.out, report),
       queue(report),
 
@@ -40,5 +35,11 @@ Context::Context(Options chosen, std::shared_ptr<Host> given, Place fallback)
       suppressions_(options.ignore.begin(), options.ignore.end()),
       forward_(options.stage != "backward"),
       backward_(options.stage != "forward") {}
+
+std::string Context::ignored_by(const Label& label, Kind kind) const {
+  const auto found =
+      std::ranges::find_if(suppressions_, [&](const Suppression& each) { return each.covers(label, kind); });
+  return found == suppressions_.end() ? std::string() : found->text();
+}
 
 }  // namespace freebench::handlers

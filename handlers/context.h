@@ -20,6 +20,13 @@ class Context {
 
   [[nodiscard]] bool checks(Stage stage) const { return stage == Stage::kForward ? forward_ : backward_; }
 
+  /// The entry of `ignore` that covers the fault; empty if none does.
+  [[nodiscard]] std::string ignored_by(const Label& label, Kind kind) const;
+  /// Whether at least the checked steps are scanned for NaNs and infinities.
+  [[nodiscard]] bool scans() const {
+    return options.catch_nan || options.stop_on_nan || options.budget.value > 0;
+  }
+
   const Options options;
   const std::shared_ptr<Host> host;
   intercept::Locator locator;

@@ -35,6 +35,11 @@ intercept::Collectives::OnArrival Handler::transfers(const intercept::Transfer& 
     context_.queue.then(
         *label.op, [this, label, loss, op = done.op, error = share.error, shape = result.sizes().vec(),
                     count = result.numel(), &precision = compare::precision_of(result.scalar_type())] {
+          ReportBuilder& report = context_.report;
+          report.add_scalar(label.step, "collectives/absorbed_share", loss->absorbed);
+          report.add_scalar(label.step, "collectives/overflowed_values", loss->overflowed);
+          if (loss->sum_norm > 0)
+            report.add_scalar(label.step, "collectives/cancellation", loss->share_norm / loss->sum_norm);
           std::optional<Verdict> verdict = rules::assess_reduction(
               *loss, precision, count, *error, tolerance_for(context_.options.tolerance, *label.op));
           if (!verdict) return;

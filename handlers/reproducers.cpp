@@ -43,6 +43,18 @@ std::string Reproducers::name_script(const Label& label) {
              : "";
 }
 
+std::string Reproducers::write_batch(std::int64_t step, std::int64_t bytes,
+                                     c10::function_ref<std::string()> content) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (bytes > bytes_left_ || batches_.size() >= kMostFiles || !batches_.insert(step).second) return {};
+    bytes_left_ -= bytes;
+  }
+  const std::string path = "reproducers/rank" + std::to_string(output_.rank().value_or(0)) + "-step" +
+                           std::to_string(step) + "-batch.safetensors";
+  return output_.try_writing([&] { write_file(output_.root() / path, content()); }) ? path : "";
+}
+
 std::string Reproducers::write(const Label& label, const Verdict& verdict) {
   const std::shared_ptr<const CallSnapshot> snapshot = verdict.record ? verdict.record(label) : nullptr;
   const std::scoped_lock lock(mutex_);
@@ -50,10 +62,12 @@ std::string Reproducers::write(const Label& label, const Verdict& verdict) {
   bytes_left_ -= snapshot->bytes();
 
   const bool by_ratio =
-      options_.criterion == "ratio" || options_.handler == "preheat" || !options_.limits.empty();
-  std::map<std::string, std::string> settings{{"perturb", std::string(label.layer)},
-                                              {"criterion", by_ratio ? "ratio" : "calibrated"},
-                                              {"twin_dtype", options_.twin_dtype}};
+      label.layer != kScanLayer &&
+      (options_.criterion == "ratio" || options_.handler == "preheat" || !options_.limits.empty());
+  std::map<std::string, std::string> settings{
+      {"perturb", label.layer == kScanLayer ? "shadow" : std::string(label.layer)},
+      {"criterion", by_ratio ? "ratio" : "calibrated"},
+      {"twin_dtype", options_.twin_dtype}};
   if (const auto tolerance = tolerance_for(options_.tolerance, *label.op))
     settings["tolerance"] = python_float(*tolerance);
   const std::string path = path_of(label) + ".safetensors";

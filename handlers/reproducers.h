@@ -29,6 +29,10 @@ class Reproducers {
   /// Returns the file's path within `out`, or nothing if there is none.
   std::string write(const Label& label, const Verdict& verdict);
 
+  /// Writes a file of a step's, if there is room. `content` is asked only then. Returns its path as write()
+  /// does.
+  std::string write_batch(std::int64_t step, std::int64_t bytes, c10::function_ref<std::string()> content);
+
  private:
   using Site = std::tuple<const std::string*, Stage, std::string_view, int, std::string_view>;
   static Site site_of(const Label& label) {
@@ -42,6 +46,7 @@ class Reproducers {
   std::mutex mutex_;
   std::int64_t bytes_left_;
   std::set<Site> written_;
+  std::set<std::int64_t> batches_;                       // by step
   std::vector<std::weak_ptr<const CallSnapshot>> held_;  // until their step is judged
 };
 

@@ -26,6 +26,15 @@ class Call {
   Call(const OpaqueCall& opaque, const Operator& op, std::vector<c10::IValue>& stack)
       : opaque_(&opaque), op_(op), stack_(stack), base_(0) {}
 
+  /// The same call, to be looked at with other values.
+  Call(const Call& call, std::vector<c10::IValue>& values)
+      : handle_(call.handle_),
+        opaque_(call.opaque_),
+        op_(call.op_),
+        keys_(call.keys_),
+        stack_(values),
+        base_(0) {}
+
   /// Null for a call of the dispatcher's.
   [[nodiscard]] const OpaqueCall* opaque() const { return opaque_; }
   [[nodiscard]] const Operator& op() const { return op_; }

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstdlib>
 #include <iostream>
+#include <stdexcept>
 
 #include "common/attempt.h"
 #include "intercept/graph.h"
@@ -43,6 +44,8 @@ std::optional<int> Host::rank() {
 
 void set_interrupt_test(std::exception_ptr (*test)(const std::exception&)) { interrupt::test = test; }
 void throw_interrupt() { interrupt::throw_kept(); }
+
+void Host::stop(const std::string& message) { throw std::range_error(message); }
 
 void Host::warn(const std::string& message) { print("freebench: warning: " + message + '\n'); }
 

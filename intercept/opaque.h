@@ -51,10 +51,13 @@ struct OpaqueCall {
   const Precision* lowered = nullptr;  ///< to what it rounds on purpose, if its tensors do not show that
   /// The real call. It is run once, and returns the tensors that it makes.
   std::function<std::vector<at::Tensor>()> proceed;
+  /// Set by a listener that has scanned it and found a result that is not finite: a digit for each, 0 if it
+  /// is.
+  mutable std::string non_finite;
 };
 
 /// What this thread's listener wants of opaque code.
-enum class OpaqueMode : std::uint8_t { kNothing, kWhole, kRehearsed };
+enum class OpaqueMode : std::uint8_t { kNothing, kWhole, kRehearsed, kScanned };
 FREEBENCH_API OpaqueMode opaque_mode();
 
 FREEBENCH_API bool is_listening();

@@ -106,6 +106,8 @@ constexpr std::array kFamilyRules{"transfers",
                                   "multiplies",
                                   "takes_levels",
                                   "fake_quantizes",
+                                  "poles",
+                                  "losses",
                                   "surrogate_gradient"};
 static_assert(kFamilyRules.size() == static_cast<std::size_t>(Family::kSurrogateGradient) + 1);
 

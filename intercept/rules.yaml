@@ -184,3 +184,10 @@ fake_quantizes: ["aten::@(*fake_quantize_per_*_affine_cachemask*|_fused_moving_a
 
 # Operators whose backward is, by design, not the derivative of their forward.
 surrogate_gradient: ["aten::@(*embedding*|*fake_quant*|*ctc_loss*|*eigh|*eigvalsh|*cholesky*|*pinv*|*lstsq|*ldl*|linalg_cond|*svd*|*sqrth)"]
+
+# ---- For catch_nan ----
+
+# An infinity from these is more likely a division by zero than an overflow.
+poles: ["aten::?(_foreach_)@(div|addcdiv|reciprocal|rsqrt|log?(2|10|1p|it)|atanh)?(_)"]
+# Their targets belong to the batch.
+losses: ["aten::*@(_loss|cross_entropy|kl_div)*"]

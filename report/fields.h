@@ -13,11 +13,11 @@ BOOST_HANA_ADAPT_STRUCT(freebench::PathStep, role, api, module, file, line);
 BOOST_HANA_ADAPT_STRUCT(freebench::Frame, file, line, function);
 BOOST_HANA_ADAPT_STRUCT(freebench::Finding, kind, severity, api, stage, module, file, line, error, limit,
                         count, step, rank, dtype, shape, input, layer, evidence, advice, path, reached,
-                        wide_run_shares_it, reproducer, stack);
+                        wide_run_shares_it, reproducer, stack, batch);
 BOOST_HANA_ADAPT_STRUCT(freebench::ErrorShare, file, line, module, api, stage, share);
 BOOST_HANA_ADAPT_STRUCT(freebench::Accuracy, step, rank, loss_error, gradient_error, output_error, parameter,
                         parameter_error, shares, from_branches, lower_bound, tolerance, wide_dtype);
-BOOST_HANA_ADAPT_STRUCT(freebench::Coverage, seen, checked, skipped, failed, twins_dropped, unseen);
+BOOST_HANA_ADAPT_STRUCT(freebench::Coverage, seen, checked, skipped, failed, twins_dropped, unseen, scanned);
 BOOST_HANA_ADAPT_STRUCT(freebench::Sampling, budget, spent, full_steps, partial_steps);
 BOOST_HANA_ADAPT_STRUCT(freebench::ApiTotals, api, stage, dtype, layer, rank, calls, checked, flagged, fixed,
                         moved, median_error, p99_error, worst_error, amplification, bias, overflow,

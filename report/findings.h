@@ -4,11 +4,18 @@
 #include <freebench/report.h>
 
 #include <map>
+#include <set>
 
 namespace freebench {
 
 /// A report on one line.
 std::string to_json_line(const Report& report);
+
+/// The findings at lines that `announced` lacks, for a terminal while the run goes on. It adds them there.
+std::string announcement(const Report& report, std::set<std::pair<std::string, int>>& announced);
+
+/// Such as "model.py:12".
+std::string shown_line(const std::string& file, int line);
 
 /// One file, as read_report does it.
 Report read_report_file(const std::filesystem::path& file);

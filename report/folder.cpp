@@ -8,6 +8,7 @@
 #include "report/fields.h"
 #include "report/findings.h"
 #include "report/output_folder.h"
+#include "rules/exemptions.h"
 
 namespace freebench {
 namespace {
@@ -55,6 +56,7 @@ void merge(Report& into, const Report& rank) {
   into.steps = std::max(into.steps, rank.steps);
   into.coverage.seen += rank.coverage.seen;
   into.coverage.checked += rank.coverage.checked;
+  into.coverage.scanned += rank.coverage.scanned;
   into.coverage.twins_dropped += rank.coverage.twins_dropped;
   for (const auto& [reason, count] : rank.coverage.skipped) into.coverage.skipped[reason] += count;
   for (const auto& [what, count] : rank.coverage.unseen) into.coverage.unseen[what] += count;
@@ -97,6 +99,28 @@ std::vector<Process> processes_in(const fs::path& path) {
   return found;
 }
 
+/// The earliest NaN comes first, whatever its rank. One that was received, and that no rank has made, is a
+/// finding.
+void order_non_finite(Report& merged) {
+  const auto is_non_finite = [](const Finding& each) { return std::isinf(each.error); };
+  const auto received = std::ranges::find_if(merged.notes, [](const Finding& each) {
+    return each.layer == kScanLayer && each.advice.find(rules::kFromAnotherRank) != std::string::npos;
+  });
+  if (received != merged.notes.end() && merged.complete &&
+      std::ranges::none_of(merged.findings, is_non_finite)) {
+    Finding& finding = merged.findings.emplace_back(*received);
+    finding.severity = severity_of(finding.error);
+    finding.advice =
+        "No rank that was scanned made it: scan them all, or else it is the sum over the ranks that "
+        "overflows.";
+    merged.notes.erase(received);
+  }
+  std::multimap<std::int64_t, Finding> by_step;
+  for (Finding& each : merged.findings) by_step.emplace(is_non_finite(each) ? each.step : 0, std::move(each));
+  merged.findings.clear();
+  for (auto& [step, finding] : by_step) merged.findings.push_back(std::move(finding));
+}
+
 Report merge(std::vector<Process> processes) {
   Report merged{
       .complete = true, .handler = processes.front().report.handler, .rank = processes.front().report.rank};
@@ -106,8 +130,10 @@ Report merge(std::vector<Process> processes) {
   for (Process& process : processes) {
     auto& [folder, report] = process;
     for (Finding& finding : report.findings) {
-      if (folder.starts_with("process") && !finding.reproducer.empty())
-        finding.reproducer.insert(0, folder.substr(0, folder.find('/')) + '/');
+      for (std::string* path : {&finding.reproducer, &finding.batch}) {
+        if (folder.starts_with("process") && !path->empty())
+          path->insert(0, folder.substr(0, folder.find('/')) + '/');
+      }
     }
     if (process.is_rank()) ranks.insert(report.rank);
     // A process that only starts the others has filters that match nothing.
@@ -125,6 +151,7 @@ Report merge(std::vector<Process> processes) {
                                                 std::to_string(expected) + " ranks left no report");
     merged.warnings.push_back(merged.gaps.front());
   }
+  order_non_finite(merged);
   sort_by_error(merged.findings);
   sort_by_error(merged.notes);
   return merged;

@@ -19,6 +19,8 @@ class Outcome final : public SkipCounter {
     if (measured_) return measured_->include(kernel);
     measured_ = kernel;
   }
+  [[nodiscard]] bool has_failed() const { return failure_.has_value(); }
+  [[nodiscard]] bool is_clear() const { return !skip_ && !failure_; }
   [[nodiscard]] bool has_skip() const { return skip_.has_value(); }
 
   /// `otherwise` is for a call of which nothing was heard.

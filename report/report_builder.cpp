@@ -1,8 +1,11 @@
 #include "report/report_builder.h"
 
 #include <algorithm>
+#include <cmath>
+#include <ranges>
 
 #include "rules/exemptions.h"
+#include "rules/thresholds.h"
 
 namespace freebench {
 
@@ -16,12 +19,49 @@ void ReportBuilder::checked(Label label, const Measurement& measured) {
   const std::scoped_lock lock(mutex_);
   ++checked_;
   statistics_.checked(label, measured);
+  if (measured.overflow < rules::kMaskShare) keep_scalar(label.step, kRangeUsed, measured.overflow);
   if (measured.is_suspect()) suspects_[label.op].insert(label.place);
 }
 
-void ReportBuilder::recorded() {
+void ReportBuilder::keep_scalar(std::int64_t step, std::string_view name, double value) {
+  double& kept = scalars_[{step, name}];
+  kept = std::max(kept, value);
+}
+
+void ReportBuilder::add_scalar(std::int64_t step, std::string_view name, double value) {
   const std::scoped_lock lock(mutex_);
-  ++checked_;
+  keep_scalar(step, name, value);
+}
+
+ReportBuilder::Scalars ReportBuilder::take_scalars() {
+  const std::scoped_lock lock(mutex_);
+  Scalars taken;
+  for (const auto& [key, value] : std::exchange(scalars_, {})) {
+    // The page and the docs speak of headroom: the factor by which the largest value can still grow.
+    if (key.second != kRangeUsed)
+      taken[key.first].emplace(key.second, value);
+    else if (value > 0)
+      taken[key.first].emplace("freebench/headroom", 1 / value);
+  }
+  return taken;
+}
+
+bool ReportBuilder::has_non_finite(std::int64_t first, std::int64_t last, std::string_view layer) const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(sites_ | std::views::values, [&](const Entry& each) {
+    const Finding& finding = each.finding;
+    return std::isinf(finding.error) && finding.severity != "note" && finding.layer != layer &&
+           finding.step <= last && each.last_step >= first;
+  });
+}
+
+void ReportBuilder::add_batch(std::int64_t step, const std::string& path) {
+  const std::scoped_lock lock(mutex_);
+  for (Entry& each : sites_ | std::views::values) {
+    if (!std::isinf(each.finding.error) || each.finding.step != step || !each.finding.batch.empty()) continue;
+    each.finding.batch = path;
+    each.has_changed = true;
+  }
 }
 
 void ReportBuilder::failed(const std::string& op, std::string_view what) {
@@ -50,6 +90,12 @@ void ReportBuilder::learnt(const LearntLimit& limit) {
 void ReportBuilder::add(const Accuracy& step) {
   const std::scoped_lock lock(mutex_);
   accuracy_.push_back(step);
+  for (const auto& [name, error] : {std::pair{"freebench/loss_error", step.loss_error},
+                                    {"freebench/gradient_error", step.gradient_error},
+                                    {"freebench/output_error", step.output_error},
+                                    {"freebench/parameter_error", step.parameter_error}}) {
+    if (error) keep_scalar(step.step, name, *error);
+  }
 }
 
 void ReportBuilder::conclude(Agreement agreement) {
@@ -93,14 +139,21 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
   if (label.place == nullptr) label.place = callbacks_.locate();
   const std::string ignored_by = callbacks_.ignored_by(label, verdict.kind);
   std::string excuse = ignored_by.empty() ? verdict.excuse : "ignore has '" + ignored_by + "'";
-  if (is_partial_ && !verdict.path.empty()) {
+  if (is_partial_ && !verdict.path.empty() && label.layer != kScanLayer) {
     if (recur(label)) return;
     if (excuse.empty()) excuse = rules::kNotFollowed;
   }
   const std::string reproducer =
       excuse.empty() && verdict.record ? callbacks_.reproduce(label, verdict) : verdict.script;
   const std::scoped_lock lock(mutex_);
-  if (excuse.empty()) statistics_.flagged(label, verdict.dtype);
+  // The scan and a layer may find the same fault, in different steps.
+  for (auto other = sites_.lower_bound({label.op, label.stage, label.place, {}, false});
+       other != sites_.end(); ++other) {
+    const auto& [op, stage, place, layer, is_note] = other->first;
+    if (std::tie(op, stage, place) != std::tie(label.op, label.stage, label.place)) break;
+    if (is_note != excuse.empty() && (layer == kScanLayer || label.layer == kScanLayer)) label.layer = layer;
+  }
+  if (excuse.empty() && label.layer != kScanLayer) statistics_.flagged(label, verdict.dtype);
   suspects_[label.op].insert(label.place);
   const auto replaced = replaces == nullptr ? decltype(sites_)::node_type()
                                             : sites_.extract({replaces->op, replaces->stage, replaces->place,
@@ -120,6 +173,7 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
   }
   if (!reproducer.empty()) finding.reproducer = reproducer;
   ++finding.count;
+  entry->second.last_step = label.step;
   entry->second.has_changed = true;
   if (replaced) {
     finding.count += replaced.mapped().finding.count;
@@ -205,7 +259,8 @@ Report ReportBuilder::progress(int rank) {
 }
 
 Coverage ReportBuilder::coverage() const {
-  Coverage coverage{.seen = checked_, .checked = checked_};
+  Coverage coverage{.checked = checked_, .scanned = scanned_};
+  coverage.seen = coverage.checked;
   coverage.failed = failed_;
   coverage.unseen = unseen_;
   coverage.twins_dropped = twins_dropped_;

@@ -21,6 +21,9 @@
 
 namespace freebench {
 
+/// The scalar for a step's largest value, as a share of the largest that its dtype holds.
+inline constexpr std::string_view kRangeUsed = "freebench/range_used";
+
 /// Places, by operator.
 using Suspects = std::map<const std::string*, std::set<const Place*>>;
 
@@ -41,7 +44,8 @@ class ReportBuilder final : public SkipCounter {
   /// For the statistics alone: a call with this name was made, whatever becomes of it.
   void called(const Label& label);
   void checked(Label label, const Measurement& measured);
-  void recorded();
+  void recorded() { checked_.fetch_add(1, std::memory_order_relaxed); }
+  void scanned() { scanned_.fetch_add(1, std::memory_order_relaxed); }
   void skipped(Skip reason) override {
     skipped_.at(static_cast<std::size_t>(reason)).fetch_add(1, std::memory_order_relaxed);
   }
@@ -62,6 +66,16 @@ class ReportBuilder final : public SkipCounter {
   void add(const Accuracy& step);
   [[nodiscard]] bool has_accuracy() const;
   void conclude(Agreement agreement);
+  /// Whether a layer other than `layer` has found a NaN or an infinity in one of these steps.
+  [[nodiscard]] bool has_non_finite(std::int64_t first, std::int64_t last, std::string_view layer = {}) const;
+  /// Gives the NaNs and infinities that were first found in this step their batch.
+  void add_batch(std::int64_t step, const std::string& path);
+
+  /// By step and name.
+  using Scalars = std::map<std::int64_t, std::map<std::string, double>>;
+  /// A step keeps the largest value of each name, which must be static text.
+  void add_scalar(std::int64_t step, std::string_view name, double value);
+  Scalars take_scalars();
 
   void dropped_twins(std::int64_t count) { twins_dropped_ += count; }
 
@@ -85,15 +99,19 @@ class ReportBuilder final : public SkipCounter {
     Finding finding;
     std::int64_t order;  // of discovery
     std::string_view dtype;
+    std::int64_t last_step = 0;
     bool has_changed = false;
     std::string gain;  // outlasts a worse call in a step without shares
   };
 
   Entry* find(const Label& label);
+  void keep_scalar(std::int64_t step, std::string_view name, double value);
   [[nodiscard]] Coverage coverage() const;
 
   Callbacks callbacks_;
 
+  std::atomic<std::int64_t> checked_ = 0;
+  std::atomic<std::int64_t> scanned_ = 0;
   std::atomic<std::int64_t> twins_dropped_ = 0;
   std::array<std::atomic<std::int64_t>, kSkipNames.size()> skipped_{};
   std::atomic<std::int64_t> site_changes_ = 0;
@@ -106,12 +124,12 @@ class ReportBuilder final : public SkipCounter {
   std::map<std::tuple<std::string, std::string, std::string>, LearntLimit> limits_;
   std::map<std::string, std::int64_t> failed_;
   std::map<std::string, std::int64_t> unseen_;
-  std::int64_t checked_ = 0;
   Suspects suspects_;
   std::deque<Accuracy> accuracy_;
   std::size_t accuracy_given_ = 0;  // by progress()
   std::vector<std::string> warnings_;
   Agreement agreement_;
+  std::map<std::pair<std::int64_t, std::string_view>, double> scalars_;
 };
 
 }  // namespace freebench

@@ -2,12 +2,14 @@
 #include <freebench/report.h>
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <ranges>
 #include <set>
 #include <sstream>
 #include <utility>
 
+#include "common/label.h"
 #include "common/text.h"
 #include "report/accuracy_line.h"
 #include "report/findings.h"
@@ -43,6 +45,12 @@ std::vector<std::vector<const Finding*>> by_line(const std::vector<Finding>& fin
   return groups;
 }
 
+std::string title_of(const Finding& finding) {
+  return shown_line(finding.file, finding.line) + ": " + finding.kind + " (" + finding.severity + ")" +
+         (finding.file.empty() ? "" : " in " + finding.api) +
+         (finding.module.empty() ? "" : ", module " + finding.module);
+}
+
 void write_path(std::ostream& out, const Finding& finding) {
   if (finding.reached.empty()) return;
   out << "     It";
@@ -53,7 +61,7 @@ void write_path(std::ostream& out, const Finding& finding) {
   }
   const char* separator = " reached: ";
   for (const std::string& what : finding.reached) out << std::exchange(separator, ", ") << what;
-  out << " (relative error " << brief(finding.error) << ").\n";
+  out << (finding.layer == kScanLayer ? "" : " (relative error " + brief(finding.error) + ')') << ".\n";
 }
 
 /// For a line within an installed package: the program's own line that led there.
@@ -71,9 +79,7 @@ void write_findings(std::ostream& out, const std::vector<Finding>& findings, boo
   for (std::size_t i = 0; i < std::min(groups.size(), kFindingsShown); ++i) {
     const Finding& first = *groups[i].front();
     hidden -= groups[i].size();
-    out << "  " << i + 1 << ". " << shown_path(first.file) << ':' << first.line << ": " << first.kind << " ("
-        << first.severity << ") in " << first.api;
-    if (!first.module.empty()) out << ", module " << first.module;
+    out << "  " << i + 1 << ". " << title_of(first);
     if (groups[i].size() > 1) out << " and " << groups[i].size() - 1 << " more";
     if (first.rank > 0) out << ", rank " << first.rank;
     if (has_steps) out << ", from step " << first.step;
@@ -81,6 +87,8 @@ void write_findings(std::ostream& out, const std::vector<Finding>& findings, boo
     write_caller(out, first);
     write_path(out, first);
     out << "     " << first.advice << '\n';
+    if (!first.batch.empty())
+      out << "     Its batch and generator states, beside the report: " << first.batch << '\n';
   }
   if (hidden > 0) out << "  ... and " << hidden << " more in the report\n";
 }
@@ -89,16 +97,24 @@ void write_findings(std::ostream& out, const std::vector<Finding>& findings, boo
 void write_ranks(std::ostream& out, const Report& report) {
   std::set<int> ranks;
   for (const ApiTotals& api : report.apis) ranks.insert(api.rank);
-  if (ranks.size() < 2) return;
-  out << "  merged " << ranks.size() << " ranks\n";
+  const auto is_rank = [](const std::string& folder) { return folder.find("rank") != std::string::npos; };
+  const std::size_t count =
+      report.coverage.scanned > 0 ? std::ranges::count_if(report.merged, is_rank) : ranks.size();
+  if (count < 2) return;
+  out << "  merged " << count << " ranks\n";
+  if (!report.findings.empty() && std::isinf(report.findings.front().error)) {
+    out << "  rank " << report.findings.front().rank << " had a NaN or an infinity first, in step "
+        << report.findings.front().step << '\n';
+  }
   std::size_t shown = 0;
   for (const auto& group : by_line(report.findings)) {
     std::set<int> flagged;
     for (const Finding* finding : group) flagged.insert(finding->rank);
-    if (2 * flagged.size() > ranks.size() || ++shown > kFindingsShown) continue;
+    if (2 * flagged.size() > count || ++shown > kFindingsShown) continue;
     const Finding& worst = *group.front();
-    out << "  rank " << worst.rank << " stands out: " << worst.kind << " at " << shown_path(worst.file) << ':'
-        << worst.line << ", which " << ranks.size() - flagged.size() << " of the ranks do not have\n";
+    out << "  rank " << worst.rank << " stands out: " << worst.kind << " at "
+        << shown_line(worst.file, worst.line) << ", which " << count - flagged.size()
+        << " of the ranks do not have\n";
   }
 }
 
@@ -134,9 +150,11 @@ void write_verdict(std::ostream& out, const Report& report) {
   if (!report.findings.empty()) {
     out << counted(std::ssize(report.findings), "finding");
   } else if (report.handler == "record") {
-    out << (report.coverage.checked > 0 ? "a record was made" : "nothing was recorded");
+    out << (report.coverage.checked > 0                  ? "a record was made"
+            : report.coverage.skipped.contains("finite") ? "no call held a NaN or an infinity"
+                                                         : "nothing was recorded");
   } else {
-    out << (report.coverage.checked > 0 ? "no findings" : "nothing was checked");
+    out << (report.coverage.checked + report.coverage.scanned > 0 ? "no findings" : "nothing was checked");
   }
   if (!report.notes.empty())
     out << " (and " << counted(std::ssize(report.notes), "note") << " in the report)";
@@ -145,6 +163,23 @@ void write_verdict(std::ostream& out, const Report& report) {
 }
 
 }  // namespace
+
+std::string shown_line(const std::string& file, int line) {
+  return file.empty() ? "at an unknown line" : shown_path(file) + ':' + std::to_string(line);
+}
+
+std::string announcement(const Report& report, std::set<std::pair<std::string, int>>& announced) {
+  constexpr std::size_t kMostAnnounced = 10;  // but a NaN always is
+  std::ostringstream out;
+  std::size_t shown = 0;
+  for (const Finding& each : report.findings) {
+    if (!announced.emplace(each.file, each.line).second || ++shown > kFindingsShown) continue;
+    if (announced.size() > kMostAnnounced && !std::isinf(each.error)) continue;
+    out << "freebench: step " << each.step << (each.rank > 0 ? ", rank " + std::to_string(each.rank) : "")
+        << ": " << title_of(each) << "\n  " << each.evidence << '\n';
+  }
+  return out.str();
+}
 
 std::string summary(const Report& report) {
   std::ostringstream out;
@@ -161,6 +196,11 @@ std::string summary(const Report& report) {
 
   if (coverage.twins_dropped > 0)
     out << "; dropped " << counted(coverage.twins_dropped, "twin") << " at the memory limit";
+  if (coverage.scanned > 0) {
+    const bool is_all = report.timeline.empty() && coverage.scanned == coverage.checked;
+    out << (is_all ? ", for NaNs and infinities only"
+                   : "; scanned " + std::to_string(coverage.scanned) + " for NaNs and infinities");
+  }
   out << '\n';
   if (const Sampling& sampling = report.sampling; sampling.budget > 0) {
     out << "  budget: " << counted(sampling.full_steps, "step") << " in full and " << sampling.partial_steps

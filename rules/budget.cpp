@@ -5,10 +5,14 @@
 #include <numbers>
 #include <vector>
 
+#include "rules/thresholds.h"
+
 namespace freebench {
 namespace {
 
 constexpr std::size_t kRecentSteps = 9;
+constexpr std::size_t kTrialSteps = 4;
+constexpr std::int64_t kStepsBetweenTrials = 25;
 constexpr double kShareForSuspects = 0.25;
 
 }  // namespace
@@ -20,11 +24,26 @@ std::optional<double> Budget::plain_seconds() const {
   return sorted[(sorted.size() - 1) / 2];
 }
 
-void Budget::ended(Depth depth, double seconds, double own) {
+bool Budget::wants_scan() const {
+  if (rules::kScanShare * totals_.budget < rules::kLeastScanCost) return false;
+  return scan_cost_ || unchecked_steps_ % (scanned_.size() < kTrialSteps ? 2 : kStepsBetweenTrials) == 1;
+}
+
+void Budget::ended(Depth depth, double seconds, double own, bool is_scanned) {
   double cost = 0;
   if (depth == Depth::kNone) {
-    recent_.push_back(seconds);
-    if (recent_.size() > kRecentSteps) recent_.pop_front();
+    ++unchecked_steps_;
+    std::deque<double>& times = is_scanned && !scan_cost_ ? scanned_ : recent_;
+    if (is_scanned && scan_cost_) cost = seconds * *scan_cost_ / (1 + *scan_cost_);
+    times.push_back(seconds - cost);
+    if (times.size() > kRecentSteps) times.pop_front();
+    if (&times == &scanned_ && !recent_.empty()) {
+      // Whatever else the machine does only adds time, so the quickest steps are compared.
+      const double share =
+          std::max((std::ranges::min(scanned_) / std::ranges::min(recent_)) - 1, rules::kLeastScanCost);
+      cost = seconds * share / (1 + share);
+      if (scanned_.size() >= kTrialSteps && share <= rules::kScanShare * totals_.budget) scan_cost_ = share;
+    }
   } else {
     // A first step also holds the program's own start-up, which is neither cost nor income.
     const std::optional<double> plain = plain_seconds();

@@ -16,7 +16,13 @@ class Budget {
   explicit Budget(double share) { totals_.budget = share; }
 
   /// `own` is the time of freebench's own work in the step. It stands in until a plain step has been timed.
-  void ended(Depth depth, double seconds, double own);
+  /// `is_scanned` is for a step that wants_scan() chose.
+  void ended(Depth depth, double seconds, double own, bool is_scanned = false);
+
+  /// Whether the next step, if it is not checked, is to be scanned for NaNs. Such steps take turns with plain
+  /// ones until their cost is known. Then all are scanned, if the budget can pay for that; if not, a few, to
+  /// ask again.
+  [[nodiscard]] bool wants_scan() const;
 
   /// An urgent step is checked in full on credit.
   Depth next(bool is_urgent, bool has_suspects);
@@ -27,7 +33,10 @@ class Budget {
   [[nodiscard]] std::optional<double> plain_seconds() const;
 
   Sampling totals_;
-  std::deque<double> recent_;  // times of unchecked steps
+  std::deque<double> recent_;        // times of unchecked steps
+  std::deque<double> scanned_;       // likewise, of scanned ones
+  std::optional<double> scan_cost_;  // as a share of a plain step, once it is paid for
+  std::int64_t unchecked_steps_ = 0;
   double plain_total_ = 0;
   double spent_total_ = 0;
   double balance_ = 0;

@@ -26,6 +26,8 @@ inline constexpr const char* kSurrogate =
     "it looks like a straight-through estimator, a surrogate or a gradient reversal";
 inline constexpr const char* kSubstituted = "the wider result was substituted";
 inline constexpr const char* kReachedNothing = "it reached nothing that the program keeps or reads";
+inline constexpr const char* kOnlyRead = "it reached neither the loss, a gradient nor a weight";
+inline constexpr const char* kNotYet = "nothing has overflowed here yet";
 inline constexpr const char* kNotFollowed = "the budget did not let this step be followed to its end";
 
 }  // namespace freebench::rules

@@ -56,6 +56,11 @@ class PendingFindings {
   void scaler_skips();
   void scaler_updated() { scaler_skips_ = false; }
 
+  /// From now on somebody else reports the NaNs and infinities that a call was given, and knows where they
+  /// began.
+  void leave_given_non_finite() { leaves_given_ = true; }
+  [[nodiscard]] bool leaves_given_non_finite() const { return leaves_given_; }
+
   /// Whether a NaN or an infinity has been reported; later steps inherit it through the weights.
   [[nodiscard]] bool has_reported_non_finite() const { return reported_non_finite_; }
 
@@ -74,6 +79,7 @@ class PendingFindings {
   std::size_t next_clearing_ = 0;
   bool scaler_skips_ = false;
   bool has_received_ = false;
+  bool leaves_given_ = false;
   bool reported_non_finite_ = false;
 };
 

@@ -99,6 +99,7 @@ void propagate_non_finite(const Observation& seen, const Sources& sources, Pendi
       sources.tainted != nullptr && sources.tainted->error > pending.tolerance(*sources.tainted);
   if (std::optional<Cause> cause = diagnose_non_finite(seen, is_grave ? sources.tainted : nullptr)) {
     if (cause->came_in_non_finite && pending.has_reported_non_finite()) return;
+    if (cause->needs_non_finite_input && pending.leaves_given_non_finite()) return;
     const bool is_excused = !cause->excuse.empty();
     cause->is_own = !is_excused && !cause->came_in_non_finite && cause->origin == seen.kernel;
     std::shared_ptr<Cause> added = pending.add(std::move(*cause));

@@ -63,6 +63,17 @@ inline constexpr double kFirstPreheatLimit = 2.05;  ///< the ratio from which pr
 inline constexpr double kNearOverflow = 0.125;  ///< of the dtype's largest value: three doublings are left
 inline constexpr double kSteep = 4;             ///< half of a jump
 
+// catch_nan.
+inline constexpr double kMaskShare =
+    0.99;  ///< of the dtype's largest value; a negative one beyond it is a mask's
+inline constexpr double kWarningSteps = 200;  ///< time enough to act, and near enough to extrapolate
+inline constexpr double kWarningRange =
+    0.75;  ///< of the exponents above 1; healthy values rise through the rest
+inline constexpr double kLeastGrowthSteps = 16;  ///< fewer may be a spike
+inline constexpr double kSteadyGrowth = 5;       ///< standard errors of its slope
+inline constexpr double kLeastScanCost = 0.01;   ///< of a step; no clock shows less
+inline constexpr double kScanShare = 0.8;        ///< of a budget; the rest is left for checked steps
+
 // Rescue. Ordinary rounding may leave a deep model further from the wide run than the tolerance.
 inline constexpr double kStepTolerances = 2;    ///< a whole step gathers more rounding than one call
 inline constexpr double kNextToNothing = 1e-3;  ///< of a typical gradient: zero but for rounding

@@ -108,7 +108,7 @@ void Pipeline::on_call(Call& call) {
 intercept::OpaqueMode Pipeline::opaque_mode() {
   using intercept::OpaqueMode;
   if (!type_.traits.runs_again) return OpaqueMode::kNothing;
-  const bool is_checked = keeps_twins_ || context_->scheduler.depth() == Depth::kFull;
+  const bool is_checked = checks_opaque_code();
   if (is_checked && !intercept::is_capturing())
     return carries_errors_ ? OpaqueMode::kRehearsed : OpaqueMode::kWhole;
   context_->report.skipped(is_checked ? Skip::kCaptured : context_->scheduler.skip());
@@ -156,9 +156,9 @@ void Pipeline::on_late_check(std::function<void()> callback) {
   on_late_check_ = std::move(callback);
 }
 
-void Pipeline::begin_step(std::int64_t step, bool is_selected) {
+void Pipeline::begin_step(std::int64_t step, bool is_selected, bool is_on_rank) {
   runner_->exclusively([&] {
-    context_->scheduler.begin_step(is_selected);
+    context_->scheduler.begin_step(is_selected, is_on_rank);
     context_->locator.begin_step(step);
     selector_.begin_step();
   });

@@ -28,7 +28,8 @@ class Pipeline final : public intercept::Listener {
       const intercept::BackwardCheck::Function& function) override;
   void on_call(intercept::Call& call) override;
 
-  void begin_step(std::int64_t step, bool is_selected);
+  /// See StepScheduler.
+  void begin_step(std::int64_t step, bool is_selected, bool is_on_rank);
   void end_step();
   /// The session is being paused.
   void flush();
@@ -37,6 +38,9 @@ class Pipeline final : public intercept::Listener {
 
   /// Twins that are substituted must be looked after in every step.
   [[nodiscard]] bool needs_step() const { return context_->step_is_selected || keeps_twins_; }
+  [[nodiscard]] bool checks_opaque_code() const {
+    return type_.traits.runs_again && (keeps_twins_ || context_->scheduler.depth() == Depth::kFull);
+  }
   [[nodiscard]] handlers::Handler& handler() const { return *handler_; }
   [[nodiscard]] perturb::Runner& runner() const { return *runner_; }
 

@@ -7,8 +7,10 @@
 #include "common/patterns.h"
 #include "handlers/agreement/agreement.h"
 #include "intercept/capture.h"
+#include "report/findings.h"
 #include "session/agreement.h"
 #include "session/pipeline.h"
+#include "session/scanning_listener.h"
 
 namespace freebench {
 
@@ -16,7 +18,8 @@ class Session::State {
  public:
   State(const Options& options, std::shared_ptr<Host> host, Place where)
       : context_(std::make_shared<SessionContext>(options, std::move(host), std::move(where))),
-        pipeline_(std::make_shared<Pipeline>(context_)) {
+        pipeline_(std::make_shared<Pipeline>(context_)),
+        scanning_(context_->scans() ? std::make_shared<ScanningListener>(context_, pipeline_) : nullptr) {
     claim(context_->host->rank());
     begin_step();
     resume();
@@ -43,6 +46,7 @@ class Session::State {
     }
     if (pipeline_ && is_by_hand == steps_by_hand_) end_step();
     interrupt::throw_kept();
+    if (scanning_) scanning_->catcher().stop_if_caught();
   }
 
   void set_step(std::int64_t step) {
@@ -51,18 +55,20 @@ class Session::State {
     if (pipeline_) begin_step();
   }
 
-  void pause() {
+  void pause(bool is_last = false) {
     if (is_inherited()) return listening_.reset();
     const auto lock = locked();
     listening_.reset();
     context_->scheduler.pause();
+    if (scanning_ && !is_last) scanning_->catcher().lose_track();
     with_pipeline([](Pipeline& pipeline) { pipeline.flush(); });
   }
 
   void resume() {
     if (is_inherited()) return;
     const auto lock = locked();
-    if (!listening_ && pipeline_) listening_.emplace(pipeline_);
+    if (!listening_ && pipeline_)
+      listening_.emplace(scanning_ ? std::shared_ptr<intercept::Listener>(scanning_) : pipeline_);
     context_->scheduler.resume();
     update_hook();
   }
@@ -87,13 +93,14 @@ class Session::State {
     if (is_inherited()) return {};
     const auto lock = locked();
     if (!pipeline_) return report();
-    pause();
-    judge_step();
+    pause(/*is_last=*/true);
+    judge_step(/*is_last=*/true);
+    scanning_.reset();
     ask_for_unseen();
     for (const std::string& warning : pipeline_->handler().unmatched()) context_->report.warn(warning);
     std::exchange(pipeline_, nullptr)->on_late_check(nullptr);
     const Progress progress{context_->output.rank(), current_step(), steps_ended_,
-                            report().coverage.checked == 0};
+                            report().coverage.checked + report().coverage.scanned == 0};
     for (const std::string& warning : context_->filter.unmatched(context_->options, progress))
       context_->report.warn(warning);
     const bool saved = context_->output.save(report());
@@ -138,36 +145,48 @@ class Session::State {
   }
 
   void begin_step() {
-    pipeline_->begin_step(current_step(), selects(context_->options.steps, current_step()) &&
-                                              selects(context_->options.ranks, rank()));
+    pipeline_->begin_step(current_step(), selects(context_->options.steps, current_step()),
+                          selects(context_->options.ranks, rank()));
     update_hook();
   }
 
   /// A step that is left out does not even enter the hook. The first one does: only its end shows that steps
   /// end where the hook can be turned on again.
   void update_hook() {
-    bool is_idle = listening_ && !pipeline_->needs_step() && steps_ended_ > 0;
+    bool is_idle = listening_ && !pipeline_->needs_step() && !context_->scheduler.scans() && steps_ended_ > 0;
     if (is_idle) guarded([&] { is_idle = context_->host->may_unhook(); });
     if (listening_) is_muted_ = listening_->mute(is_idle);
   }
 
-  void judge_step() {
+  void judge_step(bool is_last) {
     guarded([&] {  // a process group may be made after the session
       if (const auto known = context_->output.rank() ? std::nullopt : context_->host->rank()) claim(known);
     });
     guarded([&] { pipeline_->end_step(); });
+    if (scanning_) guarded([&] { scanning_->end_step(/*waits=*/is_last || context_->options.stop_on_nan); });
+    guarded([&] {
+      for (const auto& [step, scalars] : context_->report.take_scalars()) context_->host->log(step, scalars);
+    });
+  }
+
+  void announce(const Report& report) {
+    Outcome dropped;
+    if (const std::string text = announcement(report, announced_); !text.empty() && !context_->options.quiet)
+      attempt(dropped, "a finding", [&] { context_->host->print(text); });
   }
 
   void end_step() {
-    judge_step();
+    judge_step(/*is_last=*/false);
     if (is_muted_)
       context_->report.unseen(context_->scheduler.skip() == Skip::kBudget ? "steps beyond the budget"
                                                                           : "steps that are filtered");
     ++steps_ended_;
     if (!is_muted_) ask_for_unseen();
     if (context_->output.is_stale()) {
-      context_->output.save(report());
-    } else {
+      const Report now = report();
+      context_->output.save(now);
+      announce(now);
+    } else if (pipeline_->needs_step() || !context_->scheduler.scans()) {
       context_->output.add_to_journal(completed(context_->report.progress(rank())));
     }
     guarded([&] { context_->scheduler.end_step(); });
@@ -178,6 +197,8 @@ class Session::State {
   std::shared_ptr<SessionContext> context_;
   mutable std::recursive_mutex mutex_;  // for all below: an optimizer may step on any thread
   std::shared_ptr<Pipeline> pipeline_;
+  std::shared_ptr<ScanningListener> scanning_;  // null unless the options ask for it
+  std::set<std::pair<std::string, int>> announced_;
   std::optional<intercept::ListenerHandle> listening_;
   std::int64_t first_step_ = 0;
   std::int64_t steps_ended_ = 0;

@@ -8,10 +8,23 @@
 
 namespace freebench {
 
-StepScheduler::StepScheduler(handlers::Context& context) : context_(context) {
-  if (context.options.budget.value == 0) return;
-  budget_.emplace(context.options.budget.value);
-  intercept::watch_losses();
+namespace {
+
+bool asks_for_checks(const Options& options) {
+  const Options plain;
+  return options.handler != plain.handler || options.perturb != plain.perturb || options.budget.value > 0 ||
+         !options.steps.empty() || !options.ops.empty() || !options.modules.empty() ||
+         !options.lines.empty() || options.explain;
+}
+
+}  // namespace
+
+StepScheduler::StepScheduler(handlers::Context& context)
+    : context_(context),
+      always_scans_(context.options.catch_nan || context.options.stop_on_nan),
+      only_scans_(always_scans_ && !asks_for_checks(context.options)) {
+  if (context.options.budget.value > 0) budget_.emplace(context.options.budget.value);
+  if (context.scans()) intercept::watch_losses();
 }
 
 void StepScheduler::set_depth(Depth depth) {
@@ -20,11 +33,14 @@ void StepScheduler::set_depth(Depth depth) {
   context_.report.set_partial(depth == Depth::kSuspects);
 }
 
-void StepScheduler::begin_step(bool is_selected) {
+void StepScheduler::begin_step(bool is_selected, bool is_on_rank) {
   const auto lock = lock_unblocking_host(mutex_, *context_.host);
-  is_selected_ = is_selected;
+  is_selected_ = is_selected = is_selected && is_on_rank && !only_scans_;
   const Depth chosen = is_selected ? Depth::kFull : Depth::kNone;
   set_depth(is_selected && budget_ ? budget_->next(is_urgent_ || must_explain_, has_suspects_) : chosen);
+  // A checked step is scanned too, so that it does not take a NaN from before it for one of its own.
+  scans_ = always_scans_ ? is_on_rank
+                         : is_selected && budget_ && (depth_ != Depth::kNone || budget_->wants_scan());
   if (budget_ && depth_ == Depth::kFull && !stopwatch_) stopwatch_.emplace();
   context_.queue.defer(has_checked_ && !must_explain_ && !context_.wants_shares);
 }
@@ -45,7 +61,7 @@ void StepScheduler::end_step() {
   const auto now = paused_at_.value_or(std::chrono::steady_clock::now());
   const std::chrono::duration<double> elapsed = now - std::exchange(start_, now);
   if (budget_ && is_selected_)
-    budget_->ended(depth_, elapsed.count(), stopwatch_ ? stopwatch_->seconds() : 0);
+    budget_->ended(depth_, elapsed.count(), stopwatch_ ? stopwatch_->seconds() : 0, scans_ && !always_scans_);
   stopwatch_.reset();
 }
 
@@ -78,6 +94,7 @@ bool StepScheduler::backward_begins(const at::Tensor& loss) {
   losses_.emplace_back(loss.tensor_data());
   if (!has_turned || !is_selected_) return false;
   set_depth(Depth::kFull);
+  scans_ = true;
   return true;
 }
 

@@ -21,8 +21,8 @@ class StepScheduler {
  public:
   explicit StepScheduler(handlers::Context& context);
 
-  /// May be called again for the same step.
-  void begin_step(bool is_selected);
+  /// By the options `steps` and `ranks`. May be called again for the same step.
+  void begin_step(bool is_selected, bool is_on_rank);
   /// After the step has been judged.
   void end_step();
 
@@ -35,6 +35,9 @@ class StepScheduler {
   bool backward_begins(const at::Tensor& loss);
 
   [[nodiscard]] Depth depth() const { return depth_; }
+  /// Whether this step is scanned for NaNs; and whether that is all that the options ask for.
+  [[nodiscard]] bool scans() const { return scans_; }
+  [[nodiscard]] bool only_scans() const { return only_scans_ && scans_; }
   /// Why the calls of a step that is not checked are left out.
   [[nodiscard]] Skip skip() const { return is_selected_ ? Skip::kBudget : Skip::kFiltered; }
   [[nodiscard]] Sampling totals() const;
@@ -47,6 +50,9 @@ class StepScheduler {
   handlers::Context& context_;
   std::atomic<Depth> depth_ = Depth::kNone;
   std::atomic<bool> is_selected_ = false;
+  std::atomic<bool> scans_ = false;
+  bool always_scans_;
+  bool only_scans_;
   mutable std::mutex mutex_;  // for all below
   std::optional<Budget> budget_;
   std::optional<intercept::InternalOpsGuard::Stopwatch> stopwatch_;

@@ -1,7 +1,6 @@
 #include "handlers/record/describer.h"
 
 #include "common/text.h"
-#include "handlers/record/uninitialised.h"
 #include "intercept/capture.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
@@ -60,8 +59,10 @@ Json Describer::tensor(const at::Tensor& tensor, const std::string& name, bool w
   with_values = with_values && (!skip || skip == Skip::kFloat8 || skip == Skip::kComplex) &&
                 tensor.numel() > 0 && !intercept::is_capturing(tensor.device());
   if (with_values) {
-    queue_.note(tensor.device());
-    add_statistics(made, compare::summary(tensor.is_complex() ? tensor.abs() : tensor, queue_.readout()));
+    const bool may_wait = !files_.keeps_only_overflows();
+    if (may_wait) queue_.note(tensor.device());
+    add_statistics(made, compare::summary(tensor.is_complex() ? tensor.abs() : tensor,
+                                          may_wait ? queue_.readout() : nullptr));
   }
   made["requires_grad"] = tensor.requires_grad();
   if (with_values && options_.record == "checksums") made["md5"] = hex_of(compare::crc_of(tensor));
@@ -101,7 +102,7 @@ void Describer::add_inputs(Json& entry, const intercept::Call& call, const std::
     // What is only overwritten, or lends only its shape, may be uninitialised, and would differ between equal
     // runs.
     const bool is_read = op.skip != Skip::kFactory && ((argument.use == Use::kRead && !op.may_alias) ||
-                                                       !(writes_uninitialised || overwrites(op, i)));
+                                                       !(writes_uninitialised || op.overwrites(i)));
     Json& slot = argument.is_keyword ? keywords[argument.name] : positional.emplace_back();
     const std::string file =
         name + (argument.is_keyword ? ".kwargs." + argument.name : ".input." + std::to_string(i));

@@ -40,7 +40,9 @@ void GrowingFile::check() const {
 Json Files::head() const {
   const bool has_tensors = options_.record == "tensors";
   return {{"freebench_record", kFormat},
-          {"task", has_tensors ? "tensor" : "statistics"},
+          {"task", keeps_only_overflows() ? "overflow_check"
+                   : has_tensors          ? "tensor"
+                                          : "statistics"},
           {"level", options_.level},
           {"framework", "pytorch"},
           {"dump_data_dir", has_tensors && folder_ ? Json((*folder_ / kTensorFolder).string()) : Json()},
@@ -64,6 +66,17 @@ void Files::write(Entry entry, std::int64_t step) {
 
 void Files::add(Entry entry, std::int64_t step) {
   static const std::string work = "the record";
+  if (keeps_only_overflows() && !entry.is_saved) {
+    const bool is_kept = !is_full_ && has_non_finite_tensor(entry.value);
+    release_tensors(entry.value, is_kept, step);
+    if (!is_kept) return report_.skipped(is_full_ ? Skip::kRecordFull : Skip::kFinite);
+    if (overflows_ == 0)
+      report_.warn("overflow_check: " + entry.name + " holds a NaN or an infinity in step " +
+                   std::to_string(step));
+    if (++overflows_ == options_.overflow_nums.value) is_full_ = true;
+  } else if (keeps_only_overflows()) {
+    release_tensors(entry.value, /*writes=*/true, step);
+  }
   queue_.then(work, [this, step, entry = std::move(entry)]() mutable {
     if (output_.try_writing([&] { write(std::move(entry), step); })) return report_.recorded();
     is_full_ = true;
@@ -71,32 +84,52 @@ void Files::add(Entry entry, std::int64_t step) {
   });
 }
 
+void Files::release_tensors(Json& value, bool writes, std::int64_t step) {
+  if (!value.is_structured()) return;
+  if (!value.is_object() || !value.contains("data_name") || !value["data_name"].is_string()) {
+    for (Json& member : value) release_tensors(member, writes, step);
+    return;
+  }
+  std::unique_lock lock(mutex_);
+  const auto held = held_.extract(value["data_name"].get<std::string>());
+  lock.unlock();
+  if (held && writes && !write_tensor(held.mapped().cpu(), held.key(), step)) value.erase("data_name");
+}
+
 std::string Files::add_tensor(const at::Tensor& tensor, const std::string& name, std::int64_t step) {
-  constexpr std::int64_t kOverhead = 1024;  // of the archive round the values
   constexpr std::size_t kLongestName = 200;
   if (is_full_) return {};
-  const std::int64_t left = room_ -= static_cast<std::int64_t>(tensor.nbytes()) + kOverhead;
-  if (left < 0) {
-    if (!is_full_.exchange(true)) {
-      report_.warn("record_size: the tensors would pass " + std::to_string(options_.record_size.bytes) +
-                   " bytes at " + name + " in step " + std::to_string(step) +
-                   ", so the record ends there. Raise it, or choose fewer steps, ops or modules");
-    }
-    return {};
-  }
   std::string file = as_file_name(name);
   if (file.size() > kLongestName) file = "long_name." + std::to_string(++long_names_);
   file += ".pt";
   // A copy, since a view would bring its whole storage.
-  const at::Tensor own = tensor.tensor_data().to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false,
-                                                 /*copy=*/true, at::MemoryFormat::Contiguous);
+  const at::Tensor own =
+      tensor.tensor_data().to(keeps_only_overflows() ? tensor.device() : at::kCPU, tensor.scalar_type(),
+                              /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
+  if (!keeps_only_overflows()) return write_tensor(own, file, step) ? file : "";
+  const std::scoped_lock lock(mutex_);
+  held_[file] = own;
+  return file;
+}
+
+bool Files::write_tensor(const at::Tensor& own, const std::string& file, std::int64_t step) {
+  constexpr std::int64_t kOverhead = 1024;  // of the archive round the values
+  const std::int64_t left = room_ -= static_cast<std::int64_t>(own.nbytes()) + kOverhead;
+  if (left < 0) {
+    if (!is_full_.exchange(true)) {
+      report_.warn("record_size: the tensors would pass " + std::to_string(options_.record_size.bytes) +
+                   " bytes at " + file + " in step " + std::to_string(step) +
+                   ", so the record ends there. Raise it, or choose fewer steps, ops or modules");
+    }
+    return false;
+  }
   const std::vector<char> archive = torch::jit::pickle_save(own);
   const auto write_it = [&] {
     write_file(output_.folder_of_step(step) / kTensorFolder / file, {archive.data(), archive.size()});
   };
-  if (output_.try_writing(write_it)) return file;
+  if (output_.try_writing(write_it)) return true;
   is_full_ = true;
-  return {};
+  return false;
 }
 
 void Files::flush(bool close) {
@@ -115,6 +148,7 @@ void Files::flush(bool close) {
   if (!close) return;
   for (std::optional<GrowingFile>* file : {&dump_, &construct_, &debug_}) file->reset();
   folder_.reset();
+  held_.clear();
   stack_numbers_.clear();
   stacks_.clear();
 }

@@ -51,6 +51,9 @@ class Files {
   /// Once it has reached its size, or cannot be written, nothing more is to be added.
   [[nodiscard]] bool is_full() const { return is_full_; }
 
+  /// If so, statistics must be ready when their entry is added.
+  [[nodiscard]] bool keeps_only_overflows() const { return options_.overflow_nums.value != 0; }
+
   /// Enters it in the report.
   void add(Entry entry, std::int64_t step);
   /// Returns the name of its file; empty if it has none.
@@ -61,6 +64,9 @@ class Files {
 
  private:
   void write(Entry entry, std::int64_t step);
+  bool write_tensor(const at::Tensor& own, const std::string& file, std::int64_t step);
+  /// Writes or drops the tensors that are held for an entry.
+  void release_tensors(Json& value, bool writes, std::int64_t step);
   [[nodiscard]] Json head() const;
 
   const Options& options_;
@@ -70,7 +76,9 @@ class Files {
   std::atomic<std::int64_t> room_;
   std::atomic<std::int64_t> long_names_ = 0;
   std::atomic<bool> is_full_ = false;
+  std::atomic<std::int64_t> overflows_ = 0;
   std::mutex mutex_;
+  std::map<std::string, at::Tensor> held_;  // by file, until it is known whether their call has overflowed
   std::optional<std::filesystem::path> folder_;
   std::optional<GrowingFile> dump_, construct_, debug_;
   std::map<const CallStack*, std::size_t> stack_numbers_;

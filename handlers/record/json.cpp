@@ -55,6 +55,12 @@ void add_statistics(Json& tensor, const compare::Lazy<compare::Summary>& summary
   tensor["Min_except_inf_nan"] = finite.min;
 }
 
+bool has_non_finite_tensor(const Json& value) {
+  if (value.is_object() && value.contains("nan_count") && value["nan_count"].is_number())
+    return value["nan_count"] != 0 || value["inf_count"] != 0;
+  return value.is_structured() && std::any_of(value.begin(), value.end(), has_non_finite_tensor);
+}
+
 std::string to_text(Json value) {
   const bool has_non_finite = fill_in_statistics(value);
   std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);

@@ -22,6 +22,8 @@ Json object(std::size_t members = 16);
 Json number(double value);
 /// Adds Max, Min, Mean, Norm and the counts, or a placeholder for them.
 void add_statistics(Json& tensor, const compare::Lazy<compare::Summary>& summary);
+/// Whether a tensor within it holds a NaN or an infinity.
+bool has_non_finite_tensor(const Json& value);
 /// Once the readout has been read.
 std::string to_text(Json value);
 

@@ -5,13 +5,6 @@
 
 namespace freebench::record {
 
-bool overwrites(const Operator& op, std::size_t argument) {
-  using Use = Argument::Use;
-  const Use use = op.arguments[argument].use;
-  return use == Use::kOut ||
-         (use == Use::kUpdate && (op.is(Family::kOverwrites) || op.skip == Skip::kRandom));
-}
-
 void UninitialisedStorages::add_results(const intercept::Call& call) {
   const std::vector<at::Tensor> results = intercept::tensors_in(call.values());
   const std::scoped_lock lock(mutex_);
@@ -33,8 +26,8 @@ bool UninitialisedStorages::fills_in_part(const intercept::Call& call) {
     intercept::for_each_tensor(call.values()[i], [&](const at::Tensor& tensor) {
       if (!storages_.contains(intercept::storage_of(tensor))) return;
       const bool is_read = op.arguments[i].use == Argument::Use::kRead;
-      if (op.may_alias || (!is_read && !overwrites(op, i))) found = true;
-      if ((is_read && !op.may_alias) || (overwrites(op, i) && tensor.nbytes() >= tensor.storage().nbytes()))
+      if (op.may_alias || (!is_read && !op.overwrites(i))) found = true;
+      if ((is_read && !op.may_alias) || (op.overwrites(i) && tensor.nbytes() >= tensor.storage().nbytes()))
         storages_.erase(intercept::storage_of(tensor));
     });
   }

@@ -10,9 +10,6 @@
 
 namespace freebench::record {
 
-/// Whether the operator writes this argument without regard to what it held.
-bool overwrites(const Operator& op, std::size_t argument);
-
 /// Safe to use from several threads.
 class UninitialisedStorages {
  public:

@@ -27,6 +27,7 @@ TwinCheck::TwinCheck(Context& context, perturb::Shadow& shadow)
       updates_(context.locator),
       sampler_(context.options) {
   shadow.observer = this;
+  if (context.scans()) pending_.leave_given_non_finite();
 }
 
 std::optional<Skip> TwinCheck::before(Trial& trial) {

@@ -23,6 +23,7 @@ struct MonitorOptions {
   std::vector<Range> steps;
   std::vector<Range> ranks;
   std::string out = "freebench-out";
+  std::string tensorboard;  ///< as in Options
 };
 
 /// As their namesakes for Options.
@@ -40,6 +41,9 @@ class FREEBENCH_API GradientMonitor {
   /// sentence for each thing that it could not do.
   [[nodiscard]] std::vector<std::string> record(const Gradients& gradients, std::int64_t step,
                                                 int rank = 0) const;
+  /// The same. It adds each gradient's norm to `scalars`, and the norm and the largest value of them all.
+  [[nodiscard]] std::vector<std::string> record(const Gradients& gradients, std::int64_t step, int rank,
+                                                std::map<std::string, double>& scalars) const;
 
  private:
   MonitorOptions options_;

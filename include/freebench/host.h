@@ -99,6 +99,16 @@ class FREEBENCH_API Host {
       std::function<void(const std::string& module, std::string_view name, const at::Tensor&)>;
   /// Without any, a step's gradient is whatever its backward passes leave behind.
   virtual void for_each_parameter(const ParameterVisitor& /*visit*/) {}
+
+  using InputVisitor = std::function<void(const std::string& name, const at::Tensor&)>;
+  /// For catch_nan: the tensors that the outermost running module was called with.
+  virtual void for_each_input(const InputVisitor& /*visit*/) {}
+
+  /// For stop_on_nan. What it throws leaves the operator, or Session::step: by default, std::range_error.
+  virtual void stop(const std::string& message);
+
+  /// Figures of one step, such as "freebench/gradient_error". A step may come more than once, with others.
+  virtual void log(std::int64_t /*step*/, const std::map<std::string, double>& /*scalars*/) {}
 };
 
 /// An interrupt, such as Ctrl-C, is the program's even when it arises within freebench's work: it is thrown

@@ -14,9 +14,9 @@ namespace freebench {
 /// Whether the file has msprobe's keys rather than freebench's.
 FREEBENCH_API bool is_msprobe_config(const std::filesystem::path& file);
 
-/// Options for the tasks free_benchmark, statistics and tensor, MonitorOptions for grad_probe; `out` is the
-/// dump_path. A `task` that is given overrides the file's. Without a file, the task has its defaults. Throws
-/// as load_options does.
+/// Options for the tasks free_benchmark, statistics, tensor and overflow_check, MonitorOptions for
+/// grad_probe; `out` is the dump_path. A `task` that is given overrides the file's. Without a file, the task
+/// has its defaults. Throws as load_options does.
 FREEBENCH_API std::variant<Options, MonitorOptions> load_msprobe_config(
     const std::optional<std::filesystem::path>& file, const std::optional<std::string>& task = {});
 

@@ -31,6 +31,11 @@ struct Size {
   std::int64_t bytes = 0;
 };
 
+/// -1 means no limit.
+struct Count {
+  std::int64_t value = 0;
+};
+
 /// Such as 0.05 for 5%.
 struct Share {
   double value = 0;
@@ -70,6 +75,13 @@ struct Options {
   Size record_size{std::int64_t{10} << 30};
 
   bool explain = false;  ///< split the error of every checked step among its sites
+
+  bool catch_nan = false;    ///< scan every step's results for NaNs and infinities
+  bool stop_on_nan = false;  ///< that, and call Host::stop before the optimizer spoils the weights
+  std::string tensorboard;   ///< for the Python front: a folder for the figures of each step
+  /// For handler "record": keep only so many calls, of those with a NaN or an infinity. -1 is all of those,
+  /// and 0 is every call.
+  Count overflow_nums;
 };
 
 // Each function below throws std::invalid_argument with the setting, its value and the way out.

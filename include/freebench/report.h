@@ -14,7 +14,7 @@ namespace freebench {
 
 /// A call on an error's way.
 struct PathStep {
-  std::string role;  ///< "origin", "flipped", "grew" or "first run"
+  std::string role;  ///< "origin", "flipped", "grew", "became NaN" or "first run"
   std::string api;
   std::string module;
   std::string file;
@@ -53,6 +53,7 @@ struct Finding {
   bool wide_run_shares_it = false;   ///< so precision cannot mend it
   std::string reproducer;            ///< a path within `out`; empty if it has none
   std::vector<Frame> stack;          ///< from the program's script down to `line`
+  std::string batch;  ///< a path within `out`, of the model's inputs and the generators' states; or empty
 };
 
 /// What one site, in forward and backward together, adds to a step's error.
@@ -90,6 +91,7 @@ struct Coverage {
   std::map<std::string, std::int64_t> failed;   ///< by operator and error
   std::int64_t twins_dropped = 0;               ///< to stay within the memory limit
   std::map<std::string, std::int64_t> unseen;   ///< steps, graphs and processes whose calls are not in `seen`
+  std::int64_t scanned = 0;  ///< calls whose results catch_nan has read, whatever else became of them
 };
 
 /// What the option `budget` bought. All are 0 without one.

@@ -16,6 +16,7 @@ std::shared_ptr<T> share(Arguments&&... arguments) {
           }};
 }
 
+bool is_tensor(pybind11::handle object);
 pybind11::object wrap(const at::Tensor& tensor);
 
 /// Undefined for None. Throws pybind11::type_error for anything else but a tensor.

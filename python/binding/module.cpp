@@ -23,6 +23,24 @@ py::str lenient(const std::string& text) {
       PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
 }
 
+/// Within tuples, lists and dicts. It runs no Python code.
+void visit_tensors(const std::string& name, py::handle value, const Host::InputVisitor& visit,
+                   int depth = 0) {
+  constexpr int kDeepest = 4;
+  if (is_tensor(value)) return visit(name, unwrap(value));
+  if (depth == kDeepest) return;
+  if (py::isinstance<py::dict>(value)) {
+    for (const auto& [key, item] : py::reinterpret_borrow<py::dict>(value)) {
+      if (py::isinstance<py::str>(key))
+        visit_tensors(name + '.' + key.cast<std::string>(), item, visit, depth + 1);
+    }
+  } else if (py::isinstance<py::tuple>(value) || py::isinstance<py::list>(value)) {
+    std::size_t index = 0;
+    for (const py::handle item : value)
+      visit_tensors(name + '.' + std::to_string(index++), item, visit, depth + 1);
+  }
+}
+
 class PythonHost final : public Host {
  public:
   /// `host` is a freebench._watch.host.Host.
@@ -88,6 +106,23 @@ class PythonHost final : public Host {
   void for_each_parameter(const ParameterVisitor& visit) override {
     with_python([&] { stack_.for_each_parameter(visit); });
   }
+  void for_each_input(const InputVisitor& visit) override {
+    with_python([&] {
+      const py::object call = stack_.outermost_call();
+      if (call.is_none()) return;
+      for (const auto& [name, value] : py::dict(call[py::int_(1)]))
+        visit_tensors(py::str(name), value, visit);
+      visit_tensors("args", call[py::int_(0)], visit);
+    });
+  }
+  void stop(const std::string& message) override {
+    const py::gil_scoped_acquire lock;
+    PyErr_SetObject(PyExc_FloatingPointError, lenient(message).ptr());
+    throw py::error_already_set();
+  }
+  void log(std::int64_t step, const std::map<std::string, double>& scalars) override {
+    with_python([&] { host_.attr("log")(step, scalars); });
+  }
   bool may_unhook() override {
     return with_python([&] { return host_.attr("may_unhook")().cast<bool>(); });
   }
@@ -120,16 +155,18 @@ auto bind_options(py::module_& module, const char* name) {
       .def("set", [](Record& record, std::string_view key,
                      std::string_view value) { set_option(record, key, value); })
       .def("validate", [](const Record& record) { validate(record); })
+      .def_property("tensorboard", path_of(&Record::tensorboard), set_path(&Record::tensorboard))
       .def_property("out", path_of(&Record::out), set_path(&Record::out));
 }
 
-std::vector<std::string> record(const GradientMonitor& monitor, const py::dict& gradients, std::int64_t step,
-                                int rank) {
+auto record(const GradientMonitor& monitor, const py::dict& gradients, std::int64_t step, int rank) {
   GradientMonitor::Gradients named;
   for (const auto& [name, gradient] : gradients)
     named.emplace_back(name.cast<std::string>(), unwrap(gradient));
   const py::gil_scoped_release unlocked;
-  return monitor.record(named, step, rank);
+  std::map<std::string, double> scalars;
+  std::vector<std::string> problems = monitor.record(named, step, rank, scalars);
+  return std::pair(std::move(problems), std::move(scalars));
 }
 
 void register_function(const std::string& name, const py::function& function) {
@@ -150,6 +187,8 @@ PYBIND11_MODULE(_native, module) {
                                return !options.steps.empty() || !options.ranks.empty() ||
                                       options.budget.value > 0;
                              })
+      .def_property_readonly("catches_nan",
+                             [](const Options& options) { return options.catch_nan || options.stop_on_nan; })
       .def_readonly("eager", &Options::eager)
       .def_readwrite("handler", &Options::handler)
       .def_readonly("level", &Options::level)

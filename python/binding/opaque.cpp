@@ -67,9 +67,11 @@ class PythonCode final : public intercept::OpaqueCode {
   std::shared_ptr<py::object> code_;
 };
 
-void call_opaque(const std::string& name, OpaqueCall::Sort sort, const std::array<py::object, 3>& tensors,
-                 const py::object& code, const py::function& proceed, const std::optional<std::string>& skip,
-                 const std::string& lowered) {
+/// Returns OpaqueCall::non_finite.
+std::string call_opaque(const std::string& name, OpaqueCall::Sort sort,
+                        const std::array<py::object, 3>& tensors, const py::object& code,
+                        const py::function& proceed, const std::optional<std::string>& skip,
+                        const std::string& lowered) {
   OpaqueCall call{.name = name,
                   .sort = sort,
                   .written = tensors_of(tensors[0]),
@@ -84,6 +86,7 @@ void call_opaque(const std::string& name, OpaqueCall::Sort sort, const std::arra
   };
   const py::gil_scoped_release unlocked;
   intercept::call_opaque(call);
+  return call.non_finite;
 }
 
 /// What inductor's code for the CPU draws for each element, of "rand" or "randn".
@@ -132,7 +135,8 @@ void bind_opaque(py::module_& module) {
   py::enum_<intercept::OpaqueMode>(module, "Mode", py::module_local())
       .value("NOTHING", intercept::OpaqueMode::kNothing)
       .value("WHOLE", intercept::OpaqueMode::kWhole)
-      .value("REHEARSED", intercept::OpaqueMode::kRehearsed);
+      .value("REHEARSED", intercept::OpaqueMode::kRehearsed)
+      .value("SCANNED", intercept::OpaqueMode::kScanned);
   py::class_<BackwardCheck, std::shared_ptr<BackwardCheck>>(module, "BackwardCheck", py::module_local())
       .def("forward_ended", &tell<&BackwardCheck::forward_ended>)
       .def("backward_begins", &tell<&BackwardCheck::backward_begins>)

@@ -147,6 +147,17 @@ void StackReader::for_each_parameter(const Host::ParameterVisitor& visit) {
   for (const auto& [module, name, weight] : found) visit(*module, name, weight);
 }
 
+py::object StackReader::outermost_call() {
+  py::object found = py::none();
+  for (py::object frame = steal(PyThreadState_GetFrame(PyThreadState_Get())); frame;
+       frame = caller_of(frame)) {
+    if (code_of(frame).is(module_call_)) found = frame;
+  }
+  if (found.is_none()) return found;
+  const py::object names = found.attr("f_locals");
+  return py::make_tuple(names["args"], names["kwargs"]);
+}
+
 Location StackReader::locate() {
   Location location{.awaits_backward = true, .stack = users_frames()};
   bool has_line = false;

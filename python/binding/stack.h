@@ -23,6 +23,9 @@ class StackReader {
   Location locate();
   void for_each_parameter(const Host::ParameterVisitor& visit);
 
+  /// Of the outermost module that is running: its arguments, and its keywords. None if there is none.
+  pybind11::object outermost_call();
+
   /// `describe_stack` is Python code, but it runs only for a stack that has not been seen before.
   const CallStack* call_stack(pybind11::handle describe_stack);
 

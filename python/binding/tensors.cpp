@@ -4,6 +4,8 @@
 
 namespace freebench::python {
 
+bool is_tensor(pybind11::handle object) { return THPVariable_Check(object.ptr()); }
+
 pybind11::object wrap(const at::Tensor& tensor) {
   PyObject* object = THPVariable_Wrap(tensor);
   if (object == nullptr) throw pybind11::error_already_set();
@@ -12,7 +14,7 @@ pybind11::object wrap(const at::Tensor& tensor) {
 
 at::Tensor unwrap(pybind11::handle object) {
   if (object.is_none()) return {};
-  if (!THPVariable_Check(object.ptr())) {
+  if (!is_tensor(object)) {
     throw pybind11::type_error(std::string("expected a tensor or None, got ") +
                                Py_TYPE(object.ptr())->tp_name);
   }

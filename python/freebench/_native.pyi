@@ -15,12 +15,14 @@ _Path = str | os.PathLike[str]
 
 class _Settable:
     out: str
+    tensorboard: str
     def set(self, name: str, value: str, /) -> None: ...
     def validate(self) -> None: ...
 
 class Options(_Settable):
     perturb: str
     eager: bool
+    catches_nan: bool
     handler: str
     level: str
     plan: str
@@ -33,7 +35,7 @@ class MonitorOptions(_Settable): ...
 
 class GradientMonitor:
     def __init__(self, options: MonitorOptions, /) -> None: ...
-    def record(self, gradients: dict[str, torch.Tensor | None], step: int, rank: int, /) -> list[str]: ...
+    def record(self, gradients: dict[str, torch.Tensor | None], step: int, rank: int, /) -> tuple[list[str], dict[str, float]]: ...
 
 class Session:
     def __init__(self, options: Options, host: Host, /) -> None: ...
@@ -120,6 +122,7 @@ class Mode(enum.Enum):
     NOTHING = 0
     WHOLE = 1
     REHEARSED = 2
+    SCANNED = 3
 
 _Tensors = Sequence[torch.Tensor | None]
 
@@ -134,12 +137,12 @@ def call_opaque(
     name: str,
     sort: Sort,
     tensors: tuple[_Tensors, _Tensors, _Tensors],
-    code: Code,
+    code: Code | None,
     proceed: Callable[[], _Tensors],
     skip: str | None,
     lowered: str,
     /,
-) -> None: ...
+) -> str: ...
 def set_source(source: Source | None, /) -> None: ...
 def claim_region() -> None: ...
 def compiled_random(seed: int, count: int, is_normal: bool, /) -> torch.Tensor: ...

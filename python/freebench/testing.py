@@ -27,7 +27,7 @@ def _agreement(judge: Callable[..., Agreement], *args: Any, **options: Any) -> A
 def assert_same(
     first: Callable[[], object], second: Callable[[], object], *, bitwise: bool = False, **options: Any
 ) -> None:
-    """Fail, with the summary, if `freebench.same` finds the two different; with `bitwise`, unless they are identical."""
+    """Fail, with the summary, if `freebench.same` says "different"; with `bitwise`, unless it says "identical"."""
     __tracebackhide__ = True
     result = _agreement(same, first, second, **options)
     if not result.holds or (bitwise and result.verdict != "identical"):

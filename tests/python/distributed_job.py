@@ -48,16 +48,18 @@ def tensor_parallel(model):
     return model
 
 
-def train(wrap, name=None, is_faulty=False, **options):
+def train(wrap, name=None, is_faulty=False, count=3, bad_step=None, **options):
     torch.manual_seed(0)
     blocks = nn.Sequential(Block(), Block())
     blocks[1].gain = 1000 if is_faulty and RANK == 1 else 1
     model = wrap(blocks)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.5 / count, momentum=0.9)
     torch.manual_seed(0 if wrap is tensor_parallel else RANK)
     state = {}
     with freebench.watch(out=name, quiet=True, **options) if name else contextlib.nullcontext() as run:
-        for step in range(3):
+        for step in range(count):
+            if (step, RANK) == (bad_step, 1):
+                blocks[1].gain = 1e7
             optimizer.zero_grad()
             x = torch.randn(24, 16).to(blocks[0].up.weight.dtype)
             state[f"loss {step}"] = loss = model(x).float().square().mean()
@@ -94,6 +96,7 @@ def main():
             "shadow": {},
             "layer": {"perturb": "improve_precision"},
             "uneven": uneven,
+            "scan": {"catch_nan": True},
             "record": {"handler": "record", "level": "mix"},
         }
         for way, options in ways.items():
@@ -101,6 +104,13 @@ def main():
             assert_same_bits(state, plain)
             seen[f"{wrap.__name__} {way}"] = seen_by(run)
         seen[f"{wrap.__name__} faulty"] = seen_by(train(wrap, f"{wrap.__name__} faulty", is_faulty=True)[0])
+
+        late = {"count": 300, "bad_step": 217} if wrap is ddp else {"count": 12, "bad_step": 7}
+        seen[f"{wrap.__name__} nan"] = seen_by(train(wrap, f"{wrap.__name__} nan", catch_nan=True, **late)[0])
+    try:
+        train(ddp, "stopped", count=12, bad_step=7, stop_on_nan=True)
+    except FloatingPointError as error:
+        seen["stopped"] = str(error)
 
     noise = torch.rand(64)
     shared = torch.linspace(500, 900, 64)
@@ -113,6 +123,7 @@ def main():
     }
     seen |= {name: reduce(name, values) for name, values in sums.items()}
     seen["overflow layer"] = reduce("overflow layer", sums["overflow"], perturb="no_change")
+    reduce("overflow board", sums["overflow"], tensorboard="board")
     seen["recorded"] = reduce("recorded", lambda: torch.full((4,), RANK + 1.0), handler="record")
 
     with freebench.watch(out="scattered", quiet=True) as run:

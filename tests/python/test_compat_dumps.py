@@ -106,3 +106,21 @@ def test_module_dump_records_one_module_as_a_whole():
         "Tensor.sum.0.backward",
         whole[1],
     ]
+
+
+@pytest.mark.parametrize(("most", "kept"), [(None, 1), (2, 2), (-1, 3)])
+def test_overflow_check_keeps_the_first_calls_that_overflow_with_their_tensors(most, kept):
+    config = {"task": "overflow_check", "dump_path": "dump", "overflow_check": {"overflow_nums": most}}
+    Path("config.json").write_text(json.dumps(config))
+    watcher, x = PrecisionDebugger("config.json"), torch.tensor([1.0, 300]).half()
+    with pytest.warns(UserWarning, match=r"Tensor.__mul__.1.forward holds a NaN or an infinity in step 1"):
+        for step in range(2):
+            watcher.start()
+            ((x * step) * x).neg().sigmoid().cos()
+            watcher.stop()
+            watcher.step()
+    names = ["Tensor.__mul__.1.forward", "Tensor.neg.0.forward", "Tensor.sigmoid.0.forward"][:kept]
+    assert (list(read(step=1)), Path("dump/step0").exists()) == (names, False)
+    files = Path("dump/step1/rank/dump_tensor_data")
+    assert {each.name.partition(".forward")[0] + ".forward" for each in files.iterdir()} == set(names)
+    assert torch.load(files / read(step=1)[names[0]]["input_args"][0]["data_name"]).equal(x)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from distributed_job import Block
 from helpers import ROOT, command, line_of, python, read_report
+from test_scalars import scalars_in
 
 WRAPPERS = ["ddp", "ddp_in_bfloat16", "fsdp", "tensor_parallel"]
 
@@ -34,10 +35,10 @@ def ranks(folder):
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_healthy_job_is_quiet_and_its_local_shards_are_checked(ranks, wrapper):
     for seen in ranks:
-        for way in ("shadow", "layer", "uneven", "record"):
+        for way in ("shadow", "layer", "uneven", "scan", "record"):
             assert seen[f"{wrapper} {way}"]["coverage"]["failed"] == {}
         shadow = seen[f"{wrapper} shadow"]
-        assert shadow["findings"] == []
+        assert shadow["findings"] == seen[f"{wrapper} scan"]["findings"] == []
         assert shadow["coverage"]["skipped"]["collective"] > 0
         assert {"aten.linear", "aten.add_"} <= set(shadow["operators"])  # the second is the optimizer's
 
@@ -47,6 +48,22 @@ def test_a_fault_on_rank_1_alone_is_reported_there(ranks, wrapper):
     healthy, faulty = (seen[f"{wrapper} faulty"]["findings"] for seen in ranks)
     assert healthy == []
     assert (faulty[0]["kind"], faulty[0]["line"], faulty[0]["rank"]) == ("overflow", line_of(Block), 1)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_catch_nan_names_the_rank_that_had_it_first(ranks, folder, wrapper):
+    step = 217 if wrapper == "ddp" else 7
+    healthy, faulty = (seen[f"{wrapper} nan"]["findings"] for seen in ranks)
+    assert (healthy, [(each["line"], each["step"]) for each in faulty]) == ([], [(line_of(Block), step)])
+    assert f"rank 1 had a NaN or an infinity first, in step {step}" in command("report", folder / f"{wrapper} nan").stderr
+
+
+def test_both_ranks_stop_in_the_same_step(ranks):
+    assert [("in step 7" in seen["stopped"], "received" in seen["stopped"]) for seen in ranks] == [(True, True), (True, False)]
+
+
+def test_a_sums_figures_are_in_tensorboard(folder):
+    assert scalars_in(folder / "board/rank1")["collectives/overflowed_values"] == {0: 64}
 
 
 def test_the_merged_report_names_the_rank(folder):

@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 import torch
 from helpers import read_report
+from test_scalars import scalars_in
 from torch import nn
 
 DATA = [{"x": torch.full((4,), 300.0)}] * 8
@@ -22,11 +25,13 @@ def test_the_trainer_of_transformers():
 
     callback = FreebenchCallback(steps="1-2")
     arguments = TrainingArguments(
-        "trained", per_device_train_batch_size=2, num_train_epochs=1, use_cpu=True, save_strategy="no"
+        "trained", per_device_train_batch_size=2, num_train_epochs=1, use_cpu=True, save_strategy="no", logging_steps=1, report_to="tensorboard"
     )
     Trainer(Faulty(), arguments, train_dataset=DATA, callbacks=[callback]).train()
     assert [(each.kind, each.step, each.count) for each in callback.run.findings] == [("overflow", 1, 2)]
     assert (read_report()["steps"], read_report()["complete"]) == (4, True)
+    logged = scalars_in(next(Path().rglob("events.*")))["train/freebench/loss_error"]
+    assert logged == pytest.approx({each.step + 1: each.loss_error for each in callback.run.accuracy})
 
 
 def test_the_trainer_of_lightning():
@@ -46,10 +51,12 @@ def test_the_trainer_of_lightning():
 
     callback = FreebenchCallback(steps="1-2")
     trainer = lightning.Trainer(
-        max_epochs=1, accelerator="cpu", callbacks=[callback], logger=False, enable_checkpointing=False
+        max_epochs=1, accelerator="cpu", callbacks=[callback], log_every_n_steps=1, enable_checkpointing=False
     )
     trainer.fit(Module(), torch.utils.data.DataLoader(DATA, batch_size=2))
     assert [(each.kind, each.module, each.step, each.count) for each in callback.run.findings] == [
         ("overflow", "net", 1, 2)
     ]
     assert (read_report()["steps"], read_report()["complete"]) == (4, True)
+    logged = scalars_in(next(Path().rglob("events.*")))["freebench/loss_error"]
+    assert logged == pytest.approx({each.step: each.loss_error for each in callback.run.accuracy})

@@ -56,6 +56,33 @@ TEST(Budget, ReturnsToSuspectsMoreOftenThanToTheRest) {
   EXPECT_GT(run.partial.size(), 5 * run.full.size());
 }
 
+TEST(Budget, ScansEveryStepIfItCanPayForThatAndForSomeChecks) {
+  for (const double scan : {0.03, 0.045, 0.5}) {
+    Budget budget(0.05);
+    constexpr int kSteps = 20000;
+    double scanned = 0;
+    double added = 0;
+    for (int step = 0; step < kSteps; ++step) {
+      const Depth depth = budget.next(/*is_urgent=*/false, /*has_suspects=*/false);
+      const bool scans = depth != Depth::kNone || budget.wants_scan();
+      const double cost = depth != Depth::kNone ? 3 : scans * scan;
+      budget.ended(depth, 1 + cost, cost, scans);
+      scanned += scans;
+      added += cost;
+    }
+    EXPECT_NEAR(scanned / kSteps, scan < 0.04 ? 1 : 0.05, 0.02) << scan;
+    EXPECT_NEAR(added / kSteps, 0.05, 0.004) << scan;
+  }
+}
+
+TEST(Budget, ThatIsTinyDoesNotTryScanning) {
+  for (const double share : {0.01, 0.02}) {
+    Budget budget(share);
+    budget.ended(Depth::kNone, 1, 0);
+    EXPECT_EQ(budget.wants_scan(), share > 0.015);
+  }
+}
+
 TEST(Budget, TakesTheProgramsStartUpForNeitherCostNorIncome) {
   EXPECT_EQ(Simulation(0.05, 500, 2.5, false, 1e4).full, Simulation(0.05, 500, 2.5).full);
 }

@@ -52,9 +52,10 @@ class Advice:
         count, limit = len(self.plan.lowered), _percent(self.tolerance)
         lines = [f"freebench: no module can go to {self.to} and keep the output within {limit}; try a larger tolerance"]
         if count:
+            real, predicted = _percent(self.error), _percent(self.predicted_error)
             lines = [
-                f"freebench: {count} of {len(self.modules)} modules, with {self.work:.0%} of the work, can go to {self.to}",
-                f"  the output is then {_percent(self.error)} off (predicted {_percent(self.predicted_error)}, tolerance {limit})",
+                f"freebench: {count} of {len(self.modules)} modules ({self.work:.0%} of the work) can go to {self.to}",
+                f"  the output is then {real} off (predicted {predicted}, tolerance {limit})",
             ]
         rows = [("worst, if lowered alone", "output", "loss", "gradient", "work", "become 0")]
         for each in self.modules[:_SHOWN]:

@@ -17,6 +17,7 @@ from .agreement import Agreement, isolated, same
 CHECKS = ("cache", "left_padding", "right_padding", "batch", "packing", "causality", "accumulation", "checkpointing")
 _LEAST_TOKENS = 6
 _IGNORED = -100
+_CACHES = ("cache", "past_key_values", "cache_params")
 
 
 @contextmanager
@@ -58,9 +59,7 @@ class _Checks:
             logits, cache = [], {}
             for part in (self._ids[:, : self._half], *self._ids[:, self._half :].split(1, 1)):
                 output = self._model(input_ids=part, use_cache=True, **cache)
-                cache = {
-                    name: output[name] for name in ("cache", "past_key_values", "cache_params") if name in output.keys()
-                }  # noqa: SIM118
+                cache = {name: each for name, each in output.items() if name in _CACHES}
                 if not cache:
                     raise ValueError("the model returns no cache")
                 logits.append(output.logits)

@@ -4,6 +4,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from .._engine import native
+from .._watch import scalars
 from .._watch.host import Models, by_path, current_rank, warn
 from .._watch.models import ModelFinder
 from .._watch.options import updated
@@ -13,7 +14,7 @@ from .._watch.steps import is_within_another_optimizer
 class GradientMonitor:
     """Within a `with` block, writes a summary of the gradients before each optimizer step.
 
-    The options are `level`, `parameters`, `bounds`, `steps`, `ranks` and `out`; see docs/gradients.md.
+    The options are `level`, `parameters`, `bounds`, `steps`, `ranks`, `out` and `tensorboard`; see docs/gradients.md.
     Without `model`, it takes the outermost module that the program calls. `step` numbers the next step.
     """
 
@@ -33,8 +34,12 @@ class GradientMonitor:
         self._hooks: list[RemovableHandle] = []
         self._search: ModelFinder | None = None
         self._warned = False
+        self._board_folder = options.tensorboard
+        self._board: scalars.TensorBoard | None = None
 
     def __enter__(self) -> "GradientMonitor":
+        if self._board_folder:
+            self._board = scalars.TensorBoard(self._board_folder, current_rank())
         self._hooks.append(register_optimizer_step_pre_hook(lambda *_: self._record()))
         if not self._models:
             self._search = ModelFinder()
@@ -45,6 +50,8 @@ class GradientMonitor:
             self._hooks.pop().remove()
         if self._search is not None:
             self._search.stop()
+        if self._board is not None:
+            self._board.close()
         if self.step == 0:
             warn("the gradient monitor recorded nothing, since no torch.optim optimizer took a step")
 
@@ -59,7 +66,10 @@ class GradientMonitor:
             for name, parameter in model.named_parameters(prefix=path):
                 main = getattr(parameter, "main_grad", None)  # Megatron accumulates there
                 gradients[name] = parameter.grad if main is None else main
-        problems = self._engine.record(gradients, self.step, current_rank() or 0)
+        problems, figures = self._engine.record(gradients, self.step, current_rank() or 0)
+        scalars.publish(self.step, figures)
+        if self._board is not None:
+            self._board.log(self.step, figures)
         self.step += 1
         if problems and not self._warned:
             self._warned = True

@@ -14,7 +14,7 @@ from .._watch.markers import stack_markers
 from .code import Frame, counting_failure
 
 ATTRIBUTE = "_freebench_graph"
-_VERSION = "2"  # of what is stored; it is part of the cache's key
+_VERSION = "3"  # of what is stored; it is part of the cache's key
 _DRAWS = ("inductor_seeds", "inductor_lookup_seed", "inductor_random")
 _LARGEST_CONSTANT = 1 << 20
 
@@ -42,6 +42,8 @@ class Graph(TypedDict):
     """An input, and the value that is written into it at the end."""
     is_backward: bool
     is_inference: bool
+    reuses_inputs: bool
+    """As scratch memory."""
     refusal: str
     """What it holds that must not run again, if anything."""
 
@@ -129,6 +131,12 @@ def _add(node: torch.fx.Node, graph: Graph) -> None:
         graph["statements"].append((name, _expression_of(node), uses, _frames_of(node), _module_of(node)))
 
 
+def _donated_inputs() -> list[int]:
+    from torch._inductor.utils import get_donated_idxs
+
+    return get_donated_idxs() or []
+
+
 def keep_graph(original: Callable[..., Any], module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Around inductor's own passes, which change the graph in place."""
     graph = Graph(
@@ -140,9 +148,11 @@ def keep_graph(original: Callable[..., Any], module: torch.fx.GraphModule, *args
         updates=[],
         is_backward=bool(kwargs.get("is_backward")),
         is_inference=bool(kwargs.get("is_inference")),
+        reuses_inputs=True,
         refusal="a graph that could not be read",
     )
     with counting_failure("compiled graphs"):
+        graph["reuses_inputs"] = graph["is_backward"] and bool(_donated_inputs())
         try:
             for node in module.graph.nodes:
                 _add(node, graph)
@@ -160,4 +170,4 @@ def key_by_source_lines(original: Callable[..., None], key: Any, module: Any, *a
     original(key, module, *args, **kwargs)
     with counting_failure("compiled graphs"):
         places = [(_frames_of(node), _module_of(node)) for node in module.graph.nodes] if module is not None else []
-        key.freebench = _VERSION + hashlib.sha256(ascii(places).encode()).hexdigest()
+        key.freebench = _VERSION + hashlib.sha256(ascii([places, _donated_inputs()]).encode()).hexdigest()

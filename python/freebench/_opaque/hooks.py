@@ -10,6 +10,9 @@ from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
+import torch
+import torch._functorch.config
+
 from .._engine import native
 from .._watch.patches import patched
 from . import functions, graphs, launches, regions
@@ -83,13 +86,17 @@ _patches = _Patches()
 
 
 @contextmanager
-def opaque_code_watched() -> Iterator[None]:
+def opaque_code_watched(keeps_inputs: bool = False) -> Iterator[None]:
+    """With `keeps_inputs`, a backward that is compiled for the CPU meanwhile leaves its inputs as they were."""
     with _patches.lock:
         _patches.watches += 1
         if _patches.watches == 1:
             _patches.begin()
     try:
-        yield
+        with ExitStack() as stack:
+            if keeps_inputs and not torch.accelerator.is_available():
+                stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
+            yield
     finally:
         with _patches.lock:
             _patches.watches -= 1

@@ -1,5 +1,6 @@
 """The calls of compiled regions."""
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,8 @@ from .eager import Draws, function_of, source_of, widening
 from .graphs import ATTRIBUTE, Graph, Statement
 
 Compiled = Callable[[list[Any]], Any]
+_MOST_REHEARSALS = 3
+_NAMES = ("compiled.region", "compiled.backward")
 
 
 def _storage(value: object) -> int | None:
@@ -24,7 +27,7 @@ class Region:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.name = "compiled.backward" if graph["is_backward"] else "compiled.region"
+        self.name = _NAMES[graph["is_backward"]]
         self.statements = [Statement(*each) for each in graph["statements"]]
         self.sources = [source_at(each.frames, each.module) for each in self.statements]
         self.source_of = {each.name: source for each, source in zip(self.statements, self.sources, strict=True)}
@@ -33,6 +36,9 @@ class Region:
         self._function = function_of(source_of(self.statements, inputs, self.results, marks=True))
         self.keeps_inputs = True
         """Backward may use its inputs as scratch memory. They are copied in the first call, and after a fault."""
+        self.draws = any(each.draws for each in self.statements)
+        self.rehearsals: collections.Counter[str] = collections.Counter()
+        """After a scan, by which of the results were not finite. Those of a healthy model may never be."""
 
     def run(self, inputs: Sequence[Any], draws: Draws, **options: Any) -> list[Any]:
         try:
@@ -49,8 +55,8 @@ class Region:
 class _Rehearsal:
     """One call under the shadow."""
 
-    def __init__(self, region: Region, inputs: list[Any]) -> None:
-        self._region, self._draws = region, Draws()
+    def __init__(self, region: Region, inputs: list[Any], draws: Draws) -> None:
+        self._region, self._draws = region, draws
         self._given = {_storage(each) for each in inputs}
         self._targets = [inputs[index] for index, _ in region.graph["updates"]]
         native.claim_region()
@@ -63,12 +69,12 @@ class _Rehearsal:
         region.keeps_inputs = False
         self._result = ""
 
-    def hand_over(self, outputs: Sequence[Any]) -> None:
+    def hand_over(self, outputs: Sequence[Any], updates: bool = True) -> None:
         """Gives each compiled result the twin of the eager one."""
         region, pairs = self._region, []
         for index, (ours, eager) in enumerate(zip([*outputs, *self._targets], self._eager, strict=True)):
             is_update = index >= len(outputs)
-            if isinstance(eager, torch.Tensor) and (is_update or _storage(eager) not in self._given):
+            if isinstance(eager, torch.Tensor) and (updates if is_update else _storage(eager) not in self._given):
                 pairs.append((index, ours, eager.expand_as(ours), is_update))
         self._eager.clear()
         native.forget_values([ours for _, ours, _, is_update in pairs if not is_update])
@@ -142,13 +148,17 @@ def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tenso
     return made
 
 
+def _is_cuda_graph(compiled: Any) -> bool:
+    return bool(compiled.fx_kwargs.get("cudagraphs") and not compiled.disabled_cudagraphs_reason)
+
+
 def _region_of(compiled: Any) -> Region | None:
     graph: Graph | None = getattr(compiled, ATTRIBUTE, None)
     if graph is None:
         unseen["compiled regions from before the watch"] += 1
     elif graph["refusal"]:
         unseen[f"compiled regions with {graph['refusal']}"] += 1
-    elif compiled.fx_kwargs.get("cudagraphs") and not compiled.disabled_cudagraphs_reason:
+    elif _is_cuda_graph(compiled):
         unseen["compiled regions that are CUDA graphs"] += 1
     else:
         if "_freebench_region" not in vars(compiled):
@@ -158,14 +168,45 @@ def _region_of(compiled: Any) -> Region | None:
     return None
 
 
+def _scanned(compiled: Any, run: Compiled, inputs: list[Any]) -> Any:
+    """One call under catch_nan. Only after a result that is not finite does the graph run eagerly, to find the line."""
+    graph: Graph | None = getattr(compiled, ATTRIBUTE, None)
+    region, made = None, []
+    with counting_failure("compiled regions"):
+        if graph and not (graph["refusal"] or graph["reuses_inputs"] or _is_cuda_graph(compiled)):
+            region = _region_of(compiled)
+    kept, draws = list(inputs), Draws(uses_own_generator=region is not None and region.draws)
+    written = [inputs[index] for index, _ in graph["updates"]] if graph else []
+    others = [each for each in inputs if isinstance(each, torch.Tensor) and not any(each is one for one in written)]
+
+    def proceed() -> list[torch.Tensor]:
+        made.append(run(inputs))
+        return [each for each in made[0] if isinstance(each, torch.Tensor)]
+
+    is_backward = bool(compiled.fx_kwargs.get("is_backward"))
+    may_reuse = graph["reuses_inputs"] if graph else is_backward
+    tensors = (written, [], others) if may_reuse else (written, others, [])
+    found = native.call_opaque(_NAMES[is_backward], native.Sort.REGION, tensors, None, proceed, None, "")
+    # What it has written into its inputs would pass for the cause.
+    if region and found and not found[: len(written)].strip("0") and region.rehearsals[found] < _MOST_REHEARSALS:
+        region.rehearsals[found] += 1
+        with counting_failure("compiled regions"):
+            region.keeps_inputs = False
+            _Rehearsal(region, kept, draws).hand_over(made[0], updates=False)
+    return made[0]
+
+
 def call_region(original: Callable[..., Any], compiled: Any, inputs: list[Any]) -> Any:
     """The program gets the compiled results, from one real call."""
     mode, call = native.opaque_mode(), None
+    again = functools.partial(original, compiled)
+    if mode == native.Mode.SCANNED:
+        return _scanned(compiled, again, inputs)
     if mode != native.Mode.NOTHING:
         with counting_failure("compiled regions"):
             if (region := _region_of(compiled)) is not None:
-                again = functools.partial(original, compiled)
-                call = _Rehearsal(region, inputs) if mode == native.Mode.REHEARSED else _Whole(region, again, inputs)
+                is_whole = mode == native.Mode.WHOLE
+                call = _Whole(region, again, inputs) if is_whole else _Rehearsal(region, inputs, Draws())
     if call is None:
         return original(compiled, inputs)
     if isinstance(call, _Rehearsal):

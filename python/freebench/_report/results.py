@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True)
 class PathStep:
-    """A call on an error's way: its `role` is "origin", "flipped" or "grew"."""
+    """A call on an error's way: its `role` is "origin", "flipped", "grew" or "became NaN"."""
 
     role: str
     api: str
@@ -50,6 +50,8 @@ class Finding:
     reproducer: str
     stack: tuple[Frame, ...] = ()
     """From the program's script down to `line`."""
+    batch: str = ""
+    """A path within `out`, of the model's inputs and the generators' states."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Coverage:
     twins_dropped: int = 0
     unseen: dict[str, int] = field(default_factory=dict)
     """Steps, compiled graphs and processes whose calls are not in `seen`."""
+    scanned: int = 0
+    """Calls whose results catch_nan has read, whatever else became of them."""
 
 
 def read_finding(record: dict[str, Any]) -> Finding:

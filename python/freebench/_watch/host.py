@@ -14,6 +14,7 @@ import torch
 from .._engine import native
 from .._opaque import code as opaque
 from .._report.terminal import coloured
+from . import scalars
 from .interrupts import is_interrupt
 from .markers import stack_markers
 from .scope import has_compiled_functions, let_higher_order_operators_pass, processes_made
@@ -106,6 +107,7 @@ class Host:
     is_silent = False
     will_compile = False
     watched_children = 0
+    board: scalars.TensorBoard | None = None
     job: tuple[int, int] | None = None
     """The rank and the size of a process group that this process has been in."""
 
@@ -124,6 +126,12 @@ class Host:
     def print(self, text: str) -> None:
         if not self.is_silent:
             print_text(text)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        if self.board is not None:
+            self.board.log(step, values)
+        if not self.is_silent:
+            scalars.publish(step, values)
 
     def may_unhook(self) -> bool:
         """The hook is among torch.compile's guards, so each function would be compiled with it and without."""

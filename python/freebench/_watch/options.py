@@ -12,7 +12,7 @@ from .host import warn
 Path = str | os.PathLike[str]
 AnyOptions = native.Options | native.MonitorOptions
 _Options = TypeVar("_Options", bound=AnyOptions)
-_PATHS = ("out", "plan", "limits")
+_PATHS = ("out", "plan", "limits", "tensorboard")
 _ENOUGH_TO_REFUSE = 100_001
 
 

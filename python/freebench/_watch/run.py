@@ -19,10 +19,11 @@ from .._report import page
 from .._report.results import Accuracy, Coverage, Finding, read_accuracy, read_finding
 from .._report.terminal import next_steps
 from .._rescue.plan import Plan, named_modules, require_modules
-from .host import Host, Models, by_path
+from .host import Host, Models, by_path, current_rank
 from .module_hooks import ModuleHooks, records_modules, save
 from .options import AnyOptions, Path, load, updated
 from .patches import patched
+from .scalars import TensorBoard
 from .scope import new_threads_watched
 from .steps import on_step_end
 
@@ -53,13 +54,18 @@ class Run:
         if self._entered is not None:
             raise RuntimeError("a run can be entered once; call freebench.watch again for another")
         self._out = pathlib.Path(self._options.out).absolute()
-        session = self._entered = native.Session(self._options, self._host)
+        with ExitStack() as opened:
+            if self._options.tensorboard:
+                self._host.board = TensorBoard(self._options.tensorboard, current_rank())
+                opened.callback(self._host.board.close)
+            session = self._entered = native.Session(self._options, self._host)
+            self._leaving = opened.pop_all()
 
         self._host.models.clear()  # named by now; a run that is kept must not keep the model alive
         self._leaving.callback(session.finish)
         self._leaving.enter_context(new_threads_watched())
         self._leaving.enter_context(patched(torch.Tensor, "__reduce_ex__", _read_when_saved))
-        self._leaving.enter_context(opaque_code_watched())
+        self._leaving.enter_context(opaque_code_watched(keeps_inputs=self._options.catches_nan))
         if records_modules(self._options):
             self._leaving.enter_context(ModuleHooks(session).on_every_module())
         if self._options.eager:

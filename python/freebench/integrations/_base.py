@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .._watch.run import Run, watch
+from .._watch.scalars import Worst, receiving
 
 
 class Watcher:
@@ -14,11 +15,13 @@ class Watcher:
         watch(**options)  # a bad option fails here, not when the training starts
         self._options = options
         self._stack: ExitStack | None = None
+        self._figures = Worst()
         self.run: Run | None = None
 
     def _begin(self, model: torch.nn.Module | None, step: int) -> None:
         self._end()
         self._stack = ExitStack()
+        self._stack.enter_context(receiving(self._figures.add))
         self.run = self._stack.enter_context(watch(model, **self._options))
         self.run._session.set_step(step)
         atexit.register(self._end)  # not every framework tells its callbacks of an exception

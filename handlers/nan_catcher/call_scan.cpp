@@ -1,0 +1,377 @@
+// The scan of one call.
+#include <c10/core/GradMode.h>
+
+#include "compare/precision.h"
+#include "compare/statistics.h"
+#include "handlers/nan_catcher/nan_catcher.h"
+#include "intercept/internal_ops_guard.h"
+#include "intercept/traverse.h"
+
+namespace freebench::handlers {
+
+class CallScan {
+ public:
+  CallScan(NanCatcher& catcher, intercept::Call& call, Outcome& outcome)
+      : catcher_(catcher), context_(catcher.context_), call_(call), op_(call.op()), outcome_(outcome) {}
+
+  /// Returns whether an optimizer is about to write for the first time since backward.
+  bool begin() {
+    first_node_ = intercept::next_node().sequence;
+    is_in_backward_ = intercept::running_node().has_value();
+    label() = {.op = op_.name,
+               .stage = is_in_backward_ ? context_.locator.current_stage() : Stage::kForward,
+               .step = context_.locator.step(),
+               .layer = kScanLayer};
+    event_.call.op = &op_;
+    gather();
+    if (!is_in_backward_ && (!op_.writes || op_.is(Family::kOpaque)) && !op_.skip &&
+        (has_parameter_ || c10::GradMode::is_enabled()))
+      add_to_batch();
+
+    const std::scoped_lock lock(catcher_.mutex_);
+    if (!is_in_backward_ && !catcher_.made_in_backward_.empty() && !intercept::is_joined_thread())
+      catcher_.backward_ended();
+    auto& counts = catcher_.counts_;
+    if (counts.size() <= op_.id) counts.resize(op_.id + 1);
+    label().ordinal = counts[op_.id].at(static_cast<std::size_t>(label().stage))++;
+    if (op_.skip == Skip::kCollective || op_.skip == Skip::kBookkeeping) return false;
+    bool is_update = false;
+    for (Operand& each : operands_) {
+      if (!each.is_weight && !each.is_written && !is_on_device_) continue;
+      ScannedStorages::Entry& entry = storages()[each.tensor];
+      entry.is_weight = entry.is_weight || each.is_weight;
+      is_update = is_update || (each.is_written && !entry.is_gradient);
+      // The host's memory may be written by anybody, and is read here for the last time before it leaves.
+      const bool leaves_host = is_on_device_ && each.tensor.is_cpu();
+      if (each.is_read && (is_on_device_ || each.is_written)) {
+        add_input(each, entry,
+                  leaves_host || (!storages().is_known(entry) && !(is_in_backward_ && !is_on_device_)));
+      }
+    }
+    return is_update && !is_in_backward_ && !c10::GradMode::is_enabled() &&
+           std::exchange(catcher_.awaits_update_, false);
+  }
+
+  void end() {
+    if (op_.skip == Skip::kCollective) return end_collective();
+    if (op_.skip == Skip::kBookkeeping || op_.skip == Skip::kView) return end_bookkeeping();
+    const Results results = results_of_call();
+    if (op_.is(Family::kUninitialised)) return end_uninitialised(results);
+
+    bool needs_inputs = false;
+    bool is_large = false;
+    c10::SmallVector<std::optional<Extremes>, 2> values(results.size());
+    std::string finiteness;
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      // A copy to the host may not have arrived yet.
+      if (!results[i].is_cpu() || (is_on_device_ && !op_.is(Family::kOpaque))) continue;
+      std::optional<intercept::InternalOpsGuard> internal;
+      if (!compare::has_extremes_kernel(results[i])) internal.emplace();
+      const Extremes& found = values[i].emplace(compare::extremes(results[i]));
+      const Precision& precision = compare::format_of(results[i].scalar_type());
+      const rules::Finiteness held = rules::finiteness_of(found);
+      finiteness += static_cast<char>('0' + static_cast<int>(held));
+      needs_inputs = needs_inputs || held != rules::Finiteness::kFinite;
+      is_large = is_large || rules::is_large(rules::largest_of(found, precision), precision);
+    }
+    const bool needs_place = needs_inputs || is_large || !is_all_finite() ||
+                             std::ranges::any_of(results, [](const auto& each) { return !each.is_cpu(); });
+    if (needs_inputs && call_.opaque() != nullptr && !is_on_device_) call_.opaque()->non_finite = finiteness;
+    name(needs_place);
+    if (results.empty())
+      return outcome_.skipped(unread_result_.value_or(is_view_ ? Skip::kView : Skip::kNotFloating));
+    if (const std::shared_ptr<rules::NanOrigin> origin = add(results, values, needs_inputs))
+      study(*origin, results);
+    if (unread_result_) outcome_.skipped(*unread_result_);
+  }
+
+ private:
+  struct Operand {
+    at::Tensor tensor;
+    bool is_read;
+    bool is_written;
+    bool is_lost;  // the call may use it as scratch memory
+    bool is_weight;
+    bool is_added = false;
+  };
+  using Results = c10::SmallVector<at::Tensor, 2>;
+
+  Label& label() { return event_.call.label; }
+  ScannedStorages& storages() { return catcher_.storages_; }
+
+  void gather() {
+    const std::span<c10::IValue> values = call_.values();
+    if (!op_.writes && call_.opaque() == nullptr) arguments_.assign(values.begin(), values.end());
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const Argument& argument = op_.arguments[i];
+      if (values[i].isDouble() && !std::isfinite(values[i].toDouble())) has_constant_ = true;
+      if (values[i].isDoubleList() || (values[i].isList() && !argument.holds_tensors)) {
+        for (const c10::IValue& item : values[i].toListRef())
+          has_constant_ = has_constant_ || (item.isDouble() && !std::isfinite(item.toDouble()));
+      }
+      if (!argument.holds_tensors) continue;
+      intercept::for_each_tensor(values[i], [&](const at::Tensor& given) {
+        std::optional<Skip> unread;
+        at::Tensor tensor = scannable(given, unread);
+        has_unread_input_ = has_unread_input_ || unread;
+        if (!unread && !given.is_cpu() && !given.is_meta()) device_ = given.device();
+        if (!tensor.defined()) return;
+        if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+          has_constant_ = has_constant_ || (tensor.scalar_type() == at::kDouble &&
+                                            !std::isfinite(*tensor.const_data_ptr<double>()));
+          return;
+        }
+        const bool requires_grad = given.requires_grad();
+        has_parameter_ = has_parameter_ || requires_grad;
+        operands_.push_back({.tensor = std::move(tensor),
+                             .is_read = op_.skip != Skip::kFactory && !op_.overwrites(i),
+                             .is_written = argument.use != Argument::Use::kRead && !argument.is_scratch,
+                             .is_lost = argument.is_scratch,
+                             .is_weight = requires_grad && given.is_leaf()});
+      });
+    }
+    is_on_device_ = !device_.is_cpu();
+  }
+
+  void locate() {
+    if (label().place == nullptr) context_.locator.name(label(), op_);
+  }
+
+  /// A batch begins with a pass's first call within a module, and again whenever that line comes back.
+  void add_to_batch() {
+    std::unique_lock lock(catcher_.mutex_);
+    const bool is_open = catcher_.batch_place_ != nullptr && catcher_.made_in_backward_.empty();
+    if (is_open && !has_parameter_) return;
+    lock.unlock();
+    locate();
+    const Place& place = *label().place;
+    if (!place.is_in_module && !(has_parameter_ && c10::GradMode::is_enabled())) return;
+    lock.lock();
+    if (!catcher_.made_in_backward_.empty() && !intercept::is_joined_thread()) catcher_.backward_ended();
+    std::shared_ptr<Batch> batch = catcher_.batch_;
+    const bool begins =
+        catcher_.batch_place_ == nullptr ||
+        (place.is_in_module && (catcher_.batch_place_ == &place || !catcher_.batch_place_->is_in_module));
+    lock.unlock();
+    if (begins) {
+      batch = std::make_shared<Batch>(device_);
+      std::vector<at::Tensor> inputs;
+      context_.host->for_each_input([&](const std::string& name, const at::Tensor& tensor) {
+        batch->add(name, tensor);
+        if (!intercept::skip_reason(tensor)) inputs.push_back(tensor);
+      });
+      std::shared_ptr<Batch> before = batch;
+      lock.lock();
+      before.swap(catcher_.batch_);
+      catcher_.batch_place_ = &place;
+      std::vector<std::shared_ptr<rules::StorageState>> states;
+      for (const at::Tensor& each : inputs) states.push_back(storages()[each].state);
+      catcher_.add_reach(states, rules::Reach::kModelInput);
+      lock.unlock();
+    }
+    if (place.is_in_module && !op_.is(Family::kLosses)) return;
+    intercept::for_each_operand(call_, [&](const Argument& argument, const at::Tensor& tensor) {
+      if (!tensor.requires_grad() && tensor.dim() > 0) batch->add(*op_.name + '.' + argument.name, tensor);
+    });
+  }
+
+  /// With `measures` it is scanned. The lock is held.
+  void add_input(Operand& operand, ScannedStorages::Entry& entry, bool measures) {
+    const at::Tensor& tensor = operand.tensor;
+    operand.is_added = true;
+    rules::ScannedTensor scanned{.storage = entry.state, .source = storages().source_of(entry)};
+    // How Python hands over a number that is assigned to an element.
+    if (scanned.source == rules::NanSource::kBatch && tensor.is_cpu() &&
+        tensor.storage().nbytes() == tensor.itemsize() && tensor.dim() == 0)
+      scanned.source = rules::NanSource::kConstant;
+    if (scanned.source == rules::NanSource::kBatch && label().stage == Stage::kBackward)
+      scanned.source = rules::NanSource::kSaved;
+    if (!measures) return event_.call.tensors.push_back(std::move(scanned));
+    catcher_.measure(event_, tensor, std::move(scanned));
+    if (event_.call.tensors.back().covers_storage && !tensor.is_cpu()) storages().know(entry);
+  }
+
+  [[nodiscard]] bool is_all_finite() const {
+    return event_.late.empty() &&
+           std::ranges::all_of(event_.call.tensors, [](const rules::ScannedTensor& each) {
+             return !each.values || rules::finiteness_of(*each.values) == rules::Finiteness::kFinite;
+           });
+  }
+
+  Results results_of_call() {
+    Results results;
+    for (const Operand& each : operands_) {
+      if (each.is_written && each.tensor.numel() > 0) results.push_back(each.tensor);
+    }
+    for (const c10::IValue& value : call_.values()) {
+      intercept::for_each_tensor(value, [&](const at::Tensor& made) {
+        at::Tensor tensor = scannable(made, unread_result_);
+        if (!tensor.defined()) return;
+        const bool is_old = std::ranges::any_of(operands_, [&](const Operand& each) {
+          return !each.is_lost && intercept::storage_of(each.tensor) == intercept::storage_of(tensor);
+        });
+        is_old ? void(is_view_ = true) : results.push_back(std::move(tensor));
+      });
+    }
+    return results;
+  }
+
+  /// Backward finds its lines by the nodes that forward's calls claim. A custom Function's is made before its
+  /// first.
+  void name(bool needs_place) {
+    thread_local std::uint64_t claimed = 0;
+    const std::uint64_t next = intercept::next_node().sequence;
+    const bool claims =
+        label().stage == Stage::kForward &&
+        (next != first_node_ || (next != claimed && !is_in_backward_ && !c10::GradMode::is_enabled()));
+    if (needs_place || claims) locate();
+    if (claims) context_.locator.claim_nodes(label(), op_);
+    if (!is_in_backward_ || claims) claimed = next;
+  }
+
+  std::shared_ptr<rules::NanOrigin> add(const Results& results,
+                                        std::span<const std::optional<Extremes>> values, bool needs_inputs) {
+    using rules::NanSource;
+    using rules::Reach;
+    const std::scoped_lock lock(catcher_.mutex_);
+    for (Operand& each : operands_) {
+      if (each.is_read && !each.is_added && needs_inputs)
+        add_input(each, storages()[each.tensor], !each.is_lost);
+    }
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      ScannedStorages::Entry& entry = storages()[results[i]];
+      if (label().stage == Stage::kBackward && !entry.is_weight) {
+        entry.is_gradient = true;
+        catcher_.made_in_backward_.push_back(intercept::storage_of(results[i]));
+      }
+      rules::ScannedTensor scanned{.storage = entry.state,
+                                   .values = values[i],
+                                   .is_result = true,
+                                   .source = has_constant_       ? NanSource::kConstant
+                                             : has_unread_input_ ? NanSource::kUnscanned
+                                                                 : NanSource::kComputed,
+                                   .reaches = entry.is_weight                         ? Reach::kWeight
+                                              : entry.is_gradient && !is_in_backward_ ? Reach::kGradient
+                                                                                      : Reach::kNothing};
+      // A launch for each item would cost more than an optimizer's own few.
+      const bool is_inferred =
+          results[i].is_cpu() ? !values[i] : op_.is(Family::kListwise) && !entry.is_weight;
+      if (is_inferred) {
+        scanned.precision = &compare::format_of(results[i].scalar_type());
+        scanned.covers_storage = results[i].nbytes() >= results[i].storage().nbytes();
+        event_.call.tensors.push_back(std::move(scanned));
+      } else {
+        catcher_.measure(event_, results[i], std::move(scanned));
+      }
+      if (!event_.call.tensors.back().covers_storage) continue;
+      storages().know(entry);
+      entry.source = NanSource::kBatch;
+    }
+    if (label().place != nullptr) event_.call.batch = catcher_.batch_;
+    named_ = label();
+    return catcher_.log_.add(std::move(event_));
+  }
+
+  /// While the call's tensors are still there.
+  void study(rules::NanOrigin& origin, const Results& results) {
+    if (origin.source == rules::NanSource::kConstant && origin.held == rules::Finiteness::kMinusInfinity)
+      return;
+    std::optional<intercept::Replay> replay;
+    if (!arguments_.empty() && !op_.skip) replay.emplace(intercept::Call(call_, arguments_));
+    const intercept::InternalOpsGuard internal;
+    std::optional<NonFinite> counts;
+    for (const at::Tensor& each : results) {
+      if (counts || !each.is_cpu() || each.sizes() != origin.shape) continue;
+      const compare::Moments found = compare::summary(each)->finite;
+      if (found.nans + found.above + found.below > 0)
+        counts = {.nan = found.nans, .infinite = found.above + found.below};
+    }
+    std::shared_ptr<const CallSnapshot> snapshot;
+    if (replay && !replay->skip_reason() && named_.op == op_.name) {
+      replay->prepare(/*keep_operands=*/false);
+      snapshot = context_.reproducers.record(named_, *replay);
+    }
+    const std::scoped_lock lock(catcher_.mutex_);
+    origin.counts = counts;
+    origin.snapshot = std::move(snapshot);
+  }
+
+  void end_uninitialised(const Results& results) {
+    outcome_.skipped(Skip::kFactory);
+    const std::scoped_lock lock(catcher_.mutex_);
+    for (const at::Tensor& each : results) {
+      ScannedStorages::Entry& entry = storages()[each];
+      entry.source = rules::NanSource::kUninitialised;
+      storages().know(entry);
+    }
+  }
+
+  /// What it has received is scanned when the program uses it, by when the program has waited for it.
+  void end_collective() {
+    outcome_.skipped(Skip::kCollective);
+    if (op_.is(Family::kOnlySends)) return;
+    Results tensors = results_of_call();
+    for (const Operand& each : operands_) tensors.push_back(each.tensor);
+    const std::scoped_lock lock(catcher_.mutex_);
+    for (const at::Tensor& each : tensors) {
+      ScannedStorages::Entry& entry = storages()[each];
+      entry.source = rules::NanSource::kOtherRank;
+      entry.known_in = -1;
+      catcher_.log_.then(
+          [state = entry.state, step = label().step] { rules::NanOrigins::received(*state, step); });
+      if (context_.options.stop_on_nan && op_.is(Family::kReductions))
+        catcher_.received_.emplace_back(each.getIntrusivePtr());
+    }
+  }
+
+  void end_bookkeeping() {
+    outcome_.skipped(op_.skip.value_or(Skip::kBookkeeping));
+    if (operands_.empty()) return;
+    const std::scoped_lock lock(catcher_.mutex_);
+    rules::NanOrigins& origins = catcher_.log_.origins;
+    if (op_.is(Family::kScalerChecks)) {
+      catcher_.log_.then([&origins] { origins.scaler_ran(std::nullopt); });
+    } else if (op_.is(Family::kScalerUpdates)) {
+      catcher_.measure(event_, operands_[0].tensor, {});
+      event_.instead = [&origins](const rules::ScannedCall& call) {
+        origins.scaler_ran(call.tensors[0].values.value_or(Extremes()).above);
+      };
+      catcher_.log_.add(std::move(event_));
+    } else if (const ScannedStorages::Entry* entry =
+                   storages().find(intercept::storage_of(operands_[0].tensor))) {
+      catcher_.add_reach({entry->state}, rules::Reach::kRead);
+    }
+  }
+
+  NanCatcher& catcher_;
+  Context& context_;
+  intercept::Call& call_;
+  const Operator& op_;
+  Outcome& outcome_;
+  ScanLog::Event event_;
+  Label named_;
+  c10::SmallVector<Operand, 4> operands_;
+  std::vector<c10::IValue> arguments_;  // for a reproducer
+  at::Device device_ = at::kCPU;
+  std::uint64_t first_node_ = 0;
+  std::optional<Skip> unread_result_;
+  bool is_in_backward_ = false;
+  bool is_on_device_ = false;
+  bool has_parameter_ = false;  // or anything else that requires a gradient
+  bool has_constant_ = false;   // that is not finite
+  bool has_unread_input_ = false;
+  bool is_view_ = false;
+};
+
+void NanCatcher::scan(intercept::Call& call, c10::function_ref<void()> proceed, Outcome& outcome) {
+  const std::string& name = *call.op().name;
+  CallScan scan(*this, call, outcome);
+  bool is_update = false;
+  const bool has_begun = attempt(outcome, name, [&] { is_update = scan.begin(); });
+  if (is_update && context_.options.stop_on_nan && attempt(outcome, name, [&] { before_update(); }))
+    stop_if_caught();
+  proceed();
+  if (!has_begun || !attempt(outcome, name, [&] { scan.end(); })) lose_track();
+}
+
+}  // namespace freebench::handlers

@@ -1,0 +1,182 @@
+#include "rules/nan_origins.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "rules/exemptions.h"
+#include "rules/growth.h"
+
+namespace freebench::rules {
+namespace {
+
+bool has_done_harm(const NanOrigin& origin) {
+  return std::ranges::any_of(origin.reached, [](Reach each) { return each <= Reach::kWeight; });
+}
+
+/// Whether a smaller loss scale may mend it.
+bool may_be_scaled_overflow(const NanOrigin& origin) {
+  if (origin.source == NanSource::kOtherRank) return true;
+  if (origin.source != NanSource::kComputed || origin.label.stage != Stage::kBackward) return false;
+  // A fused kernel's infinity may have become a NaN within it.
+  const bool is_fused = origin.op->custom || origin.op->is(Family::kFewDtypes) ||
+                        origin.op->is(Family::kOpaque) || origin.op->is(Family::kProducts);
+  const bool is_only_nan = origin.counts && origin.counts->infinite == 0 && !is_fused;
+  return !is_only_nan && (origin.precision->largest <= kFloat16.largest || origin.op->is(Family::kOpaque) ||
+                          is_large(origin.largest_input, *origin.precision));
+}
+
+}  // namespace
+
+Finiteness finiteness_of(const Extremes& values) {
+  if (values.has_nan) return Finiteness::kNan;
+  if (std::isinf(values.above)) return Finiteness::kInfinity;
+  return std::isinf(values.below) ? Finiteness::kMinusInfinity : Finiteness::kFinite;
+}
+
+std::shared_ptr<NanOrigin> NanOrigins::begin(const ScannedCall& call, const ScannedTensor& tensor,
+                                             Finiteness held) {
+  return of_this_step_[site_of(call.label)] =
+             std::make_shared<NanOrigin>(NanOrigin{.label = call.label,
+                                                   .op = call.op,
+                                                   .source = tensor.source,
+                                                   .held = held,
+                                                   .precision = tensor.precision,
+                                                   .shape = tensor.shape,
+                                                   .order = ++count_,
+                                                   .batch = call.batch});
+}
+
+bool NanOrigins::is_mask(const NanOrigin& origin) const {
+  return origin.held == Finiteness::kMinusInfinity && harmless_.contains(site_of(origin.label));
+}
+
+Finiteness NanOrigins::read(const ScannedCall& call, const ScannedTensor& input) {
+  StorageState& storage = *input.storage;
+  if (!input.values) return storage.held;
+  const Finiteness held = finiteness_of(*input.values);
+  if (held == Finiteness::kFinite && input.covers_storage) storage = {};
+  storage.largest = largest_of(*input.values, *input.precision);
+  const NanOrigin* given =
+      held != Finiteness::kFinite && !storage.is_written ? storage.origin.get() : nullptr;
+  // One tensor may hold the batches of many steps. The rehearsal of a compiled region knows the better line.
+  const bool is_another_batch =
+      given != nullptr && given->source == NanSource::kBatch && given->label.step != call.label.step;
+  const bool is_rehearsed = given != nullptr && given->op->is(Family::kOpaque) && given->reached.empty();
+  if (held > storage.held || is_another_batch || is_rehearsed) {
+    storage.held = held;
+    // A composite operator saves values that no scan has seen.
+    const auto forward = in_forward_.find({call.label.op, Stage::kForward, call.label.place});
+    const bool is_from_forward = input.source == NanSource::kSaved && forward != in_forward_.end() &&
+                                 (!is_mask(*forward->second) || held == Finiteness::kMinusInfinity);
+    storage.origin = is_from_forward ? forward->second : begin(call, input, held);
+  }
+  return held;
+}
+
+std::shared_ptr<NanOrigin> NanOrigins::add(const ScannedCall& call) {
+  std::shared_ptr<NanOrigin> inherited;
+  std::shared_ptr<NanOrigin> made;
+  std::tuple<bool, Finiteness, std::int64_t> worst{};
+  double largest_input = 0;
+  bool is_news = false;
+  for (const ScannedTensor& each : call.tensors) {
+    StorageState& storage = *each.storage;
+    if (!each.is_result) {
+      const Finiteness held = read(call, each);
+      largest_input = std::max(largest_input, storage.largest);
+      if (held == Finiteness::kFinite) continue;
+      reach(storage, each.reaches);
+      // Of two that are as bad, the earlier one has spoilt the later.
+      if (const std::tuple rank(!is_mask(*storage.origin), held, -storage.origin->order);
+          !inherited || rank > worst) {
+        worst = rank;
+        inherited = storage.origin;
+      }
+      continue;
+    }
+    const Finiteness held = each.values ? finiteness_of(*each.values) : std::get<Finiteness>(worst);
+    if (held == Finiteness::kFinite) {
+      if (each.covers_storage) storage = {};
+      storage.largest = each.values ? largest_of(*each.values, *each.precision) : largest_input;
+      continue;
+    }
+    const bool inherits = inherited && (std::get<bool>(worst) || held == Finiteness::kMinusInfinity);
+    if (inherits && held == Finiteness::kNan && inherited->held != held && !inherited->became_nan)
+      inherited->became_nan = call.label;
+    if (!inherits && (!made || made->held < held)) {
+      const auto known = harmless_.find(site_of(call.label));
+      is_news = known == harmless_.end() || known->second < held;
+      made = begin(call, each, held);
+      made->largest_input = largest_input;
+      if (inherited) made->mask = inherited->label;
+    }
+    const bool keeps_its_own = !each.covers_storage && storage.origin && storage.held >= held &&
+                               storage.origin->label.step == call.label.step;
+    if (!keeps_its_own) storage = {.held = held, .origin = inherits ? inherited : made, .is_written = true};
+    reach(storage, each.reaches);
+  }
+  if ((made || inherited) && call.label.stage == Stage::kForward)
+    in_forward_[site_of(call.label)] = made ? made : inherited;
+  return is_news ? made : nullptr;
+}
+
+void NanOrigins::received(StorageState& storage, std::int64_t step) {
+  if (storage.origin && storage.origin->label.step != step &&
+      !storage.origin->reached.contains(Reach::kWeight))
+    storage = {};
+}
+
+void NanOrigins::scaler_ran(std::optional<double> scale) {
+  scale_ = scale.value_or(scale_.value_or(HUGE_VAL));
+}
+
+void NanOrigins::reach(const StorageState& storage, Reach what) {
+  NanOrigin& origin = *storage.origin;
+  const bool is_computed = origin.source == NanSource::kComputed;
+  // A weight may be initialised later, or hold a mask.
+  if (what == Reach::kWeight && (origin.source == NanSource::kUninitialised ||
+                                 (!is_computed && storage.held == Finiteness::kMinusInfinity)))
+    return;
+  // Programs keep and read infinities and NaNs of their own making, such as the best loss so far.
+  if ((what == Reach::kRead || what == Reach::kOutput) &&
+      !(storage.held == Finiteness::kNan
+            ? is_computed || origin.source == NanSource::kBatch || origin.source == NanSource::kWeight
+            : is_computed && storage.held == Finiteness::kInfinity && !origin.op->is(Family::kPoles)))
+    return;
+  if (what == Reach::kNothing || !origin.reached.insert(what).second) return;
+  if (what == Reach::kModelInput || origin.is_entered || std::ranges::count(due_, storage.origin) > 0) return;
+  const auto later = std::ranges::upper_bound(due_, origin.order, {}, &NanOrigin::order);
+  due_.insert(later, storage.origin);
+}
+
+const char* NanOrigins::excuse_of(const NanOrigin& origin) const {
+  if (!has_done_harm(origin)) return has_backward_ ? kOnlyRead : "";
+  const bool is_skipped = !origin.reached.contains(Reach::kLoss) && !origin.reached.contains(Reach::kWeight);
+  if (scale_ > 1 && is_skipped && may_be_scaled_overflow(origin)) return kScalerSkipped;
+  return origin.source == NanSource::kOtherRank ? kFromAnotherRank : "";
+}
+
+Verdict NanOrigins::verdict(const NanOrigin& origin) const {
+  Verdict verdict = describe(origin);
+  verdict.excuse = excuse_of(origin);
+  return verdict;
+}
+
+void NanOrigins::end_step() {
+  for (const std::shared_ptr<NanOrigin>& origin : std::exchange(due_, {})) {
+    const std::string_view excuse = excuse_of(*origin);
+    origin->is_entered = excuse.empty() || excuse == kFromAnotherRank;
+    origin->snapshot.reset();
+    origin->batch.reset();
+  }
+  for (const auto& [site, origin] : std::exchange(of_this_step_, {})) {
+    if (!has_done_harm(*origin)) harmless_[site] = std::max(harmless_[site], origin->held);
+    origin->snapshot.reset();
+    origin->batch.reset();
+  }
+  in_forward_.clear();
+  has_backward_ = false;
+}
+
+}  // namespace freebench::rules

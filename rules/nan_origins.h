@@ -1,0 +1,134 @@
+// Note [Where a NaN began]
+// Each storage remembers the worst that it holds, and the call where that began. A result that is not finite
+// inherits the origin of its worst input, or is an origin itself if it has none. An origin is a finding once
+// it reaches the loss, a gradient or a weight. So an infinity that a later call makes harmless needs no rule.
+//
+// A site whose -inf has been harmless for a whole step is a mask. What a later call makes of it is that
+// call's fault.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "common/label.h"
+#include "common/measures.h"
+#include "common/operator.h"
+#include "common/precision.h"
+#include "rules/verdict.h"
+
+namespace freebench {
+class Batch;
+}
+
+namespace freebench::rules {
+
+/// From the best to the worst.
+enum class Finiteness : std::uint8_t { kFinite, kMinusInfinity, kInfinity, kNan };
+Finiteness finiteness_of(const Extremes& values);
+
+enum class NanSource : std::uint8_t {
+  kComputed,
+  kConstant,
+  // In a tensor that no scanned call wrote.
+  kBatch,
+  kWeight,
+  kUninitialised,
+  kSaved,  ///< by a forward call, for its backward
+  kOtherRank,
+  kUnscanned,  ///< it may have been written while nothing was scanned
+};
+
+enum class Reach : std::uint8_t { kNothing, kLoss, kGradient, kWeight, kRead, kOutput, kModelInput };
+
+struct NanOrigin {
+  Label label;
+  const Operator* op;
+  NanSource source;
+  Finiteness held;
+  const Precision* precision;
+  std::vector<std::int64_t> shape;
+  std::int64_t order;
+  double largest_input = 0;
+  std::optional<Label> mask;        ///< the origin of an input's -inf
+  std::optional<Label> became_nan;  ///< where, if it began as an infinity
+  std::set<Reach> reached;
+  bool is_entered = false;
+  bool has_stopped = false;
+
+  // Only where the call's tensors were still there.
+  std::optional<NonFinite> counts;
+  std::shared_ptr<const CallSnapshot> snapshot;
+  std::shared_ptr<const Batch> batch;
+};
+
+struct StorageState {
+  Finiteness held = Finiteness::kFinite;
+  double largest = 0;
+  std::shared_ptr<NanOrigin> origin;  ///< null while it is finite
+  bool is_written = false;            ///< by a scanned call
+};
+
+struct ScannedTensor {
+  std::shared_ptr<StorageState> storage;
+  /// Without them, an input holds what its storage does, and a result what its inputs do.
+  std::optional<Extremes> values;
+  const Precision* precision = nullptr;
+  std::vector<std::int64_t> shape;
+  bool is_result = false;
+  bool covers_storage = false;
+  NanSource source = NanSource::kComputed;  ///< of what no earlier call explains
+  Reach reaches = Reach::kNothing;
+};
+
+struct ScannedCall {
+  Label label;  ///< with a place, if any tensor is not finite
+  const Operator* op = nullptr;
+  std::vector<ScannedTensor> tensors;  ///< inputs first
+  std::shared_ptr<const Batch> batch;
+};
+
+/// Takes the calls in the order in which they were made.
+class NanOrigins {
+ public:
+  /// Returns the origin that a result has become, unless its site has been as bad before without harm.
+  std::shared_ptr<NanOrigin> add(const ScannedCall& call);
+  /// Other ranks' values are added to the storage, or take its place.
+  static void received(StorageState& storage, std::int64_t step);
+  void backward_ran() { has_backward_ = true; }
+  /// A loss scaler has looked at the gradients. Its scale is not always known.
+  void scaler_ran(std::optional<double> scale);
+  [[nodiscard]] bool has_scaler() const { return scale_.has_value(); }
+
+  /// Those that have reached something and are not entered yet, earliest first.
+  [[nodiscard]] const std::vector<std::shared_ptr<NanOrigin>>& due() const { return due_; }
+  [[nodiscard]] Verdict verdict(const NanOrigin& origin) const;
+  /// After those have been entered.
+  void end_step();
+
+ private:
+  using Site = std::tuple<const std::string*, Stage, const Place*>;
+  static Site site_of(const Label& label) { return {label.op, label.stage, label.place}; }
+
+  std::shared_ptr<NanOrigin> begin(const ScannedCall& call, const ScannedTensor& tensor, Finiteness held);
+  [[nodiscard]] bool is_mask(const NanOrigin& origin) const;
+  /// Returns what the input holds.
+  Finiteness read(const ScannedCall& call, const ScannedTensor& input);
+  void reach(const StorageState& storage, Reach what);
+  [[nodiscard]] const char* excuse_of(const NanOrigin& origin) const;
+
+  std::map<Site, Finiteness> harmless_;
+  std::map<Site, std::shared_ptr<NanOrigin>> of_this_step_;  // the last of each site
+  std::map<Site, std::shared_ptr<NanOrigin>> in_forward_;  // what this step's forward calls have met or made
+  std::vector<std::shared_ptr<NanOrigin>> due_;
+  std::int64_t count_ = 0;
+  std::optional<double> scale_;
+  bool has_backward_ = false;
+};
+
+/// What a finding says of an origin, but for whether it is excused.
+Verdict describe(const NanOrigin& origin);
+
+}  // namespace freebench::rules

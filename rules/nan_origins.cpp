@@ -53,7 +53,15 @@ bool NanOrigins::is_mask(const NanOrigin& origin) const {
 
 Finiteness NanOrigins::read(const ScannedCall& call, const ScannedTensor& input) {
   StorageState& storage = *input.storage;
-  if (!input.values) return storage.held;
+  // A composite operator saves values that no scan has seen.
+  const auto forward = input.source == NanSource::kSaved
+                           ? in_forward_.find({call.label.op, Stage::kForward, call.label.place})
+                           : in_forward_.end();
+  if (!input.values) {
+    if (forward != in_forward_.end() && !storage.origin)
+      storage = {.held = forward->second->held, .origin = forward->second};
+    return storage.held;
+  }
   const Finiteness held = finiteness_of(*input.values);
   if (held == Finiteness::kFinite && input.covers_storage) storage = {};
   storage.largest = largest_of(*input.values, *input.precision);
@@ -65,10 +73,8 @@ Finiteness NanOrigins::read(const ScannedCall& call, const ScannedTensor& input)
   const bool is_rehearsed = given != nullptr && given->op->is(Family::kOpaque) && given->reached.empty();
   if (held > storage.held || is_another_batch || is_rehearsed) {
     storage.held = held;
-    // A composite operator saves values that no scan has seen.
-    const auto forward = in_forward_.find({call.label.op, Stage::kForward, call.label.place});
-    const bool is_from_forward = input.source == NanSource::kSaved && forward != in_forward_.end() &&
-                                 (!is_mask(*forward->second) || held == Finiteness::kMinusInfinity);
+    const bool is_from_forward =
+        forward != in_forward_.end() && (!is_mask(*forward->second) || held == Finiteness::kMinusInfinity);
     storage.origin = is_from_forward ? forward->second : begin(call, input, held);
   }
   return held;
@@ -87,6 +93,8 @@ std::shared_ptr<NanOrigin> NanOrigins::add(const ScannedCall& call) {
       largest_input = std::max(largest_input, storage.largest);
       if (held == Finiteness::kFinite) continue;
       reach(storage, each.reaches);
+      if (each.reaches == Reach::kModelInput && storage.origin->label.step == call.label.step)
+        storage.origin->batch = call.batch;
       // Of two that are as bad, the earlier one has spoilt the later.
       if (const std::tuple rank(!is_mask(*storage.origin), held, -storage.origin->order);
           !inherited || rank > worst) {
@@ -121,10 +129,22 @@ std::shared_ptr<NanOrigin> NanOrigins::add(const ScannedCall& call) {
   return is_news ? made : nullptr;
 }
 
-void NanOrigins::received(StorageState& storage, std::int64_t step) {
-  if (storage.origin && storage.origin->label.step != step &&
-      !storage.origin->reached.contains(Reach::kWeight))
-    storage = {};
+void NanOrigins::exchanged(const ScannedCall& call) {
+  StorageState own;
+  for (const ScannedTensor& each : call.tensors) {
+    StorageState& storage = *each.storage;
+    if (!storage.origin) continue;
+    // A bucket is never written whole, and so would keep what it once held.
+    if (storage.origin->label.step != call.label.step && !storage.origin->reached.contains(Reach::kWeight)) {
+      storage = {};
+    } else if (!each.is_result) {
+      reach(storage, each.reaches);
+      if (storage.held > own.held) own = storage;
+    }
+  }
+  for (const ScannedTensor& each : call.tensors) {
+    if (each.is_result && own.held > each.storage->held) *each.storage = own;
+  }
 }
 
 void NanOrigins::scaler_ran(std::optional<double> scale) {

@@ -95,8 +95,8 @@ class NanOrigins {
  public:
   /// Returns the origin that a result has become, unless its site has been as bad before without harm.
   std::shared_ptr<NanOrigin> add(const ScannedCall& call);
-  /// Other ranks' values are added to the storage, or take its place.
-  static void received(StorageState& storage, std::int64_t step);
+  /// A collective, whose results have not arrived. What this rank has sent explains what they will hold.
+  void exchanged(const ScannedCall& call);
   void backward_ran() { has_backward_ = true; }
   /// A loss scaler has looked at the gradients. Its scale is not always known.
   void scaler_ran(std::optional<double> scale);

@@ -34,7 +34,7 @@ class CallScan {
     auto& counts = catcher_.counts_;
     if (counts.size() <= op_.id) counts.resize(op_.id + 1);
     label().ordinal = counts[op_.id].at(static_cast<std::size_t>(label().stage))++;
-    if (op_.skip == Skip::kCollective || op_.skip == Skip::kBookkeeping) return false;
+    if (op_.skip == Skip::kCollective || only_keeps_books(op_) || (is_delivery_ = delivers())) return false;
     bool is_update = false;
     for (Operand& each : operands_) {
       if (!each.is_weight && !each.is_written && !is_on_device_) continue;
@@ -44,8 +44,8 @@ class CallScan {
       // The host's memory may be written by anybody, and is read here for the last time before it leaves.
       const bool leaves_host = is_on_device_ && each.tensor.is_cpu();
       if (each.is_read && (is_on_device_ || each.is_written)) {
-        add_input(each, entry,
-                  leaves_host || (!storages().is_known(entry) && !(is_in_backward_ && !is_on_device_)));
+        const bool is_saved = label().stage == Stage::kBackward && entry.source == rules::NanSource::kBatch;
+        add_input(each, entry, leaves_host || (!storages().is_known(entry) && !is_saved));
       }
     }
     return is_update && !is_in_backward_ && !c10::GradMode::is_enabled() &&
@@ -54,7 +54,8 @@ class CallScan {
 
   void end() {
     if (op_.skip == Skip::kCollective) return end_collective();
-    if (op_.skip == Skip::kBookkeeping || op_.skip == Skip::kView) return end_bookkeeping();
+    if (is_delivery_) return outcome_.skipped(Skip::kCollective);
+    if (only_keeps_books(op_) || op_.skip == Skip::kView) return end_bookkeeping();
     const Results results = results_of_call();
     if (op_.is(Family::kUninitialised)) return end_uninitialised(results);
 
@@ -88,6 +89,7 @@ class CallScan {
  private:
   struct Operand {
     at::Tensor tensor;
+    const Argument* argument;
     bool is_read;
     bool is_written;
     bool is_lost;  // the call may use it as scratch memory
@@ -124,6 +126,7 @@ class CallScan {
         const bool requires_grad = given.requires_grad();
         has_parameter_ = has_parameter_ || requires_grad;
         operands_.push_back({.tensor = std::move(tensor),
+                             .argument = &argument,
                              .is_read = op_.skip != Skip::kFactory && !op_.overwrites(i),
                              .is_written = argument.use != Argument::Use::kRead && !argument.is_scratch,
                              .is_lost = argument.is_scratch,
@@ -131,6 +134,13 @@ class CallScan {
       });
     }
     is_on_device_ = !device_.is_cpu();
+  }
+
+  /// Whether a backend puts what it has received into place. The lock is held.
+  bool delivers() {
+    return op_.is(Family::kDelivers) && operands_.size() == 2 && !is_on_device_ &&
+           storages()[operands_[0].tensor].source == rules::NanSource::kOtherRank &&
+           !storages().is_known(storages()[operands_[1].tensor]);
   }
 
   void locate() {
@@ -184,7 +194,8 @@ class CallScan {
     if (scanned.source == rules::NanSource::kBatch && tensor.is_cpu() &&
         tensor.storage().nbytes() == tensor.itemsize() && tensor.dim() == 0)
       scanned.source = rules::NanSource::kConstant;
-    if (scanned.source == rules::NanSource::kBatch && label().stage == Stage::kBackward)
+    if (scanned.source == rules::NanSource::kBatch && label().stage == Stage::kBackward &&
+        !storages().is_known(entry))
       scanned.source = rules::NanSource::kSaved;
     if (!measures) return event_.call.tensors.push_back(std::move(scanned));
     catcher_.measure(event_, tensor, std::move(scanned));
@@ -201,7 +212,8 @@ class CallScan {
   Results results_of_call() {
     Results results;
     for (const Operand& each : operands_) {
-      if (each.is_written && each.tensor.numel() > 0) results.push_back(each.tensor);
+      if (each.is_written && each.tensor.numel() > 0 && each.tensor.storage().nbytes() > 0)
+        results.push_back(each.tensor);
     }
     for (const c10::IValue& value : call_.values()) {
       intercept::for_each_tensor(value, [&](const at::Tensor& made) {
@@ -309,19 +321,29 @@ class CallScan {
   /// What it has received is scanned when the program uses it, by when the program has waited for it.
   void end_collective() {
     outcome_.skipped(Skip::kCollective);
-    if (op_.is(Family::kOnlySends)) return;
-    Results tensors = results_of_call();
-    for (const Operand& each : operands_) tensors.push_back(each.tensor);
+    Results received = results_of_call();
     const std::scoped_lock lock(catcher_.mutex_);
-    for (const at::Tensor& each : tensors) {
+    for (const Operand& each : operands_) {
+      const ScannedStorages::Entry& entry = storages()[each.tensor];
+      const bool is_output = each.argument->name.starts_with("output");
+      const rules::Reach reaches = entry.is_gradient ? rules::Reach::kGradient : rules::Reach::kNothing;
+      if (!is_output && !op_.is(Family::kOnlyReceives))
+        event_.call.tensors.push_back({.storage = entry.state, .reaches = reaches});
+      if (!each.argument->name.starts_with("input") && !op_.is(Family::kOnlySends))
+        received.push_back(each.tensor);
+    }
+    for (const at::Tensor& each : received) {
       ScannedStorages::Entry& entry = storages()[each];
       entry.source = rules::NanSource::kOtherRank;
       entry.known_in = -1;
-      catcher_.log_.then(
-          [state = entry.state, step = label().step] { rules::NanOrigins::received(*state, step); });
+      event_.call.tensors.push_back({.storage = entry.state, .is_result = true});
       if (context_.options.stop_on_nan && op_.is(Family::kReductions))
         catcher_.received_.emplace_back(each.getIntrusivePtr());
     }
+    event_.instead = [&origins = catcher_.log_.origins](const rules::ScannedCall& call) {
+      origins.exchanged(call);
+    };
+    catcher_.log_.add(std::move(event_));
   }
 
   void end_bookkeeping() {
@@ -361,6 +383,7 @@ class CallScan {
   bool has_constant_ = false;   // that is not finite
   bool has_unread_input_ = false;
   bool is_view_ = false;
+  bool is_delivery_ = false;
 };
 
 void NanCatcher::scan(intercept::Call& call, c10::function_ref<void()> proceed, Outcome& outcome) {

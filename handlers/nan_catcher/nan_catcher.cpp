@@ -30,7 +30,7 @@ intercept::Interest NanCatcher::interest_in(const Operator& op) {
   if (op.is(Family::kReads) || op.is(Family::kScalerChecks) || op.is(Family::kScalerUpdates))
     return Interest::kCall;
   if (op.skip == Skip::kView) return c10::GradMode::is_enabled() ? Interest::kNodes : Interest::kNone;
-  return op.skip == Skip::kBookkeeping ? Interest::kNone : Interest::kCall;
+  return only_keeps_books(op) ? Interest::kNone : Interest::kCall;
 }
 
 void NanCatcher::measure(ScanLog::Event& event, const at::Tensor& tensor, rules::ScannedTensor scanned) {
@@ -52,7 +52,7 @@ void NanCatcher::measure(ScanLog::Event& event, const at::Tensor& tensor, rules:
 
 void NanCatcher::add_reach(const std::vector<std::shared_ptr<rules::StorageState>>& storages,
                            rules::Reach what) {
-  ScanLog::Event event;
+  ScanLog::Event event{.call = {.label = {.step = context_.locator.step()}, .batch = batch_}};
   for (const auto& each : storages) {
     if (log_.is_behind() || each->origin) event.call.tensors.push_back({.storage = each, .reaches = what});
   }

@@ -65,6 +65,11 @@ class NanCatcher {
   bool awaits_update_ = false;
 };
 
+/// FSDP's operators are never run again, but they do write values.
+inline bool only_keeps_books(const Operator& op) {
+  return op.skip == Skip::kBookkeeping && !(op.custom && op.writes);
+}
+
 /// The tensor that holds its floating values, or an undefined one. `why_not` is set if it has some that
 /// cannot be read.
 at::Tensor scannable(const at::Tensor& tensor, std::optional<Skip>& why_not);

@@ -68,19 +68,18 @@ std::string ScanLog::reason_to_stop() {
 }
 
 void ScanLog::enter(const NanOrigin& origin, Verdict verdict, bool is_checked) {
-  work_.emplace_back([&context = context_, label = origin.label, source = origin.source, batch = origin.batch,
-                      verdict = std::move(verdict), is_checked]() mutable {
+  work_.emplace_back([&context = context_, &has_received = has_received_, label = origin.label,
+                      source = origin.source, batch = origin.batch, verdict = std::move(verdict),
+                      is_checked]() mutable {
     ReportBuilder& report = context.report;
     const bool is_from_rank = verdict.excuse == rules::kFromAnotherRank;
-    const bool is_inherited = source == NanSource::kUnscanned || source == NanSource::kWeight;
-    if (is_inherited ? report.has_non_finite(0, label.step)
-                     : is_checked && !verdict.excuse.empty() && !is_from_rank)
-      return;
+    const bool is_inherited = is_from_rank || source == NanSource::kUnscanned || source == NanSource::kWeight;
+    if (is_inherited ? report.has_non_finite(0, label.step) : is_checked && !verdict.excuse.empty()) return;
     if (source == NanSource::kUnscanned)
       label = {label.op, 0, label.stage, label.step, &kUnknownPlace, label.layer};
     const std::int64_t sites = report.site_changes();
     if (!report.has_non_finite(label.step, label.step, kScanLayer)) report.flag(label, {&verdict, 1});
-    if (is_from_rank && report.site_changes() != sites) {
+    if (is_from_rank && report.site_changes() != sites && !has_received.exchange(true)) {
       report.warn("a NaN or an infinity came from another rank in step " + std::to_string(label.step) +
                   "; `freebench report` on the run's folder names that rank");
     }

@@ -50,7 +50,8 @@ class ScanLog {
   std::deque<Event> events_;
   rules::Growth growth_;
   double range_used_ = 0;
-  std::int64_t next_warning_ = 0;  // the step
+  std::int64_t next_warning_ = 0;           // the step
+  std::atomic<bool> has_received_ = false;  // a NaN
   std::string stop_;
   Work work_;
 };

@@ -15,10 +15,10 @@ def test_a_bad_step_is_named_at_its_line(fault, device):
     assert finding.batch
 
 
-def test_no_step_waits_and_launches_at_most_double(sim):
+def test_no_step_waits_and_each_result_takes_one_launch(sim):
     plain, scanned = (counts_of_steps(sim, mlp, True, options, 4) for options in (None, {"catch_nan": True}))
     assert [each["waits"] for each in scanned] == [each["waits"] for each in plain]
-    assert scanned[-1]["launches"] <= 2.1 * plain[-1]["launches"]
+    assert scanned[-1]["launches"] <= 2.3 * plain[-1]["launches"]  # some calls have several results
 
 
 def test_a_stop_comes_before_the_weights_are_spoilt(device):

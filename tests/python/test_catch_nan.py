@@ -57,7 +57,9 @@ def train(fault=None, count=STEPS, bad=BAD, compiles=False, device="cpu", **opti
 
 
 def place_of(fault):
-    return line_of(train, "# optimizer") if fault == "optimizer" else line_of(Net, f"# {fault.replace('infinite ', '')}")
+    return (
+        line_of(train, "# optimizer") if fault == "optimizer" else line_of(Net, f"# {fault.replace('infinite ', '')}")
+    )
 
 
 @pytest.mark.parametrize("compiles", [False, True])
@@ -71,7 +73,9 @@ def test_one_bad_step_of_300_is_named_at_its_line(fault, compiles, compiler):
     assert "weight" in finding.reached
 
 
-@pytest.mark.parametrize("options", [{"steps": 0}, {"steps": [3, 5]}, {"steps": 4}, {"budget": "1%"}, {"modules": "last"}])
+@pytest.mark.parametrize(
+    "options", [{"steps": 0}, {"steps": [3, 5]}, {"steps": 4}, {"budget": "1%"}, {"modules": "last"}]
+)
 @pytest.mark.parametrize("fault", ["forward nan", "backward", "data"])
 def test_it_covers_what_is_not_checked_and_nothing_is_said_twice(fault, options):
     run, _ = train(fault, 8, 4, **options)
@@ -231,7 +235,9 @@ def test_growth_of_one_percent_a_step_is_announced_early():
     assert abs(arrival - overflow) < 70  # a step's largest value is random
 
 
-@pytest.mark.parametrize("size_at", [lambda _: 5000, lambda step: 5000 * step / (step + 100), lambda s: 300 + 5000 * (s == 99)])
+@pytest.mark.parametrize(
+    "size_at", [lambda _: 5000, lambda step: 5000 * step / (step + 100), lambda s: 300 + 5000 * (s == 99)]
+)
 def test_large_values_that_do_not_grow_so_are_quiet(size_at):
     run, said = grown(size_at, 600)
     assert (run.findings, run.notes, said) == ([], [], [])

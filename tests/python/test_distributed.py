@@ -55,11 +55,16 @@ def test_catch_nan_names_the_rank_that_had_it_first(ranks, folder, wrapper):
     step = 217 if wrapper == "ddp" else 7
     healthy, faulty = (seen[f"{wrapper} nan"]["findings"] for seen in ranks)
     assert (healthy, [(each["line"], each["step"]) for each in faulty]) == ([], [(line_of(Block), step)])
-    assert f"rank 1 had a NaN or an infinity first, in step {step}" in command("report", folder / f"{wrapper} nan").stderr
+    assert (
+        f"rank 1 had a NaN or an infinity first, in step {step}" in command("report", folder / f"{wrapper} nan").stderr
+    )
 
 
 def test_both_ranks_stop_in_the_same_step(ranks):
-    assert [("in step 7" in seen["stopped"], "received" in seen["stopped"]) for seen in ranks] == [(True, True), (True, False)]
+    assert [("in step 7" in seen["stopped"], "received" in seen["stopped"]) for seen in ranks] == [
+        (True, True),
+        (True, False),
+    ]
 
 
 def test_a_sums_figures_are_in_tensorboard(folder):

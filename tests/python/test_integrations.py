@@ -25,7 +25,13 @@ def test_the_trainer_of_transformers():
 
     callback = FreebenchCallback(steps="1-2")
     arguments = TrainingArguments(
-        "trained", per_device_train_batch_size=2, num_train_epochs=1, use_cpu=True, save_strategy="no", logging_steps=1, report_to="tensorboard"
+        "trained",
+        per_device_train_batch_size=2,
+        num_train_epochs=1,
+        use_cpu=True,
+        save_strategy="no",
+        logging_steps=1,
+        report_to="tensorboard",
     )
     Trainer(Faulty(), arguments, train_dataset=DATA, callbacks=[callback]).train()
     assert [(each.kind, each.step, each.count) for each in callback.run.findings] == [("overflow", 1, 2)]

@@ -33,7 +33,9 @@ class FreebenchCallback(Watcher, TrainerCallback):
         if isinstance(handler, CallbackHandler) and self._stack is not None:
             first = _AddsFigures(self._figures)
             handler.callbacks = [first, *handler.callbacks]
-            self._stack.callback(lambda: setattr(handler, "callbacks", [c for c in handler.callbacks if c is not first]))
+            self._stack.callback(
+                lambda: setattr(handler, "callbacks", [c for c in handler.callbacks if c is not first])
+            )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.run is not None:

@@ -1,7 +1,7 @@
 const report = JSON.parse(document.getElementById("report").textContent);
 const ranks = [...new Set(report.apis.map((row) => row.rank))].sort((a, b) => a - b);
 const counted = (count, noun) => `${brief(count)} ${noun}${count === 1 ? "" : "s"}`;
-const place = (site) => `${site.file.split("/").pop()}:${site.line}`;
+const place = (site) => (site.file ? `${site.file.split("/").pop()}:${site.line}` : "an unknown line");
 
 const percent = (share) => (number(share) === Infinity ? "∞" : `${brief(100 * share)}%`);
 const errorOf = (step) => number(step.gradient_error ?? step.output_error ?? step.loss_error);
@@ -88,7 +88,8 @@ function card(finding) {
     html("p", {}, html("b", {}, finding.advice)),
     html("p", { class: "faint" }, `Error ${brief(finding.error)} (limit ${brief(finding.limit)}) in ${finding.dtype} `,
       `[${finding.shape.join(", ")}] under ${finding.layer}, ${counted(finding.count, "time")} from step ${finding.step}. ${finding.file}`),
-    finding.reproducer && html("p", { class: "faint" }, "In this folder: ", html("code", {}, `${finding.reproducer.endsWith(".py") ? "python" : "freebench replay"} ${finding.reproducer}`)));
+    finding.reproducer && html("p", { class: "faint" }, "In this folder: ", html("code", {}, `${finding.reproducer.endsWith(".py") ? "python" : "freebench replay"} ${finding.reproducer}`)),
+    finding.batch && html("p", { class: "faint" }, "The step's batch: ", html("code", {}, finding.batch)));
 }
 
 function cards(title, findings) {

@@ -4,6 +4,10 @@ project(freebench VERSION 0.1.0 LANGUAGES CXX)
 option(FREEBENCH_DEVELOP "Offer the targets freebench_tests and freebench_bench, and make warnings errors" OFF)
 option(FREEBENCH_SANITIZE "With clang: build under ASan and UBSan, and offer the target freebench_fuzz" OFF)
 option(FREEBENCH_THREAD_SANITIZER "Build under ThreadSanitizer, for the target freebench_threads" OFF)
+# For cmake/wheel.py.
+set(FREEBENCH_TORCH "" CACHE PATH "An unpacked torch package to build the binding for, in place of the interpreter's")
+set(FREEBENCH_YAML_ARCHIVE "" CACHE FILEPATH "A static, position-independent yaml-cpp")
+set(FREEBENCH_OTHER_BUILDS "" CACHE PATH "A folder of builds for other torch releases, to install too")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -26,7 +30,8 @@ if(CCACHE)
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>)
 endif()
 
-if(SKBUILD)
+if(SKBUILD OR FREEBENCH_TORCH)
+  set(WITH_BINDING ON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
@@ -43,20 +48,6 @@ if(FREEBENCH_THREAD_SANITIZER)
   set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1 -DNDEBUG")
   add_compile_options(-fsanitize=thread -Wno-error)
   add_link_options(-fsanitize=thread)
-endif()
-find_package(Eigen3 QUIET NO_MODULE)
-find_package(Boost QUIET NO_MODULE)
-find_package(yaml-cpp QUIET)
-find_package(nlohmann_json QUIET)
-foreach(library Eigen3 Boost yaml-cpp nlohmann_json)
-  if(NOT ${library}_FOUND)
-    message(FATAL_ERROR "freebench needs ${library}. Install its libraries with one of\n"
-                        "  apt-get install libeigen3-dev libboost-dev libyaml-cpp-dev nlohmann-json3-dev\n"
-                        "  conda install -c conda-forge eigen libboost-devel yaml-cpp nlohmann_json")
-  endif()
-endforeach()
-if(NOT TARGET yaml-cpp::yaml-cpp)  # before 0.8
-  add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
 endif()
 include(cmake/Torch.cmake)
 
@@ -90,8 +81,8 @@ file(GLOB engine_sources CONFIGURE_DEPENDS intercept/*.cpp compare/*.cpp compare
 add_library(freebench_engine OBJECT ${engine_sources})
 freebench_unite_folders(freebench_engine)
 target_include_directories(freebench_engine PRIVATE ${PROJECT_BINARY_DIR}/generated)
-target_link_libraries(freebench_engine PUBLIC freebench_rules freebench::torch yaml-cpp::yaml-cpp
-                      nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+target_link_libraries(freebench_engine PUBLIC freebench_rules freebench::torch freebench::yaml freebench::json
+                      OpenMP::OpenMP_CXX)
 target_precompile_headers(freebench_engine PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h>)
 include(cmake/Kernels.cmake)
 
@@ -102,13 +93,19 @@ target_link_libraries(freebench PUBLIC freebench::torch PRIVATE $<BUILD_INTERFAC
 target_include_directories(freebench PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_features(freebench PUBLIC cxx_std_20)
 
-# A wheel takes only the component "python".
-set_target_properties(freebench PROPERTIES INSTALL_RPATH ${TORCH_LIB})
+target_link_options(freebench PRIVATE LINKER:--exclude-libs,libyaml-cpp.a)
+
+# A wheel takes only the component "python", and Python has loaded torch by then.
+cmake_path(GET YAML_LIBRARY PARENT_PATH yaml_folder)
+set_target_properties(freebench PROPERTIES INSTALL_RPATH "$ORIGIN")
+if(NOT SKBUILD_STATE STREQUAL "wheel" AND NOT FREEBENCH_TORCH)
+  set_property(TARGET freebench APPEND PROPERTY INSTALL_RPATH ${TORCH_LIB} ${yaml_folder})
+endif()
 install(TARGETS freebench EXPORT freebenchTargets LIBRARY DESTINATION lib)
 install(DIRECTORY include/freebench DESTINATION include)
 install(EXPORT freebenchTargets NAMESPACE freebench:: DESTINATION lib/cmake/freebench)
 install(FILES cmake/freebenchConfig.cmake ${PROJECT_BINARY_DIR}/freebenchTorch.cmake DESTINATION lib/cmake/freebench)
-if(SKBUILD)
+if(WITH_BINDING)
   add_subdirectory(python/binding)
 endif()
 

@@ -28,7 +28,7 @@ test: build $(VENV)/.test test-rules
 	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS)
 	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS) tests/accelerator
 
-test-rules:
+test-rules: | $(VENV)/.build
 	cmake -S tests/rules -B $(BUILD)/rules --log-level=WARNING
 	cmake --build $(BUILD)/rules
 	$(BUILD)/rules/freebench_rules_tests --gtest_brief=1

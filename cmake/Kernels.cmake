@@ -4,7 +4,7 @@ function(freebench_add_kernels variant)
   set(target freebench_kernels_${variant})
   add_library(${target} OBJECT ${kernel_sources})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
-  target_link_libraries(${target} PRIVATE Eigen3::Eigen)
+  target_link_libraries(${target} PRIVATE freebench::Eigen)
   target_compile_definitions(${target} PRIVATE Eigen=Eigen_${variant} FREEBENCH_VARIANT=${variant}
                              FREEBENCH_KERNEL_TABLE=${variant}_kernels)
   # GCC warns about the deliberately undefined registers in its own AVX-512 header.

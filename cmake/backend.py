@@ -6,6 +6,7 @@ build for that, whichever the user has.
 
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 from scikit_build_core import build
@@ -13,7 +14,8 @@ from scikit_build_core.build import *  # noqa: F403
 
 
 def _missing_torch() -> list[str]:
-    found = subprocess.run([sys.executable, "-E", "-c", "import torch"], capture_output=True, check=False)
+    probe = Path(__file__).with_name("torch_probe.py")
+    found = subprocess.run([sys.executable, "-E", probe], capture_output=True, check=False)
     return [] if found.returncode == 0 else ["torch>=2.11"]
 
 

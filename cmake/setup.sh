@@ -5,7 +5,7 @@ set -eu
 python=$1
 venv=$2
 
-packages="g++ cmake ccache libeigen3-dev libboost-dev libyaml-cpp-dev nlohmann-json3-dev libgtest-dev libgmock-dev libbenchmark-dev"
+packages="g++ cmake ccache libgtest-dev libgmock-dev libbenchmark-dev"
 "$python" -c 'import ensurepip' 2>/dev/null || packages="$packages python3-venv"
 [ -e "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ] || packages="$packages python3-dev"
 if command -v apt-get >/dev/null; then

@@ -1,10 +1,14 @@
-"""Prints where this interpreter's torch keeps its headers and libraries, as a CMake list."""
+"""Prints a torch's version, and where it keeps its headers and libraries, as a CMake list. It does not import it.
 
+The torch is the folder in the first argument, or else this interpreter's.
+"""
+
+import importlib.util
+import runpy
+import sys
 from pathlib import Path
 
-import torch
-
-package = Path(torch.__file__).parent
+package = Path(sys.argv[1]) if sys.argv[1:] else Path(importlib.util.find_spec("torch").origin).parent
 # PyPI's torch keeps them in the package, conda-forge's in the environment's prefix.
 roots = [package, *package.parents]
 
@@ -15,9 +19,10 @@ def folder_with(folder: str, file: str) -> Path:
     return (found / file).resolve().parent if folder == "lib" else found
 
 
+version = runpy.run_path(str(package / "version.py"))["__version__"]
 print(
-    torch.__version__,
-    int(torch.compiled_with_cxx11_abi()),
+    version,
+    runpy.run_path(str(Path(__file__).parents[1] / "python/freebench/_builds.py"))["name_for"](version),
     folder_with("include", "ATen/core/Tensor.h"),
     folder_with("lib", "libtorch_cpu.so"),
     folder_with("lib", "libtorch_python.so"),

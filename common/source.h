@@ -20,6 +20,9 @@ struct Source {
   std::string module;  ///< within the one that is running
   bool is_in_module = false;
   std::vector<Frame> stack;  ///< from the call of the graph or the kernel down to the line
+  // For a framework whose calls the host counts, and whose backward passes torch does not see.
+  std::optional<std::int64_t> ordinal;
+  bool is_backward = false;
 };
 
 /// What has been learnt about a fault within an opaque call.

@@ -23,7 +23,14 @@ void read_calls(const Setting& setting, Options& options) {
   setting.read(names);
   if (!names.empty() && !options.ops.empty())
     setting.refuse("`scope` and `list` do not go together; empty one");
-  for (const std::string& name : names) {
+  for (std::string& name : names) {
+    // In free_benchmark, MindSpore's functions are listed by their paths.
+    for (const auto& [path, prefix] : {std::pair{"mindspore.ops.", "Functional."},
+                                       {"mindspore.Tensor.", "Tensor."},
+                                       {"mindspore.mint.nn.functional.", "MintFunctional."},
+                                       {"mindspore.mint.", "Mint."}}) {
+      if (name.starts_with(path)) name.replace(0, std::string_view(path).size(), prefix) += '.';
+    }
     const std::string glob = literal_glob(without_stage(name));
     const bool whole = setting.name() == "scope";
     options.ops.push_back((whole ? "" : "*") + glob + (whole && !glob.ends_with('.') ? "" : "*"));
@@ -83,9 +90,19 @@ std::string one_of(const Names& modes, const char* first, const char* second) {
   return has_first ? first : second;
 }
 
+std::string read_level(const Setting& level, const Names& choices) {
+  std::string text;
+  level.read(text);
+  if (text == "L2" || text == "l2")
+    level.refuse(
+        "'L2' dumps kernels from within Ascend's runtime, which freebench does not reach; use L1. "
+        "`freebench compare` reads the kernel dumps that msprobe has written");
+  return level.choice(choices);
+}
+
 Options read_dump(const Setting& section, const Setting& level) {
   Options options{.handler = "record", .record = section.name() == "tensor" ? "tensors" : "statistics"};
-  if (!level.is_blank()) options.level = level.choice({"L0", "L1", "mix", "debug"});
+  if (!level.is_blank()) options.level = read_level(level, {"L0", "L1", "mix", "debug"});
   const Names keys{"scope",       "list",        "data_mode",     "summary_mode",
                    "file_format", "tensor_list", "online_run_ut", "nfs_path",
                    "host",        "port",        "tls_path",      "online_run_ut_recompute"};
@@ -99,8 +116,7 @@ Options read_dump(const Setting& section, const Setting& level) {
     if (key == "summary_mode" && each.choice({"statistics", "md5"}) == "md5" &&
         options.record == "statistics")
       options.record = "checksums";
-    if (key == "tensor_list" && !each.items().empty())
-      each.refuse("freebench keeps one kind of record in a run; use the task tensor with `list`");
+    if (key == "tensor_list") each.read(options.tensor_list);
     bool sends = false;
     if (key == "online_run_ut") each.read(sends);
     if (sends) each.refuse("freebench sends nothing to another host; set it to false");
@@ -115,9 +131,17 @@ Options read_dump(const Setting& section, const Setting& level) {
   return options;
 }
 
+/// It is of modules, so L1 stands for mix.
+Options read_structure(const Setting& section, const Setting& level) {
+  Options options = read_dump(section, level);
+  options.record = "shapes";
+  if (options.level != "L0") options.level = "mix";
+  return options;
+}
+
 Options read_overflow_check(const Setting& section, const Setting& level) {
   Options options{.handler = "record", .record = "tensors", .overflow_nums = {1}};
-  if (!level.is_blank()) options.level = level.choice({"L0", "L1", "mix"});
+  if (!level.is_blank()) options.level = read_level(level, {"L0", "L1", "mix"});
   for (const Setting& each : section.entries({"overflow_nums", "check_mode"})) {
     if (each.is_blank()) continue;
     if (each.name() == "check_mode") {
@@ -150,13 +174,26 @@ bool is_msprobe_config(const std::filesystem::path& file) {
                              [&](const std::string& key) { return config.has(key); });
 }
 
+std::array<std::vector<std::string>, 2> load_msprobe_lists(const std::filesystem::path& file) {
+  std::array<Names, 2> lists;
+  for (const Setting& section : Setting::load(file).entries()) {
+    if (section.name() != "run_ut" && section.name() != "acc_check") continue;
+    for (const Setting& each : section.entries({"white_list", "black_list", "error_data_path"})) {
+      if (!each.is_blank() && each.name().ends_with("_list"))
+        each.read(lists.at(each.name() == "black_list" ? 1 : 0));
+    }
+  }
+  return lists;
+}
+
 std::variant<Options, MonitorOptions> load_msprobe_config(const std::optional<std::filesystem::path>& file,
                                                           const std::optional<std::string>& task) {
-  const Names tasks{"free_benchmark", "grad_probe", "statistics", "tensor",
-                    "overflow_check", "run_ut",     "structure"};
-  Names keys{"task",  "dump_path",         "rank",          "step",
-             "level", "enable_dataloader", "async_dump",    "precision",
-             "seed",  "is_deterministic",  "exception_dump"};
+  const Names tasks{"free_benchmark", "grad_probe", "statistics", "tensor",    "overflow_check",
+                    "run_ut",         "acc_check",  "structure",  "nan_check", "diff_check"};
+  Names keys{"task",      "dump_path",         "rank",           "step",
+             "level",     "enable_dataloader", "async_dump",     "precision",
+             "seed",      "is_deterministic",  "exception_dump", "extra_info",
+             "risk_level"};
   keys.insert(keys.end(), tasks.begin(), tasks.end());
   const std::vector<Setting> entries = file ? Setting::load(*file).entries(keys) : std::vector<Setting>{};
   const auto entry = [&](const std::string& key) {
@@ -164,13 +201,18 @@ std::variant<Options, MonitorOptions> load_msprobe_config(const std::optional<st
     return found != entries.end() ? *found : Setting("", key, YAML::Node(YAML::NodeType::Null), 0);
   };
 
-  const std::string way_out = "use free_benchmark, grad_probe, statistics, tensor or overflow_check";
+  const std::string way_out =
+      "use free_benchmark, grad_probe, statistics, tensor, structure or overflow_check";
   const Setting named = task ? Setting("", "task", YAML::Node(*task), 0) : entry("task");
   if (named.is_blank()) named.refuse("none is named; " + way_out);
   const std::string chosen = named.choice(tasks);
   const bool dumps = chosen == "statistics" || chosen == "tensor";
-  if (chosen == "run_ut" || chosen == "structure")
-    named.refuse("freebench does not run '" + chosen + "'; " + way_out);
+  if (chosen == "nan_check")
+    named.refuse("'nan_check' reads a register of Ascend's; use overflow_check, or catch_nan");
+  if (chosen == "diff_check")
+    named.refuse(
+        "freebench does not run 'diff_check'; dump both runs with summary_mode md5, and use `freebench "
+        "compare`");
   const auto with_common = [&](auto options) {
     options.out = "dump_path";
     if (!entry("dump_path").is_blank()) entry("dump_path").read(options.out);
@@ -179,6 +221,9 @@ std::variant<Options, MonitorOptions> load_msprobe_config(const std::optional<st
     return options;
   };
   if (dumps) return with_common(read_dump(entry(chosen), entry("level")));
+  if (chosen == "structure") return with_common(read_structure(entry(chosen), entry("level")));
+  // What `freebench verify` needs. It reads the section's lists itself.
+  if (chosen == "run_ut" || chosen == "acc_check") return with_common(Options{.handler = "record"});
   if (chosen == "overflow_check") return with_common(read_overflow_check(entry(chosen), entry("level")));
   if (chosen == "grad_probe") return with_common(read_grad_probe(entry(chosen)));
   return with_common(read_free_benchmark(entry(chosen)));

@@ -59,7 +59,7 @@ constexpr auto kOptions = boost::hana::make_tuple(
     field("limits", &Options::limits, "the report.json of a preheat run, whose ratio limits to use"),
     field("plan", &Options::plan, "a rescue plan, whose modules and lines are kept wide"),
     field("record", &Options::record, "what handler record keeps of each tensor",
-          [] { return Names{"statistics", "checksums", "tensors"}; }),
+          [] { return Names{"statistics", "checksums", "tensors", "shapes"}; }),
     field("level", &Options::level, "it records modules, operators, both, or only what is saved",
           [] { return Names{"L0", "L1", "mix", "debug"}; }),
     field("sides", &Options::sides, "which side of each call it records",
@@ -68,6 +68,8 @@ constexpr auto kOptions = boost::hana::make_tuple(
           "record only from one call or module to another, such as aten.linear.2,aten.gelu.5"),
     field("overflow_nums", &Options::overflow_nums,
           "record only so many calls, of those with a NaN or an infinity; -1 for all of those"),
+    field("tensor_list", &Options::tensor_list,
+          "also keep the tensors of the calls whose names hold one of these"),
     field("record_size", &Options::record_size, "the most that recorded tensors may take (default: 10GiB)"));
 
 constexpr auto kMonitorOptions = boost::hana::make_tuple(
@@ -92,6 +94,7 @@ void check_recording(const Options& options) {
                                        {"level", options.level != plain.level},
                                        {"sides", options.sides != plain.sides},
                                        {"between", !options.between.empty()},
+                                       {"tensor_list", !options.tensor_list.empty()},
                                        {"overflow_nums", options.overflow_nums.value != 0}}) {
       if (is_set)
         refuse(name, "it is for handler 'record', and the handler is '" + options.handler +

@@ -64,7 +64,7 @@ Cells record_one(const MonitorOptions& options, const std::string& name, const a
   const compare::Statistics statistics = compare::statistics(gradient, wanted);
   if (wanted.directions) {
     write_file(folder / (as_file_name(name) + ".npy"),
-               grad::encode_directions(gradient.sizes(), statistics.directions));
+               grad::encode_array("|b1", gradient.sizes(), statistics.directions));
   }
   const compare::Summary& summary = statistics.summary;
   scalars["gradient_norm/" + name] = summary.norm;

@@ -20,9 +20,11 @@ std::string joined(std::span<const std::int64_t> sizes) {
   return text;
 }
 
-std::string encode_directions(std::span<const std::int64_t> shape, std::string_view bytes) {
+std::string encode_array(std::string_view dtype, std::span<const std::int64_t> shape,
+                         std::string_view bytes) {
   constexpr std::size_t kAlignment = 64;
-  std::string header = std::string(kNpyHeader) + joined(shape) + (shape.size() == 1 ? ",), }" : "), }");
+  std::string header = std::string(kNpyHeader).replace(kNpyHeader.find("|b1"), 3, dtype) + joined(shape) +
+                       (shape.size() == 1 ? ",), }" : "), }");
   header.append(kAlignment - 1 - ((kNpyPrefix + header.size()) % kAlignment), ' ') += '\n';
   std::string file(kNpyMagic);
   file += static_cast<char>(header.size() % 256);

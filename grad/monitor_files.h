@@ -10,8 +10,8 @@ namespace freebench::grad {
 /// The sizes, separated by ", ".
 std::string joined(std::span<const std::int64_t> sizes);
 
-/// A NumPy array of booleans, in the .npy format.
-std::string encode_directions(std::span<const std::int64_t> shape, std::string_view bytes);
+/// A NumPy array in the .npy format. `dtype` is such as "|b1".
+std::string encode_array(std::string_view dtype, std::span<const std::int64_t> shape, std::string_view bytes);
 
 struct Directions {
   std::string shape;

@@ -51,6 +51,11 @@ class Call {
 
   /// Runs the real operator. The operators that it calls in turn go to `inner`, or are not seen.
   void proceed(Listener* inner = nullptr);
+  /// In place of that.
+  void answer(const std::vector<c10::IValue>& results) {
+    stack_.resize(base_);
+    stack_.insert(stack_.end(), results.begin(), results.end());
+  }
 
  private:
   const c10::OperatorHandle* handle_ = nullptr;

@@ -15,6 +15,8 @@ constexpr std::size_t kMostClaims = 1 << 20;
 }  // namespace
 
 Stage Locator::current_stage() {
+  if (const Source* source = current_source(); source != nullptr && source->is_backward)
+    return Stage::kBackward;
   const std::optional<RunningNode> node = running_node();
   if (!node) return Stage::kForward;
   // Checkpointing repeats forward work within a backward pass, with the graph being recorded.
@@ -23,11 +25,15 @@ Stage Locator::current_stage() {
 }
 
 Label Locator::label(const Operator& op, Stage stage) {
-  std::string alias = has_aliases_ && stage == Stage::kForward ? host_.alias(*op.name, step_) : std::string();
+  const Source* source = current_source();
+  const bool is_counted = source != nullptr && source->ordinal;
+  std::string alias =
+      has_aliases_ && (stage == Stage::kForward || is_counted) ? host_.alias(*op.name, step_) : std::string();
   const std::scoped_lock lock(mutex_);
   if (counts_.size() <= op.id) counts_.resize(op.id + 1);
+  const std::int64_t own = counts_[op.id].at(static_cast<std::size_t>(stage))++;
   return {.op = op.name,
-          .ordinal = counts_[op.id].at(static_cast<std::size_t>(stage))++,
+          .ordinal = is_counted ? source->ordinal.value_or(own) : own,
           .stage = stage,
           .step = step_,
           .alias = std::move(alias)};

@@ -223,7 +223,8 @@ class OperatorCache final : public c10::OpRegistrationListener {
     op.private_dropout = rule_covers("private_dropout", schema.name());
     for (const c10::Argument& argument : schema.arguments()) {
       Use use = named_by("hidden_writes", argument) ? Use::kHiddenWrite : Use::kRead;
-      if (use == Use::kRead && is_written(argument)) use = argument.is_out() ? Use::kOut : Use::kUpdate;
+      if (use == Use::kRead && is_written(argument))
+        use = argument.is_out() && !named_by("hidden_reads", argument) ? Use::kOut : Use::kUpdate;
       if (named_by("dropout_rate", argument)) op.dropout_rate = op.arguments.size();
       if (contains(argument.type(), c10::TypeKind::GeneratorType)) op.generator = op.arguments.size();
       if (argument.name() == "non_blocking") op.non_blocking = op.arguments.size();
@@ -278,6 +279,8 @@ Operator named_operator(const std::string& name) {
   OperatorCache::instance().name(op, name);
   return op;
 }
+
+bool is_unsafe(const Operator& op) { return rule_covers("unsafe", op.schema->name()); }
 
 const Operator& describe(const c10::OperatorHandle& handle) { return OperatorCache::instance().find(handle); }
 

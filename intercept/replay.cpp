@@ -27,17 +27,6 @@ bool is_transformed() {
   return c10::impl::tls_local_dispatch_key_set().included_.has_any(kModes);
 }
 
-/// Brings an argument that is no tensor into line with wider tensors.
-void widen(const Argument& argument, bool is_factory, bool was_double, at::ScalarType dtype,
-           c10::IValue& value) {
-  if (argument.is_default_eps && value.isNone() && !was_double) value = 2 * kFloat32.roundoff;
-  if (argument.is_off_when_wide) value = false;
-  if (!argument.is_dtype) return;
-  const bool is_narrower = value.isInt() && c10::isFloatingType(value.toScalarType()) &&
-                           c10::elementSize(value.toScalarType()) < c10::elementSize(dtype);
-  if (is_narrower || (is_factory && value.isNone())) value = dtype;
-}
-
 c10::IValue some_items(const c10::IValue& list, std::size_t first, std::size_t last) {
   c10::impl::GenericList some(list.toList().elementType());
   for (const c10::IValue& item : list.toListRef().slice(first, last - first)) some.push_back(item);
@@ -52,6 +41,27 @@ bool is_missing_kernel(const std::exception& error) {
 }
 
 }  // namespace
+
+void widen(const Argument& argument, bool is_factory, bool was_double, at::ScalarType dtype,
+           c10::IValue& value) {
+  if (argument.is_default_eps && value.isNone() && !was_double) value = 2 * kFloat32.roundoff;
+  if (argument.is_off_when_wide) value = false;
+  if (!argument.is_dtype) return;
+  const bool is_narrower = value.isInt() && c10::isFloatingType(value.toScalarType()) &&
+                           c10::elementSize(value.toScalarType()) < c10::elementSize(dtype);
+  if (is_narrower || (is_factory && value.isNone())) value = dtype;
+}
+
+void complete_results(const Operator& op, std::vector<c10::IValue>& results) {
+  const std::vector<c10::Argument>& returns = op.schema->returns();
+  if (results.size() > returns.size())
+    throw std::invalid_argument(
+        c10::str("its reference gave ", results.size(), " results, and it has ", returns.size()));
+  while (results.size() < returns.size())
+    results.push_back(returns[results.size()].type()->kind() == c10::TypeKind::TensorType
+                          ? c10::IValue(at::Tensor())
+                          : c10::IValue(0));
+}
 
 std::optional<Skip> Replay::refuses(const at::Tensor& tensor) const {
   const std::optional<Skip> reason = intercept::skip_reason(tensor);
@@ -291,13 +301,7 @@ void Replay::invoke(std::vector<c10::IValue>& stack, const Variation& variation)
     if (dynamic_cast<const c10::LinAlgError*>(&error) != nullptr) throw Skipped{Skip::kOutsideDomain};
     throw;
   }
-  const std::vector<c10::Argument>& returns = op_->schema->returns();
-  if (stack.size() > returns.size())
-    throw std::invalid_argument(
-        c10::str("its reference gave ", stack.size(), " results, and it has ", returns.size()));
-  while (stack.size() < returns.size())
-    stack.push_back(returns[stack.size()].type()->kind() == c10::TypeKind::TensorType ? c10::IValue()
-                                                                                      : c10::IValue(0));
+  complete_results(*op_, stack);
 }
 
 std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const Variation& variation) const {

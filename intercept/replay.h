@@ -45,6 +45,12 @@ struct PassThrough {
   bool is_on = false;  ///< a later call may turn it on
 };
 
+/// Brings an argument that is no tensor into line with tensors that have become `dtype`.
+void widen(const Argument& argument, bool is_factory, bool was_double, at::ScalarType dtype,
+           c10::IValue& value);
+/// Adds the results that a reference has left out.
+void complete_results(const Operator& op, std::vector<c10::IValue>& results);
+
 /// Holds what is needed to repeat a call: its arguments, random state, autocast and grad mode.
 ///
 /// Create it before the real call, in the program's own modes; call everything else within an

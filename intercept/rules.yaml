@@ -41,6 +41,14 @@ hidden_writes:
   "aten::instance_norm": [running_mean, running_var]
   "aten::mkldnn_rnn_layer_backward": [workspace]
   "aten::@(_cudnn_rnn_backward|miopen_rnn_backward)": [reserve]
+  "npu::npu_apply_adam_w": [max_grad_norm]
+
+# Arguments that are read although the schema says they are only written.
+hidden_reads:
+  "npu::npu_apply_adam?(_w)": [var, m, v]
+
+# A stranger's dump must not call these: they open files, or trust their arguments to lie within some memory.
+unsafe: ["aten::@(from_file|*unsafe*|_reshape_alias*|set?(_|_data)|*resize*|_sparse_*|_nested_*|_test_*)"]
 
 # These touch only the rows of a table that their indices name, along `dim` if they have one: [table, indices].
 lookups:
@@ -77,6 +85,7 @@ never_wide: ["aten::@(*attention_backward|*overrideable_backward|*rnn_backward)"
 atomics:
   - "aten::*@(embedding|index|scatter|gather|put|take|cumsum|repeat_interleave|bincount|histc|conv|attention)*"
   - "aten::*@(pool|sample|reflection_pad|replication_pad|ctc_loss|nll_loss2d|cross_entropy_loss)*"
+  - "@(npu|flash_attn)::*@(attention|attn|norm)*"
 
 # Where TF32 may stand in for float32. Each kind has its own switch.
 matrix_products: ["aten::@(*mm?(_)|_addmm_activation|?(linalg_)matmul|?(bi)linear|einsum|tensordot|linalg_multi_dot|scaled_dot_product_attention)"]
@@ -86,7 +95,7 @@ recurrent: ["aten::@(lstm|gru|rnn_tanh|rnn_relu|_cudnn_rnn*)"]
 # ---- For the shadow ----
 
 # They compute in the dtype of their first operand, beside which weights or statistics may be float32.
-first_operand_decides: ["aten::*@(_norm|attention)*"]
+first_operand_decides: ["@(aten|npu)::*@(_norm|attention)*"]
 
 # (input, p, train) -> (output, mask). The twin takes the program's mask: an accelerator would draw another.
 returns_mask: ["aten::native_dropout"]
@@ -116,6 +125,8 @@ first_result_only:
   - "aten::*@(layer_norm|group_norm|rms_norm|_weight_norm_interface|loss_forward|loss2d_forward|ctc_loss|embedding_bag|log_sigmoid_forward)"
   - "aten::*batch_norm?(_legit*|_with_update|_no_update)"
   - "aten::@(_scaled_dot_product_*attention?(_for_cpu|_overrideable)|_*_attention_forward)"
+  - "npu::@(npu_rms_norm|npu_group_norm_silu|?pu_fusion_attention)"
+  - "flash_attn::*_forward"
 
 # How autograd keeps what an operator in place is about to overwrite.
 saves_copy: ["aten::clone"]
@@ -154,6 +165,7 @@ overwrites: ["aten::?(_foreach_)@(copy_|fill_|zero_)"]
 updates:
   - "aten::?(_foreach_)@(add|sub|addcmul|addcdiv|lerp|mul)?(_)"
   - "aten::@(index_add|scatter_add|addmm|addr|_fused_adam|_fused_adamw|_fused_sgd|_fused_adagrad)?(_)"
+  - "npu::npu_apply_adam?(_w)"
 
 # Families that decide a finding's kind.
 casts: ["aten::@(to|type_as|_to_copy)"]

@@ -74,6 +74,10 @@ inline constexpr double kSteadyGrowth = 5;       ///< standard errors of its slo
 inline constexpr double kLeastScanCost = 0.01;   ///< of a step; no clock shows less
 inline constexpr double kScanShare = 0.8;        ///< of a budget; the rest is left for checked steps
 
+// Verifying single calls.
+inline constexpr double kWarningShare = 0.5;  ///< of the limit; sound kernels stay below it
+inline constexpr double kUnlikelyDraw = 6;    ///< standard deviations; once in half a billion calls
+
 // Rescue. Ordinary rounding may leave a deep model further from the wide run than the tolerance.
 inline constexpr double kStepTolerances = 2;    ///< a whole step gathers more rounding than one call
 inline constexpr double kNextToNothing = 1e-3;  ///< of a typical gradient: zero but for rounding

@@ -19,6 +19,14 @@ Json typed(std::string_view type, Json value) {
 
 std::string name_of(at::ScalarType dtype) { return "torch." + std::string(c10::getDtypeNames(dtype).first); }
 
+/// Such as "BFloat16" and "UInt8".
+std::string mindspore_name_of(at::ScalarType dtype) {
+  std::string name(c10::getDtypeNames(dtype).first);
+  const std::size_t capitals = name.starts_with("bf") || name.starts_with("ui") ? 2 : 1;
+  for (std::size_t i = 0; i < capitals; ++i) name[i] = static_cast<char>(std::toupper(name[i]));
+  return name;
+}
+
 Json plain(const c10::IValue& value) {
   if (value.isBool()) return typed("bool", value.toBool());
   if (value.isInt()) return typed("int", value.toInt());
@@ -51,13 +59,15 @@ Json Describer::tensor(const at::Tensor& tensor, const std::string& name, bool w
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return plain(tensor.item());
   const std::optional<Skip> skip = intercept::skip_reason(tensor);
   Json made = object();
-  made["type"] = "torch.Tensor";
-  made["dtype"] = name_of(tensor.scalar_type());
+  made["type"] = files_.is_mindspore ? "mindspore.Tensor" : "torch.Tensor";
+  made["dtype"] =
+      files_.is_mindspore ? mindspore_name_of(tensor.scalar_type()) : name_of(tensor.scalar_type());
   Json& shape = made["shape"] = Json::array();
   for (const c10::SymInt& size : tensor.is_nested() ? c10::SymIntArrayRef() : tensor.sym_sizes())
     shape.push_back(size.maybe_as_int().value_or(-1));
-  with_values = with_values && (!skip || skip == Skip::kFloat8 || skip == Skip::kComplex) &&
-                tensor.numel() > 0 && !intercept::is_capturing(tensor.device());
+  with_values = with_values && options_.record != "shapes" &&
+                (!skip || skip == Skip::kFloat8 || skip == Skip::kComplex) && tensor.numel() > 0 &&
+                !intercept::is_capturing(tensor.device());
   if (with_values) {
     const bool may_wait = !files_.keeps_only_overflows();
     if (may_wait) queue_.note(tensor.device());
@@ -66,7 +76,9 @@ Json Describer::tensor(const at::Tensor& tensor, const std::string& name, bool w
   }
   made["requires_grad"] = tensor.requires_grad();
   if (with_values && options_.record == "checksums") made["md5"] = hex_of(compare::crc_of(tensor));
-  if (with_values && options_.record == "tensors") {
+  if (!skip && !tensor.is_contiguous()) made["stride"] = tensor.strides().vec();
+  const auto is_listed = [&](const std::string& part) { return name.find(part) != std::string::npos; };
+  if (with_values && (options_.record == "tensors" || std::ranges::any_of(options_.tensor_list, is_listed))) {
     if (const std::string file = files_.add_tensor(tensor, name, step_()); !file.empty())
       made["data_name"] = file;
   }
@@ -111,6 +123,8 @@ void Describer::add_inputs(Json& entry, const intercept::Call& call, const std::
   }
   entry["input_args"] = std::move(positional);
   entry["input_kwargs"] = std::move(keywords);
+  if (call.opaque() == nullptr)
+    entry["operator"] = *op.name + '.' + (op.overload.empty() ? "default" : op.overload);
 }
 
 Json in_shape_of(const c10::IValue& value, std::span<const Json>& parts) {

@@ -3,12 +3,30 @@
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include "common/files.h"
+#include "grad/monitor_files.h"
 
 namespace freebench::record {
 namespace {
 
 constexpr int kFormat = 1;
 constexpr const char* kTensorFolder = "dump_tensor_data";
+
+std::string as_torch_file(const at::Tensor& dense) {
+  const std::vector<char> archive = torch::jit::pickle_save(dense);
+  return {archive.begin(), archive.end()};
+}
+
+/// NumPy has no bfloat16.
+std::string as_numpy_file(const at::Tensor& dense) {
+  const at::Tensor values = dense.scalar_type() == at::kBFloat16 ? dense.to(at::kFloat) : dense;
+  const char kind = values.scalar_type() == at::kBool ? 'b'
+                    : values.is_complex()             ? 'c'
+                    : values.is_floating_point()      ? 'f'
+                    : values.is_signed()              ? 'i'
+                                                      : 'u';
+  return grad::encode_array(c10::str('<', kind, values.itemsize()), values.sizes(),
+                            {static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
+}
 
 }  // namespace
 
@@ -38,13 +56,14 @@ void GrowingFile::check() const {
 }
 
 Json Files::head() const {
-  const bool has_tensors = options_.record == "tensors";
+  const bool has_tensors = options_.record == "tensors" || !options_.tensor_list.empty();
   return {{"freebench_record", kFormat},
-          {"task", keeps_only_overflows() ? "overflow_check"
-                   : has_tensors          ? "tensor"
-                                          : "statistics"},
+          {"task", keeps_only_overflows()         ? "overflow_check"
+                   : options_.record == "tensors" ? "tensor"
+                   : options_.record == "shapes"  ? "structure"
+                                                  : "statistics"},
           {"level", options_.level},
-          {"framework", "pytorch"},
+          {"framework", is_mindspore ? "mindspore" : "pytorch"},
           {"dump_data_dir", has_tensors && folder_ ? Json((*folder_ / kTensorFolder).string()) : Json()},
           {"data", Json::object()}};
 }
@@ -101,7 +120,7 @@ std::string Files::add_tensor(const at::Tensor& tensor, const std::string& name,
   if (is_full_) return {};
   std::string file = as_file_name(name);
   if (file.size() > kLongestName) file = "long_name." + std::to_string(++long_names_);
-  file += ".pt";
+  file += is_mindspore ? ".npy" : ".pt";
   // A copy, since a view would bring its whole storage.
   const at::Tensor own =
       tensor.tensor_data().to(keeps_only_overflows() ? tensor.device() : at::kCPU, tensor.scalar_type(),
@@ -123,10 +142,8 @@ bool Files::write_tensor(const at::Tensor& own, const std::string& file, std::in
     }
     return false;
   }
-  const std::vector<char> archive = torch::jit::pickle_save(own);
-  const auto write_it = [&] {
-    write_file(output_.folder_of_step(step) / kTensorFolder / file, {archive.data(), archive.size()});
-  };
+  const std::string archive = is_mindspore ? as_numpy_file(own) : as_torch_file(own);
+  const auto write_it = [&] { write_file(output_.folder_of_step(step) / kTensorFolder / file, archive); };
   if (output_.try_writing(write_it)) return true;
   is_full_ = true;
   return false;

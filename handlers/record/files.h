@@ -41,12 +41,16 @@ class GrowingFile {
 /// Safe to use from several threads; call it within an InternalOpsGuard.
 class Files {
  public:
-  Files(const Options& options, OutputFolder& output, compare::DeferredQueue& queue, ReportBuilder& report)
-      : options_(options),
+  Files(const Options& options, OutputFolder& output, compare::DeferredQueue& queue, ReportBuilder& report,
+        bool is_mindspore)
+      : is_mindspore(is_mindspore),
+        options_(options),
         output_(output),
         queue_(queue),
         report_(report),
         room_(options.record_size.bytes) {}
+
+  const bool is_mindspore;
 
   /// Once it has reached its size, or cannot be written, nothing more is to be added.
   [[nodiscard]] bool is_full() const { return is_full_; }

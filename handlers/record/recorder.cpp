@@ -51,7 +51,8 @@ Entry Recorder::Open::entry(const std::string& stage, Json value) const {
 Recorder::Recorder(handlers::Context& context, perturb::Runner& runner)
     : Handler(context, runner),
       records_operators_(context_.options.level == "L1" || context_.options.level == "mix"),
-      files_(context_.options, context_.output, context_.queue, context_.report),
+      files_(context_.options, context_.output, context_.queue, context_.report,
+             context_.host->framework() == "mindspore"),
       describer_(context_.options, files_, context_.queue, [this] { return context_.locator.step(); }),
       sink_{.describer = describer_, .add = [this](Entry entry) { add(std::move(entry)); }},
       gradients_(context_.report),
@@ -168,6 +169,7 @@ std::optional<Skip> Recorder::before(perturb::Trial& trial) {
     Gradients::cancel(thread.last->tapping);
     open = std::move(thread.last->call);
     thread.last.reset();
+    if (open.inputs.contains("operator")) open.inputs["operator"] = nullptr;  // it has several
     context_.report.skipped(Skip::kWithinRecorded);
   } else {
     add_last(thread);

@@ -79,6 +79,10 @@ class Recorder final : public handlers::Handler {
   /// Why the call of this operator is not recorded. Otherwise it is begun.
   std::optional<Skip> begin_operator(const Operator& op, Open& call);
 
+  /// Each returns whether the call is recorded, and has then begun it.
+  bool begin_whole_module(const ModuleCall& call, Open& open);
+  bool begin_function(const ModuleCall& call, Open& open);
+
   /// Counts the calls of this name in this step.
   std::string next_count(const std::string& name);
 

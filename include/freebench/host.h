@@ -109,6 +109,9 @@ class FREEBENCH_API Host {
 
   /// Figures of one step, such as "freebench/gradient_error". A step may come more than once, with others.
   virtual void log(std::int64_t /*step*/, const std::map<std::string, double>& /*scalars*/) {}
+
+  /// For handler "record": "pytorch" or "mindspore", in whose spelling the record is written.
+  virtual std::string framework() { return "pytorch"; }
 };
 
 /// An interrupt, such as Ctrl-C, is the program's even when it arises within freebench's work: it is thrown

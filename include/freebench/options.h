@@ -82,6 +82,8 @@ struct Options {
   /// For handler "record": keep only so many calls, of those with a NaN or an infinity. -1 is all of those,
   /// and 0 is every call.
   Count overflow_nums;
+  std::vector<std::string>
+      tensor_list;  ///< for handler "record": calls whose names hold one keep their tensors
 };
 
 // Each function below throws std::invalid_argument with the setting, its value and the way out.

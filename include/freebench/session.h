@@ -20,6 +20,8 @@ struct ModuleCall {
   c10::IValue arguments;   ///< a list
   c10::IValue keywords;    ///< a dict
   c10::IValue parameters;  ///< a dict of its own, without those of the modules within it
+  /// It is a function that passes no dispatcher, and is recorded as an operator is, under the name in `type`.
+  bool is_function = false;
 };
 
 /// Watches the operators of the thread that creates it, and of its backward passes, for as long as it lives.

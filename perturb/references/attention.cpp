@@ -54,6 +54,16 @@ std::array<at::Tensor, 2> Attention::forward() const {
   return {at::cat(outputs, 2), at::cat(log_sums, 2)};
 }
 
+at::Tensor Attention::largest_scores() const {
+  const c10::NoGradGuard statistic;
+  const at::Tensor keys = for_each_head(key, query.size(1));
+  if (keys.size(2) == 0) return query.new_full(query.sizes().slice(0, 3), -HUGE_VAL);
+  std::vector<at::Tensor> largest;
+  for (std::int64_t first = 0; first == 0 || first < query.size(2); first += rows_at_once())
+    largest.push_back(scores(keys, first, first + rows_at_once()).amax(-1));
+  return at::cat(largest, 2);
+}
+
 std::array<at::Tensor, 4> Attention::backward(const at::Tensor& gradient, const at::Tensor& output,
                                               const at::Tensor& log_sums, bool with_bias) const {
   const at::Tensor keys = for_each_head(key, query.size(1));

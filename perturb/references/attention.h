@@ -21,6 +21,8 @@ struct Attention {
 
   /// The output, and the log of each row's sum of exponentials.
   [[nodiscard]] std::array<at::Tensor, 2> forward() const;
+  /// Of each row.
+  [[nodiscard]] at::Tensor largest_scores() const;
   /// The gradients of query, key, value and, `with_bias`, the bias. As in the kernels, the two results of
   /// forward are taken as given: they may come from more keys than these.
   [[nodiscard]] std::array<at::Tensor, 4> backward(const at::Tensor& gradient, const at::Tensor& output,

@@ -3,12 +3,24 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros_like.h>
 
+#include <map>
+
 #include "common/skip.h"
 #include "intercept/references.h"
 #include "perturb/references/attention.h"
 
 namespace freebench::perturb {
 namespace {
+
+/// By torch's name for it, or by that of the package flash_attn.
+c10::IValue argument(const ReferenceCall& call, std::string_view name) {
+  static const std::map<std::string_view, std::string_view> others{
+      {"query", "q"},          {"key", "k"},
+      {"value", "v"},          {"scale", "softmax_scale"},
+      {"is_causal", "causal"}, {"logsumexp", "softmax_lse"}};
+  const auto other = others.find(name);
+  return call[other == others.end() || call.schema.argumentIndexWithName(name) ? name : other->second];
+}
 
 /// The first of these arguments that the operator has, and that holds something.
 c10::IValue given(const ReferenceCall& call, std::initializer_list<const char*> names) {
@@ -31,13 +43,15 @@ class FusedAttention {
     if (call["dropout_p"].toDouble() > 0) throw Skipped{Skip::kOtherDraws};
     if (!given(call, {"seqused_k", "seqlen_k", "alibi_slopes", "block_table", "grad_logsumexp"}).isNone())
       throw Skipped{Skip::kNoKernel};
+    if (call["softcap"].toOptional<double>() > 0 || !given(call, {"leftpad_k"}).isNone())
+      throw Skipped{Skip::kNoKernel};
     const bool is_inner = !name_.starts_with("aten::_scaled_dot");
     const at::Tensor query_starts = tensor_given(call, {"cum_seq_q", "cu_seqlens_q"});
     is_packed_ = is_inner && query_starts.defined();
     has_heads_second_ = !is_packed_ && (!is_inner || is_a("cudnn"));
     if (!is_packed_) {
-      parts_.push_back({0, heads_second(call["query"].toTensor()).size(2), 0,
-                        heads_second(call["key"].toTensor()).size(2)});
+      parts_.push_back({0, heads_second(argument(call, "query").toTensor()).size(2), 0,
+                        heads_second(argument(call, "key").toTensor()).size(2)});
       return;
     }
     const at::Tensor starts =
@@ -52,7 +66,7 @@ class FusedAttention {
     std::vector<at::Tensor> outputs;
     const at::Tensor log_sums =
         call_.results.size() > 1 && call_.results[1].defined() && call_.results[1].numel() > 0
-            ? call_["query"].toTensor().new_zeros(call_.results[1].sizes())
+            ? argument(call_, "query").toTensor().new_zeros(call_.results[1].sizes())
             : at::Tensor();
     for (const Part& part : parts_) {
       const auto [output, own_log_sums] = attention_of(part).forward();
@@ -74,13 +88,18 @@ class FusedAttention {
       };
       const auto own =
           attention_of(part).backward(rows(call_.arguments[0].toTensor()), rows(call_["out"].toTensor()),
-                                      log_sums_of(call_["logsumexp"].toTensor(), part), with_bias);
+                                      log_sums_of(argument(call_, "logsumexp").toTensor(), part), with_bias);
       for (std::size_t i = 0; i < own.size(); ++i) gradients.at(i).push_back(own.at(i));
     }
     std::vector<c10::IValue> results{laid_out_as(gradients[0], "query"), laid_out_as(gradients[1], "key"),
                                      laid_out_as(gradients[2], "value")};
     if (with_bias) results.emplace_back(gradients[3][0]);
-    return results;
+    if (!name_.starts_with("flash_attn::")) return results;
+    for (std::size_t i = 0; const char* name : {"dq", "dk", "dv"}) {
+      if (const at::Tensor out = tensor_given(call_, {name}); out.defined()) out.copy_(results[i].toTensor());
+      ++i;
+    }
+    return {};
   }
 
  private:
@@ -95,10 +114,10 @@ class FusedAttention {
     return has_heads_second_ ? batched : batched.transpose(1, 2);
   }
 
-  [[nodiscard]] at::Tensor laid_out_as(const std::vector<at::Tensor>& parts, const char* argument) const {
+  [[nodiscard]] at::Tensor laid_out_as(const std::vector<at::Tensor>& parts, const char* name) const {
     const at::Tensor joined = parts.size() == 1 ? parts[0] : at::cat(parts, 2);
     const at::Tensor batched = has_heads_second_ ? joined : joined.transpose(1, 2);
-    return call_[argument].toTensor().dim() == 3 ? batched.squeeze(0) : batched;
+    return argument(call_, name).toTensor().dim() == 3 ? batched.squeeze(0) : batched;
   }
 
   /// A view, as [batch, heads, queries]. Kernels pad them, and pack them each in its own way.
@@ -113,14 +132,15 @@ class FusedAttention {
 
   [[nodiscard]] Attention attention_of(const Part& part) const {
     const auto keys = [&](const char* name) {
-      return heads_second(call_[name].toTensor()).slice(2, part.first_key, part.last_key);
+      return heads_second(argument(call_, name).toTensor()).slice(2, part.first_key, part.last_key);
     };
     const auto number = [&](const char* name, std::int64_t least) {
       const auto value = call_[name].toOptional<std::int64_t>();
       return value >= least ? value : std::nullopt;
     };
     Attention made{
-        .query = heads_second(call_["query"].toTensor()).slice(2, part.first_query, part.last_query),
+        .query =
+            heads_second(argument(call_, "query").toTensor()).slice(2, part.first_query, part.last_query),
         .key = keys("key"),
         .value = keys("value"),
         .bias = tensor_given(call_, {"attn_bias", "bias"}),
@@ -128,9 +148,9 @@ class FusedAttention {
         .left = number("window_size_left", 0),
         .right = number("window_size_right", 0)};
     if (is_packed_ && made.bias.defined()) throw Skipped{Skip::kNoKernel};
-    made.scale = call_["scale"].toOptional<double>().value_or(1 / std::sqrt(made.query.size(-1)));
+    made.scale = argument(call_, "scale").toOptional<double>().value_or(1 / std::sqrt(made.query.size(-1)));
     if (const auto window = number("window_size", 1)) made.left = *window - 1;
-    if (call_["is_causal"].toOptional<bool>().value_or(false) || number("custom_mask_type", 1))
+    if (argument(call_, "is_causal").toOptional<bool>().value_or(false) || number("custom_mask_type", 1))
       made.right = 0;
     return made;
   }
@@ -145,8 +165,8 @@ class FusedAttention {
 const bool kAttention = intercept::add_reference(
     {"aten::_scaled_dot_product_flash_attention", "aten::_scaled_dot_product_efficient_attention",
      "aten::_scaled_dot_product_cudnn_attention", "aten::_scaled_dot_product_fused_attention_overrideable",
-     "aten::_flash_attention_forward", "aten::_efficient_attention_forward",
-     "aten::_cudnn_attention_forward"},
+     "aten::_flash_attention_forward", "aten::_efficient_attention_forward", "aten::_cudnn_attention_forward",
+     "flash_attn::_flash_attn_forward", "flash_attn::_flash_attn_varlen_forward"},
     [](const ReferenceCall& call) { return FusedAttention(call).forward(); });
 
 const bool kAttentionBackward = intercept::add_reference(
@@ -154,7 +174,8 @@ const bool kAttentionBackward = intercept::add_reference(
      "aten::_scaled_dot_product_efficient_attention_backward",
      "aten::_scaled_dot_product_cudnn_attention_backward",
      "aten::_scaled_dot_product_fused_attention_overrideable_backward", "aten::_flash_attention_backward",
-     "aten::_efficient_attention_backward", "aten::_cudnn_attention_backward"},
+     "aten::_efficient_attention_backward", "aten::_cudnn_attention_backward",
+     "flash_attn::_flash_attn_backward", "flash_attn::_flash_attn_varlen_backward"},
     [](const ReferenceCall& call) { return FusedAttention(call).backward(); });
 
 }  // namespace

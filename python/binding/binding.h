@@ -32,7 +32,8 @@ pybind11::object call_watched(const pybind11::object& function, const pybind11::
 // Their values are tensors, numbers, texts and None, within lists and dicts: see
 // freebench._watch.module_hooks.plain.
 void begin_module(Session& session, const std::string& type, const std::string& name,
-                  pybind11::handle arguments, pybind11::handle keywords, pybind11::handle parameters);
+                  pybind11::handle arguments, pybind11::handle keywords, pybind11::handle parameters,
+                  bool is_function);
 void end_module(Session& session, pybind11::handle outputs);
 void save(Session& session, const std::string& name, pybind11::handle value, bool with_gradients);
 
@@ -40,6 +41,7 @@ void bind_agreement(pybind11::module_& module);
 void bind_lowering(pybind11::module_& module);
 void bind_opaque(pybind11::module_& module);
 void bind_references(pybind11::module_& module);
+void bind_verification(pybind11::module_& module);
 void bind_comparison(pybind11::module_& module);
 
 /// Tells the engine which of Python's exceptions are interrupts.

@@ -4,6 +4,8 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include <chrono>
+
 #include "binding.h"
 #include "common/patterns.h"
 #include "stack.h"
@@ -48,6 +50,7 @@ class PythonHost final : public Host {
       : host_(std::move(host)),
         subclass_mode_(host_.attr("subclass_mode")),
         describe_stack_(host_.attr("describe_stack")),
+        progress_(host_.attr("progress")),
         stack_(host_.attr("markers")),
         has_aliases_(py::hasattr(host_, "alias")) {
     for (const auto& [path, module] : host_.attr("models").cast<py::dict>()) {
@@ -56,7 +59,10 @@ class PythonHost final : public Host {
   }
 
   Location locate() override {
-    return with_python([&] { return stack_.locate(); });
+    return with_python([&] {
+      if (!progress_.is_none()) count_call();
+      return stack_.locate();
+    });
   }
 
   std::optional<int> rank() override {
@@ -123,16 +129,30 @@ class PythonHost final : public Host {
   void log(std::int64_t step, const std::map<std::string, double>& scalars) override {
     with_python([&] { host_.attr("log")(step, scalars); });
   }
+  std::string framework() override {
+    return with_python([&] { return host_.attr("framework").cast<std::string>(); });
+  }
   bool may_unhook() override {
     return with_python([&] { return host_.attr("may_unhook")().cast<bool>(); });
   }
 
  private:
+  void count_call() {
+    ++calls_;
+    const auto now = std::chrono::steady_clock::now();
+    if (now < next_progress_) return;
+    next_progress_ = now + std::chrono::milliseconds(200);
+    progress_.attr("advance")(std::exchange(calls_, 0));
+  }
+
   py::object host_;
   py::object subclass_mode_;
   py::object describe_stack_;
+  py::object progress_;
   StackReader stack_;
   bool has_aliases_;
+  std::int64_t calls_ = 0;
+  std::chrono::steady_clock::time_point next_progress_;
 };
 
 /// A path is any bytes, which neither JSON nor a Python text can be trusted with.
@@ -192,6 +212,16 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("eager", &Options::eager)
       .def_readwrite("handler", &Options::handler)
       .def_readonly("level", &Options::level)
+      .def_readonly("stage", &Options::stage)
+      .def_property_readonly("last_step",
+                             [](const Options& options) {
+                               std::optional<std::int64_t> last;
+                               for (const Range& each : options.steps)
+                                 last = std::max(last.value_or(0), each.last);
+                               return last;
+                             })
+      .def("selects_step",
+           [](const Options& options, std::int64_t step) { return selects(options.steps, step); })
       .def_property("plan", path_of(&Options::plan), set_path(&Options::plan))
       .def_property("limits", path_of(&Options::limits), set_path(&Options::limits))
       .def_readonly("quiet", &Options::quiet);
@@ -223,6 +253,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("watch_this_thread", &watch_this_thread);
   module.def("call_watched", &call_watched);
   bind_comparison(module);
+  bind_verification(module);
+  module.def("load_msprobe_lists", &load_msprobe_lists);
   module.def("remove_dropout", &remove_dropout);
 
   py::class_<GradientMonitor>(module, "GradientMonitor", py::module_local())

@@ -124,7 +124,9 @@ void bind_opaque(py::module_& module) {
         for (const auto& [file, line, function] : frames)
           source.stack.push_back({source.file = file, source.line = line, function});
         return source;
-      }));
+      }))
+      .def_readwrite("ordinal", &Source::ordinal)
+      .def_readwrite("is_backward", &Source::is_backward);
   py::enum_<OpaqueCall::Sort>(module, "Sort", py::module_local())
       .value("KERNEL", OpaqueCall::Sort::kKernel)
       .value("REGION", OpaqueCall::Sort::kRegion)

@@ -33,12 +33,13 @@ c10::IValue value_of(py::handle object) {
 }  // namespace
 
 void begin_module(Session& session, const std::string& type, const std::string& name, py::handle arguments,
-                  py::handle keywords, py::handle parameters) {
+                  py::handle keywords, py::handle parameters, bool is_function) {
   const ModuleCall call{.type = type,
                         .name = name,
                         .arguments = value_of(arguments),
                         .keywords = value_of(keywords),
-                        .parameters = value_of(parameters)};
+                        .parameters = value_of(parameters),
+                        .is_function = is_function};
   const py::gil_scoped_release unlocked;
   session.begin_module(call);
 }

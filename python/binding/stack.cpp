@@ -21,7 +21,6 @@ py::object steal(T* object) {
 PyFrameObject* as_frame(py::handle frame) { return reinterpret_cast<PyFrameObject*>(frame.ptr()); }
 py::object caller_of(py::handle frame) { return steal(PyFrame_GetBack(as_frame(frame))); }
 py::object code_of(py::handle frame) { return steal(PyFrame_GetCode(as_frame(frame))); }
-py::object self_of(py::handle frame) { return frame.attr("f_locals")["self"]; }
 
 constexpr std::size_t kMostStacks = 1 << 16;
 
@@ -115,20 +114,19 @@ const CallStack* StackReader::call_stack(py::handle describe_stack) {
               .first->second;
 }
 
-const std::vector<Frame>* StackReader::users_frames() {
-  const py::object innermost = steal(PyThreadState_GetFrame(PyThreadState_Get()));
-  std::size_t key = 0;
-  for (py::object frame = innermost; frame; frame = caller_of(frame)) key = hash_with(key, frame);
-  if (const auto known = frames_.find(key); known != frames_.end()) return &known->second;
-  if (frames_.size() >= kMostStacks) return nullptr;
+const StackReader::Site* StackReader::site_of(py::handle innermost, std::size_t key) {
+  if (const auto known = sites_.find(key); known != sites_.end()) return &known->second;
+  if (sites_.size() >= kMostStacks) return nullptr;
   std::vector<Frame> frames;
-  for (py::object frame = innermost; frame; frame = caller_of(frame)) {
+  for (auto frame = py::reinterpret_borrow<py::object>(innermost); frame; frame = caller_of(frame)) {
     if (const Code& code = describe(code_of(frame)); code.is_users)
       frames.push_back(
           {code.file, PyFrame_GetLineNumber(as_frame(frame)), bytes_of(code.code.attr("co_name"))});
   }
   std::ranges::reverse(frames);
-  return &frames_.emplace(key, std::move(frames)).first->second;
+  Site& site = sites_.emplace(key, Site{read_location(innermost), std::move(frames)}).first->second;
+  site.location.stack = &site.frames;
+  return &site;
 }
 
 void StackReader::for_each_parameter(const Host::ParameterVisitor& visit) {
@@ -159,18 +157,31 @@ py::object StackReader::outermost_call() {
 }
 
 Location StackReader::locate() {
-  Location location{.awaits_backward = true, .stack = users_frames()};
+  const py::object innermost = steal(PyThreadState_GetFrame(PyThreadState_Get()));
+  py::object call;
+  std::size_t key = 0;
+  for (py::object frame = innermost; frame; frame = caller_of(frame)) {
+    key = hash_with(key, frame);
+    if (!call && code_of(frame).is(module_call_)) call = frame;
+  }
+  const Site* site = site_of(innermost, key);
+  Location location = site != nullptr ? site->location : read_location(innermost);
+  if (location.is_in_module) location.module = path_of(as_frame(call));
+  return location;
+}
+
+Location StackReader::read_location(py::handle innermost) {
+  Location location{.awaits_backward = true};
   bool has_line = false;
   bool has_module = false;
   bool beyond_backward = false;
-  for (py::object frame = steal(PyThreadState_GetFrame(PyThreadState_Get()));
-       frame && !(has_line && has_module); frame = caller_of(frame)) {
+  for (auto frame = py::reinterpret_borrow<py::object>(innermost); frame && !(has_line && has_module);
+       frame = caller_of(frame)) {
     py::object code = code_of(frame);
     if (code.is(backward_call_)) {
       beyond_backward = has_module = true;
     } else if (code.is(module_call_)) {
       if (std::exchange(has_module, true)) continue;
-      location.module = path_of(as_frame(frame));
       location.is_in_module = true;
     } else if (const Code* known = has_line ? nullptr : &describe(std::move(code));
                known != nullptr && known->is_users) {

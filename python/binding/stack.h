@@ -36,6 +36,10 @@ class StackReader {
     bool is_users;
     bool checkpoints;
   };
+  struct Site {
+    Location location;
+    std::vector<Frame> frames;
+  };
   struct Module {
     pybind11::weakref alive;
     const std::string* path;
@@ -44,16 +48,22 @@ class StackReader {
   const Code& describe(pybind11::object code);
   const std::string* known_path(pybind11::handle module);
   std::string_view path_of(PyFrameObject* call);
-  const std::vector<Frame>* users_frames();
+  /// But for the module's path, which one stack does not decide.
+  Location read_location(pybind11::handle innermost);
+  const Site* site_of(pybind11::handle innermost, std::size_t key);
+  [[nodiscard]] pybind11::object self_of(pybind11::handle frame) const { return frame.attr(locals_)[self_]; }
 
+  pybind11::object locals_ =
+      pybind11::reinterpret_steal<pybind11::object>(PyUnicode_InternFromString("f_locals"));
+  pybind11::str self_{"self"};
   pybind11::object module_call_;
   pybind11::object backward_call_;
   std::vector<std::pair<std::string, bool>> folders_;
   std::unordered_map<PyObject*, Code> codes_;
   std::unordered_map<PyObject*, Module> modules_;
   std::unordered_set<std::string> paths_;
-  std::unordered_map<std::size_t, CallStack> stacks_;           // by a hash of their lines
-  std::unordered_map<std::size_t, std::vector<Frame>> frames_;  // likewise
+  std::unordered_map<std::size_t, CallStack> stacks_;  // by a hash of their lines
+  std::unordered_map<std::size_t, Site> sites_;        // likewise
 };
 
 }  // namespace freebench::python

@@ -1,48 +1,19 @@
 """Find the numerically unstable operators of a PyTorch run, without a reference run."""
 
-from . import testing
-from ._advise.advise import advise
-from ._advise.result import Advice
-from ._agreement.agreement import Agreement, isolated, same
-from ._agreement.causal import invariances
-from ._engine import __version__
-from ._gradients.monitor import GradientMonitor
-from ._gradients.similarities import Similarities, compare_gradients
-from ._report.results import Accuracy, Coverage, Finding
-from ._rescue.casts import apply
-from ._rescue.plan import Plan, PlannedModule
-from ._rescue.rescue import rescue
-from ._rescue.result import Rescue
-from ._watch.check import check
-from ._watch.host import FreebenchWarning
-from ._watch.layers import register_layer
-from ._watch.references import register_reference
-from ._watch.run import Run, watch
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Accuracy",
-    "Advice",
-    "Agreement",
-    "Coverage",
-    "Finding",
-    "FreebenchWarning",
-    "GradientMonitor",
-    "Plan",
-    "PlannedModule",
-    "Rescue",
-    "Run",
-    "Similarities",
-    "__version__",
-    "advise",
-    "apply",
-    "check",
-    "compare_gradients",
-    "invariances",
-    "isolated",
-    "register_layer",
-    "register_reference",
-    "rescue",
-    "same",
-    "testing",
-    "watch",
-]
+if TYPE_CHECKING:
+    from ._public import *  # noqa: F403
+else:
+    # torch and the engine load at the first use, since `--help` and an idle pytest plugin must not wait for them.
+
+    def __getattr__(name: str) -> object:
+        is_private = name.startswith("_") and name not in ("__all__", "__version__")
+        if not is_private and name in ["__all__", *(public := importlib.import_module("._public", __name__)).__all__]:
+            globals()[name] = getattr(public, name)
+            return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__getattr__("__all__")})

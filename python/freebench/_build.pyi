@@ -1,2 +1,4 @@
 VERSION: str
-TORCH_VERSION: str
+OPTIONS: list[tuple[str, str, bool]]
+"""Each one's name, its help, and whether it is a switch."""
+FORMATS: list[str]

@@ -1,24 +1,37 @@
-"""Loads the C++ engine, after making sure that it was built for this torch."""
+"""Loads the build of the C++ engine that fits this torch."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import shlex
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 
-from ._build import TORCH_VERSION, VERSION
+from . import _builds
+from ._build import VERSION
 
 __version__: str = VERSION
 
 
-def _release(version: str) -> str:
-    """2.11.0+cpu and 2.11.0+cu128 have one binary interface."""
-    return version.partition("+")[0]
+def _load() -> ModuleType:
+    name = f"freebench.{_builds.name_for(torch.__version__)}"
+    if importlib.util.find_spec(name) is None:
+        cached = importlib.machinery.PathFinder.find_spec(name, [str(_builds.cache(VERSION))])
+        if cached is None:
+            raise ImportError(
+                f"freebench has no build for torch {torch.__version__}. Make one, with a C++20 compiler and no root: "
+                f"{shlex.quote(sys.executable)} -m freebench build"
+            )
+        sys.modules[name] = importlib.util.module_from_spec(cached)
+    return importlib.import_module(f"{name}._native")
 
 
-if _release(torch.__version__) != _release(TORCH_VERSION):
-    raise ImportError(
-        f"freebench was built for torch {TORCH_VERSION}, but this is torch {torch.__version__}. "
-        "Build it again with `pip install --force-reinstall --no-deps --no-cache-dir <freebench's folder or git URL>`, "
-        f"or go back with `pip install torch=={_release(TORCH_VERSION)}`."
-    )
-
-from . import _native as native  # noqa: E402
+if TYPE_CHECKING:
+    from . import _native as native
+else:
+    native = _load()
 
 __all__ = ["__version__", "native"]

@@ -11,7 +11,7 @@ import os
 import pathlib
 import types
 
-import freebench  # noqa: F401  (the backend uses its library)
+import freebench._engine  # noqa: F401  (the backend uses its library)
 import torch
 
 PLAIN, WITHOUT_FLOAT64, WITH_FUSED_KERNEL, WITH_BROKEN_KERNEL = (f"sim:{index}" for index in range(4))

@@ -45,7 +45,7 @@ def flags():
             main([*command, "--help"])
         return text.getvalue()
 
-    commands = re.search(r"\{(.*?)\}", help_of())[1].split(",")
+    commands = re.findall(r"^    (\w+)", help_of(), re.MULTILINE)
     return {
         name: sorted(set(re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", help_of(name), re.MULTILINE))) for name in commands
     }

@@ -66,8 +66,8 @@ def test_the_path_for_other_devices_finds_the_same():
 
 
 def test_another_torch_gives_the_mend():
-    done = python("-c", "import torch; torch.__version__ = '2.99.0'; import freebench")
-    assert re.search("ImportError: freebench was built for torch .* this is torch 2.99.0.*pip install", done.stderr)
+    done = python("-c", "import torch; torch.__version__ = '2.99.0'; from freebench import watch")
+    assert re.search(r"ImportError: freebench has no build for torch 2.99.0.*python\S* -m freebench build", done.stderr)
 
 
 @pytest.mark.parametrize("ending", ["", "sys.exit()"])

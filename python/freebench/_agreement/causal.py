@@ -12,9 +12,9 @@ from tqdm import tqdm
 from .._report.results import Coverage
 from .._watch.host import print_text
 from .._watch.options import Path
+from . import CHECKS
 from .agreement import Agreement, isolated, same
 
-CHECKS = ("cache", "left_padding", "right_padding", "batch", "packing", "causality", "accumulation", "checkpointing")
 _LEAST_TOKENS = 6
 _IGNORED = -100
 _CACHES = ("cache", "past_key_values", "cache_params")

@@ -1,42 +1,36 @@
-"""What each command does."""
+"""What each command does. Each returns what `--json` prints, and the exit status."""
 
-import functools
+import contextlib
 import importlib
+import json
 import os
 import pathlib
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from .._advise.advise import advise_step
-from .._agreement.causal import invariances
+from .._agreement import causal
 from .._compare import dumps as records
 from .._compare.comparison import Comparison
-from .._doctor import checks as doctor
+from .._doctor import checks
 from .._engine import native
 from .._replay.reproducer import Reproducer
-from .._report.changes import SEVERITIES, changes, findings_in
+from .._report.changes import changes, findings_in
 from .._report.folder import publish
+from .._report.results import SEVERITIES
 from .._rescue.rescue import rescue_step
 from .._rescue.steps import ScriptStep
+from .._verify.tables import Verification
+from .._verify.verify import Settings, verify_record, verify_script
 from .._watch.host import Host, current_rank, print_text
 from .._watch.options import load, updated
 from . import gate, launch
-from .arguments import parsers
 
-_BAD_USAGE = 2
-
-
-@contextmanager
-def _refusing_bad_input(*others: type[Exception]) -> Iterator[None]:
-    kinds: tuple[type[Exception], ...] = (ValueError, *others)
-    try:
-        yield
-    except kinds as error:
-        print_text(f"freebench: {error}\n")
-        sys.exit(_BAD_USAGE)
+Result = tuple[object, int]
 
 
 def _open_files(options: native.Options) -> None:
@@ -49,32 +43,41 @@ def _open_files(options: native.Options) -> None:
     updated(options, {"out": out})
 
 
-def _run(flags: dict[str, Any], program: Sequence[str], as_module: bool, owns_process: bool) -> None:
-    baseline, severity, config = flags.pop("baseline"), flags.pop("fail_on"), flags.pop("config")
-    with _refusing_bad_input():
-        known = findings_in(baseline) if baseline else None  # before this run may replace it
-        options = updated(load(config), flags)
-        if isinstance(options, native.Options) and (options.plan or options.limits):
-            _open_files(options)
-        out, lock = launch.claim(options.out, current_rank())
-    arguments = ["-m"] * as_module + list(program)
-    settings = launch.Settings(config, flags, out, os.getcwd(), arguments, current_rank())
-    has_gate = bool(severity or baseline)
-    if owns_process and not has_gate:
+def run(
+    program: list[str],
+    as_module: bool,
+    may_replace_process: bool,
+    baseline: str | None,
+    fail_on: str | None,
+    config: str | None,
+    **flags: Any,
+) -> Result:
+    # A flag that is given twice adds to a list.
+    flags = {key: ",".join(value) if isinstance(value, list) else value for key, value in flags.items()}
+    known = findings_in(baseline) if baseline else None  # before this run may replace it
+    options = updated(load(config), flags)
+    if isinstance(options, native.Options) and (options.plan or options.limits):
+        _open_files(options)
+    out, lock = launch.claim(options.out, current_rank())
+    settings = launch.Settings(config, flags, out, os.getcwd(), ["-m"] * as_module + program, current_rank())
+    has_gate = bool(fail_on or baseline)
+    if may_replace_process and not has_gate:
         launch.become(settings)
     try:
-        if status := launch.supervise(settings):
-            launch.exit_like(status)
-        code, reason = gate.verdict(settings, severity or SEVERITIES[0], known) if has_gate else (0, "")
+        status = launch.supervise(settings)
+        if has_gate and not status:
+            status, reason = gate.verdict(settings, fail_on or SEVERITIES[0], known)
+            print_text(f"freebench: failing {reason}\n" * bool(status))
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads(native.read_report(settings.report)[0]), status
+        return None, status
     finally:
         os.close(lock)
-    if code:
-        print_text(f"freebench: failing {reason}\n")
-        sys.exit(code)
 
 
-def _report(folder: pathlib.Path) -> None:
+def report(folder: pathlib.Path) -> Result:
     print_text(publish(folder))
+    return json.loads(native.read_report(folder)[0]), 0
 
 
 def _import(modules: Sequence[str]) -> None:
@@ -83,97 +86,103 @@ def _import(modules: Sequence[str]) -> None:
         importlib.import_module(module)
 
 
-def _doctor(device: str | None, modules: Sequence[str]) -> None:
+def doctor(device: str | None, modules: Sequence[str]) -> Result:
     _import(modules)
-    if not doctor.examine(doctor.find_device(device), functools.partial(print, flush=True)):
-        sys.exit(gate.FAULT_REMAINS)
+    lines = checks.examine(checks.find_device(device))
+    return [{"verdict": verdict, "text": text} for verdict, text in lines], gate.FAULT_REMAINS * any(
+        verdict == "FAIL" for verdict, _ in lines
+    )
 
 
-def _replay(file: str, device: str | None, modules: Sequence[str], source: str | None) -> None:
+def replay(file: str, device: str | None, modules: Sequence[str], source: str | None) -> Result:
     _import(modules)
     reproducer = Reproducer(file, device)
     replayed = reproducer.replay()
     print_text(replayed.summary())
     if source:
         pathlib.Path(source).write_text(reproducer.script(), "utf-8")
-    if replayed.is_still_there:
-        sys.exit(gate.FAULT_REMAINS)
+    return replayed, gate.FAULT_REMAINS * replayed.is_still_there
 
 
-def _compare(a: pathlib.Path, b: pathlib.Path, mapping: pathlib.Path | None, out: pathlib.Path | None) -> None:
+def compare(a: pathlib.Path, b: pathlib.Path, mapping: pathlib.Path | None, out: pathlib.Path | None) -> Result:
     if not (mapping or out or records.find(a) or records.find(b)):
-        return print_text(changes(findings_in(a), findings_in(b)).summary())
+        changed = changes(findings_in(a), findings_in(b))
+        print_text(changed.summary())
+        return changed, 0
     comparison, out = Comparison((a, b), mapping), out or pathlib.Path("freebench-comparison")
     comparison.run(out)
     print_text(comparison.summary() + f"  table: {out / 'comparison.csv'}\n  page: {out / 'comparison.html'}\n")
+    return comparison.data(), 0
 
 
-def _invariances(
+def invariances(
     model: str, checks: str, dtype: str, device: str, attention: str | None, tokens: int, out: str
-) -> None:
+) -> Result:
     models = importlib.import_module("transformers").AutoModelForCausalLM
     loaded = models.from_pretrained(
         model, dtype=dtype, attn_implementation=attention, use_safetensors=True, trust_remote_code=False
     )
-    results = invariances(loaded.to(device), tokens, checks=checks, out=out).values()
-    if not all(each.holds for each in results):
-        sys.exit(gate.FAULT_REMAINS if any(each.findings for each in results) else gate.NOT_CHECKED)
+    results = causal.invariances(loaded.to(device), tokens, checks=checks, out=out)
+    if all(each.holds for each in results.values()):
+        return results, 0
+    return results, gate.FAULT_REMAINS if any(each.findings for each in results.values()) else gate.NOT_CHECKED
 
 
-_WITHOUT_SCRIPT: dict[str, Callable[..., None]] = {
-    "invariances": _invariances,
-    "report": _report,
-    "replay": _replay,
-    "compare": _compare,
-    "doctor": _doctor,
-}
+def _verified(result: Verification) -> Result:
+    print_text(result.summary())
+    return result.data(), gate.FAULT_REMAINS if result.counts["error"] else 0 if result.verified else gate.NOT_CHECKED
 
 
-def _script_step(options: dict[str, Any], program: Sequence[str], as_module: bool) -> ScriptStep:
-    if options["step"] < 0:
-        raise ValueError(f"step: expected a number from 0 up, got {options['step']}")
-    return ScriptStep(program, as_module, options["step"])
+def verify(
+    program: list[str],
+    as_module: bool,
+    is_record: bool,
+    device: str | None,
+    modules: Sequence[str],
+    steps: str | None,
+    ops: str,
+    without: str,
+    save_inputs: bool,
+    out: pathlib.Path,
+) -> Result:
+    _import(modules)
+    only, never = (each.replace(",", " ").split() for each in (ops, without))
+    settings = Settings(checks.find_device(device), out, only, never, save_inputs)
+    if is_record and steps is not None:
+        raise ValueError(f"steps: it is for a script; name one step of the record, such as {program[0]}/step0")
+    return _verified(
+        verify_record(pathlib.Path(program[0]), settings)
+        if is_record
+        else verify_script(program, as_module, steps or "0", settings)
+    )
 
 
-def _advise(options: dict[str, Any], program: Sequence[str], as_module: bool) -> None:
-    with _refusing_bad_input():
-        advise_step(
-            _script_step(options, program, as_module), options["to"], options["tolerance"], options["out"], quiet=False
-        )
+def run_ut(
+    dump: pathlib.Path,
+    out: pathlib.Path,
+    indices: list[int],
+    resumed: pathlib.Path | None,
+    config: str | None,
+    save_inputs: bool,
+) -> Result:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device = checks.find_device(f"{accelerator.type}:{indices[0]}" if accelerator else "cpu")
+    only, never = native.load_msprobe_lists(config) if config else ([], [])
+    return _verified(
+        verify_record(dump, Settings(device, resumed.parent if resumed else out, only, never, save_inputs))
+    )
 
 
-def _rescue(options: dict[str, Any], program: Sequence[str], as_module: bool) -> None:
-    with _refusing_bad_input():
-        result = rescue_step(
-            _script_step(options, program, as_module), options["tolerance"], options["out"], quiet=False
-        )
-    if result.outcome not in ("rescued", "not needed"):
-        sys.exit(gate.FAULT_REMAINS)
+def _script_step(program: Sequence[str], as_module: bool, step: int) -> ScriptStep:
+    if step < 0:
+        raise ValueError(f"step: expected a number from 0 up, got {step}")
+    return ScriptStep(program, as_module, step)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser, commands = parsers()
-    known, unknown = parser.parse_known_args(arguments)
-    options = vars(known)
-    name = options.pop("command")
+def advise(program: list[str], as_module: bool, step: int, to: str, tolerance: float, out: str) -> Result:
+    return advise_step(_script_step(program, as_module, step), to, tolerance, out, quiet=False), 0
 
-    if unknown:
-        if name == "run":
-            with _refusing_bad_input():  # the engine knows the nearest spelling
-                native.Options().set(unknown[0].lstrip("-").partition("=")[0].replace("-", "_"), "null")
-        commands[name].error(f"unrecognized arguments: {' '.join(unknown)}")
-    if name in _WITHOUT_SCRIPT:
-        with _refusing_bad_input(OSError, ImportError, RuntimeError):
-            return _WITHOUT_SCRIPT[name](**options)
 
-    module, script = options.pop("module"), options.pop("script")
-    program = [*module, *script] if module else script[script[:1] == ["--"] :]
-    if not program:
-        commands[name].error("name a script, or a module after -m")
-    if not module and not os.path.exists(program[0]):
-        commands[name].error(f"there is no script {program[0]!r}")
-    # A flag that is given twice adds to a list.
-    options = {key: ",".join(value) if isinstance(value, list) else value for key, value in options.items()}
-    if name == "run":
-        return _run(options, program, bool(module), owns_process=arguments is None)
-    (_rescue if name == "rescue" else _advise)(options, program, bool(module))
+def rescue(program: list[str], as_module: bool, step: int, tolerance: float | None, out: str) -> Result:
+    result = rescue_step(_script_step(program, as_module, step), tolerance, out, quiet=False)
+    return result, gate.FAULT_REMAINS * (result.outcome not in ("rescued", "not needed"))

@@ -1,10 +1,8 @@
 """`freebench compare` on two records: where do the runs part?"""
 
-import csv
 import dataclasses
 import heapq
 import itertools
-import math
 import pathlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,6 +12,7 @@ from tqdm import tqdm
 
 from .._engine import native
 from .._report import page
+from .._report.tables import finite, write_table
 from . import dumps as records
 from .alignment import Renames, align, pair_tensors
 from .differences import Row, difference
@@ -34,11 +33,6 @@ def _apart(a: Call, b: Call) -> tuple[tuple[str, str], ...]:
     if len(a.constants) != len(b.constants) or a.name.split(".")[:2] != b.name.split(".")[:2]:
         return ()
     return tuple((x, y) for x, y in zip(a.constants, b.constants, strict=True) if x != y)
-
-
-def _as_text(cell: object) -> object:
-    """So that a spreadsheet takes no name for a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
 class Comparison:
@@ -64,23 +58,13 @@ class Comparison:
 
     def run(self, out: pathlib.Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
-        with (out / "comparison.csv").open("w", newline="", encoding="utf-8-sig", errors="replace") as stream:
-            table = csv.writer(stream)
-            table.writerow(_COLUMNS)
-            with tqdm(
-                total=len(self._shared), disable=None, leave=False, bar_format="{l_bar}{bar}| {remaining}"
-            ) as bar:
-                for rank, places in itertools.groupby(self._shared, lambda each: each[1]):
-                    divergence = native.Divergence()
-                    for place in places:
-                        bar.set_description(f"rank {rank}, step {place[0]}")
-                        table.writerows(map(_as_text, row) for row in self._rows(place, divergence, bar.update))
+        write_table(out / "comparison.csv", _COLUMNS, self._all_rows())
         for side, files in zip("AB", self._files, strict=True):
             if alone := sorted(files.keys() - set(self._shared)):
                 others = f", and {len(alone) - 1} more like it" if len(alone) > 1 else ""
                 self.warnings.append(f"only {side} has {files[alone[0]]}{others}")
         self.warnings += [f"mapping: '{name}' matched nothing in A" for name in sorted(self._renamed.unused)]
-        page.write(self._data(), out, "comparison")
+        page.write(self.data(), out, "comparison")
 
     @property
     def first(self) -> Event | None:
@@ -111,7 +95,7 @@ class Comparison:
         is_whole = set(self.calls) == {"paired"} and not self.results["bad file"] and not self.warnings
         return "no difference" + ("" if is_whole else " in what could be compared")
 
-    def _data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, Any]:
         events = sorted(self.events) or [each for each in [self.first_slight] if each]
         return {
             "verdict": self._verdict(),
@@ -119,9 +103,17 @@ class Comparison:
             "calls": self.calls,
             "results": self.results,
             "warnings": self.warnings[:50],
-            "events": [_finite(dataclasses.asdict(each)) | {"sentence": each.sentence()} for each in events],
-            "curve": [_finite(point) for point in self.curve.points],
+            "events": [finite(dataclasses.asdict(each)) | {"sentence": each.sentence()} for each in events],
+            "curve": [finite(point) for point in self.curve.points],
         }
+
+    def _all_rows(self) -> Iterator[list[object]]:
+        with tqdm(total=len(self._shared), disable=None, leave=False, bar_format="{l_bar}{bar}| {remaining}") as bar:
+            for rank, places in itertools.groupby(self._shared, lambda each: each[1]):
+                divergence = native.Divergence()
+                for place in places:
+                    bar.set_description(f"rank {rank}, step {place[0]}")
+                    yield from self._rows(place, divergence, bar.update)
 
     def _rows(
         self, place: records.Place, divergence: native.Divergence, advance: Callable[[float], object]
@@ -179,10 +171,3 @@ class Comparison:
             if len(self.events) > 2 * _MOST_EVENTS:
                 self.events = heapq.nsmallest(_MOST_EVENTS, self.events)
         return kind
-
-
-def _finite(record: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no infinity."""
-    return {
-        key: "inf" if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
-    }

@@ -70,7 +70,7 @@ class Call:
     marks: str
 
 
-def _tensor(slot: str, fields: dict[str, Any]) -> Tensor:
+def tensor_of(slot: str, fields: dict[str, Any]) -> Tensor:
     def text(key: str) -> str | None:
         return value if isinstance(value := fields.get(key), str) and value != "-1" else None
 
@@ -88,9 +88,9 @@ def _gather(slot: str, value: object, tensors: list[Tensor], constants: list[str
     """Without `constants`, a number counts as a tensor of one value."""
     if isinstance(value, dict) and isinstance(value.get("type"), str):
         if "shape" in value and "dtype" in value:
-            tensors.append(_tensor(slot, value))
+            tensors.append(tensor_of(slot, value))
         elif constants is None and isinstance(number := value.get("value"), int | float):
-            tensors.append(_tensor(slot, {"dtype": value["type"], "shape": []} | dict.fromkeys(_STATISTICS, number)))
+            tensors.append(tensor_of(slot, {"dtype": value["type"], "shape": []} | dict.fromkeys(_STATISTICS, number)))
         elif constants is not None and value["type"] != "torch.device":
             constants.append(str(value.get("value")))
     elif isinstance(value, dict | list) and depth < _DEEPEST:
@@ -110,7 +110,7 @@ class Dump:
     def __init__(self, file: pathlib.Path) -> None:
         self.file = file
         self.damage = ""
-        self.is_ours = False
+        self.head: dict[str, object] = {}
         self._spans: list[tuple[str, int, int]] = []
         self._bytes = self._mapped(file)
         try:
@@ -121,12 +121,24 @@ class Dump:
         self._spans.sort(key=lambda span: ".parameters_grad" in span[0])
         self._parents = self._read_parents()
 
+    @property
+    def is_ours(self) -> bool:
+        return "freebench_record" in self.head
+
     def __len__(self) -> int:
         return len(self._spans)
 
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _, _ in self._spans]
+
+    def entry(self, index: int) -> Any:
+        """As the file has it."""
+        _, start, end = self._spans[index]
+        return json.loads(self._bytes[start:end].decode(errors="replace"))
+
     def __getitem__(self, index: int) -> Call:
-        name, start, end = self._spans[index]
-        entry = json.loads(self._bytes[start:end].decode(errors="replace"))
+        name, entry = self._spans[index][0], self.entry(index)
         inputs: list[Tensor] = []
         outputs: list[Tensor] = []
         constants: list[str] = []
@@ -210,7 +222,7 @@ class Dump:
         key = self._key_at(len(codecs.BOM_UTF8) if self._bytes[:3] == codecs.BOM_UTF8 else 0, b"{")
         while key and key[0] != "data":
             value, position = self._value_at(key[1])
-            self.is_ours |= key[0] == "freebench_record"
+            self.head[key[0]] = value
             if key[0] == "freebench_record" and value != _FORMAT:
                 raise ValueError(f"'{self.file}' has format {value}, which needs a newer freebench")
             key = self._key_at(position)

@@ -5,7 +5,7 @@ import platform
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -99,8 +99,9 @@ def _planted(device: torch.device, fault: Fault, has_float64: bool) -> Iterator[
     yield "ok", f"a planted {fault.kind} is found, in the first step and in a later one"
 
 
-def examine(device: torch.device, show: Callable[[str], None]) -> bool:
-    """Shows each result as it comes, and returns whether none has failed."""
+def examine(device: torch.device) -> list[Line]:
+    """Prints each result as it comes."""
+    show = functools.partial(print, flush=True)
     describe = getattr(torch.get_device_module(device), "get_device_name", None)
     measuring = native.measuring_on(torch.empty(0, device=device))
     show(
@@ -109,7 +110,7 @@ def examine(device: torch.device, show: Callable[[str], None]) -> bool:
     show(f"device: {device} ({describe(device) if describe else platform.machine()}); measuring by {measuring}")
     checks = [functools.partial(_healthy, device, name) for name in _PRECISIONS]
     checks += [functools.partial(_planted, device, each, "without float64" not in measuring) for each in FAULTS]
-    failures = 0
+    results: list[Line] = []
     torch.use_deterministic_algorithms(True, warn_only=True)
     for check in checks:
         try:
@@ -118,6 +119,7 @@ def examine(device: torch.device, show: Callable[[str], None]) -> bool:
             lines = [("FAIL", f"{check.args[1]!s:.60} raised {error!r}")]
         for verdict, text in lines:
             show(f"  {verdict:4}  {text}")
-            failures += verdict == "FAIL"
+        results += lines
+    failures = sum(verdict == "FAIL" for verdict, _ in results)
     show(f"{failures} failed. Please put all of this output into a bug report." if failures else "All is well.")
-    return not failures
+    return results

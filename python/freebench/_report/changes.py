@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 from .._engine import native
 from .._watch.options import Path
-from .results import Finding, read_finding
-
-SEVERITIES = ("low", "medium", "high")
+from .results import SEVERITIES, Finding, read_finding
 
 
 def findings_in(path: Path) -> list[Finding]:

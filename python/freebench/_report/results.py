@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+SEVERITIES = ("low", "medium", "high")
+
 
 @dataclass(frozen=True)
 class PathStep:

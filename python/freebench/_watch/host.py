@@ -17,6 +17,7 @@ from .._report.terminal import coloured
 from . import scalars
 from .interrupts import is_interrupt
 from .markers import stack_markers
+from .progress import StepProgress
 from .scope import has_compiled_functions, let_higher_order_operators_pass, processes_made
 from .steps import is_optimizer_step
 from .subclasses import SubclassMode
@@ -101,6 +102,7 @@ opaque.warn = warn
 
 
 class Host:
+    framework = "pytorch"
     describe_stack = staticmethod(describe_stack)
     subclass_mode = SubclassMode()
     has_prepared_out = False
@@ -108,6 +110,7 @@ class Host:
     will_compile = False
     watched_children = 0
     board: scalars.TensorBoard | None = None
+    progress: StepProgress | None = None
     job: tuple[int, int] | None = None
     """The rank and the size of a process group that this process has been in."""
 
@@ -124,6 +127,8 @@ class Host:
             warn(message)
 
     def print(self, text: str) -> None:
+        if self.progress:
+            self.progress.clear()
         if not self.is_silent:
             print_text(text)
 

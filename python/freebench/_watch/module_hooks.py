@@ -91,7 +91,7 @@ class ModuleHooks:
     def _begin(self, module: torch.nn.Module, name: str, arguments: object, keywords: object) -> None:
         parameters = {key: each for key, each in module._parameters.items() if each is not None}
         values = self._plain(arguments, []), self._plain(keywords, {}), self._plain(parameters, {})
-        self._session.begin_module(type(module).__name__, name, *values)
+        self._session.begin_module(type(module).__name__, name, *values, False)
 
     def _end(self, _module: torch.nn.Module, _arguments: object, outputs: object) -> None:
         if not torch.compiler.is_compiling():

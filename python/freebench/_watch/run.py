@@ -23,6 +23,7 @@ from .host import Host, Models, by_path, current_rank
 from .module_hooks import ModuleHooks, records_modules, save
 from .options import AnyOptions, Path, load, updated
 from .patches import patched
+from .progress import StepProgress
 from .scalars import TensorBoard
 from .scope import new_threads_watched
 from .steps import on_step_end
@@ -41,7 +42,7 @@ class Run:
 
     def __init__(self, options: native.Options, host: Host, is_users: bool = True) -> None:
         """A run that is not the user's, but a trial of a rescue, ends no steps and writes no page."""
-        self._is_users = is_users
+        self._is_users = self._writes_page = is_users
         self._program: Sequence[str] = ()
         self._options = options
         self._host = host
@@ -54,6 +55,9 @@ class Run:
         if self._entered is not None:
             raise RuntimeError("a run can be entered once; call freebench.watch again for another")
         self._out = pathlib.Path(self._options.out).absolute()
+        options = self._options
+        if self._is_users and not (options.quiet or options.catches_nan or current_rank()) and StepProgress.is_wanted():
+            self._host.progress = StepProgress()
         with ExitStack() as opened:
             if self._options.tensorboard:
                 self._host.board = TensorBoard(self._options.tensorboard, current_rank())
@@ -63,6 +67,9 @@ class Run:
 
         self._host.models.clear()  # named by now; a run that is kept must not keep the model alive
         self._leaving.callback(session.finish)
+        if progress := self._host.progress:
+            self._leaving.callback(progress.clear)
+            self._leaving.enter_context(on_step_end(progress.end_step))
         self._leaving.enter_context(new_threads_watched())
         self._leaving.enter_context(patched(torch.Tensor, "__reduce_ex__", _read_when_saved))
         self._leaving.enter_context(opaque_code_watched(keeps_inputs=self._options.catches_nan))
@@ -86,12 +93,14 @@ class Run:
 
     def __exit__(self, *_: object) -> None:
         self._leaving.close()
-        if self._is_users and os.getpid() == self._process:  # a forked child may leave the block too
+        if self._writes_page and os.getpid() == self._process:  # a forked child may leave the block too
             self._write_page()
 
     def step(self) -> None:
         """End the current step. In a program that never calls this, the optimizers' steps end them."""
         self._session.step()
+        if self._host.progress:
+            self._host.progress.end_step()
 
     def save(self, variable: object, name: str, save_backward: bool = True) -> None:
         """Under handler "record": put a tensor, or a nest of them, into debug.json, and later its gradient too."""

@@ -1,0 +1,1 @@
+"""`freebench verify`: each recorded call by itself, against its reference."""

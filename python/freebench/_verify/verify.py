@@ -1,0 +1,157 @@
+"""Goes through the calls of a record, of a dump, or of a script."""
+
+import contextlib
+import dataclasses
+import fnmatch
+import os
+import pathlib
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+
+import safetensors.torch
+import torch
+from tqdm import tqdm
+
+from .._compare import dumps
+from .._engine import native
+from .._report.terminal import shown_path
+from .._rescue.script import execute
+from .._rescue.trials import StepEnded
+from .._watch.host import Host
+from .._watch.options import updated
+from .._watch.run import Run
+from .._watch.steps import on_step_end
+from .inputs import Inputs
+from .journal import Journal, Verdict
+from .operators import Skip, function_of
+from .tables import Verification
+from .verdicts import Row, first_line, verdict
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    out: pathlib.Path
+    only: Sequence[str] = ()
+    without: Sequence[str] = ()
+    saves_inputs: bool = False
+
+    def selects(self, api: str) -> bool:
+        def fits(patterns: Sequence[str]) -> bool:
+            return any(fnmatch.fnmatchcase(name, each) for each in patterns for name in (api, api.partition(".")[2]))
+
+        return (not self.only or fits(self.only)) and not fits(self.without)
+
+
+@contextlib.contextmanager
+def _plain_arithmetic() -> Iterator[None]:
+    """TF32 would fail every float32 product, and a script may have left any of these set."""
+    switches = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
+    with contextlib.ExitStack() as stack:
+        for each in switches:
+            stack.callback(setattr, each, "fp32_precision", each.fp32_precision)
+            each.fp32_precision = "ieee"
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _verify_call(
+    dump: dumps.Dump, name: str, indices: dict[str, int], settings: Settings, is_trusted: bool
+) -> tuple[str, bool, list[Row]]:
+    """Its line, whether its inputs were drawn, and its rows."""
+    where = ""
+    try:
+        entry = dump.entry(indices[f"{name}.forward"])
+        where = f"{shown_path(str(entry['file']))}:{entry.get('line')}" if entry.get("file") else ""
+        function, backward = function_of(name, entry, is_trusted), indices.get(f"{name}.backward")
+        inputs = Inputs(dump, name, entry, None if backward is None else dump.entry(backward))
+        rows = verdict(function, inputs, settings.device)
+    except Skip as reason:
+        return where, False, [Row("forward", "SKIP", str(reason))]
+    except Exception as error:
+        return where, False, [Row("forward", "SKIP", f"its entry cannot be used ({first_line(error)})")]
+    if settings.saves_inputs and any(each.status == "error" for each in rows):
+        tensors = {f"input.{index}": each.values for index, each in enumerate(inputs.operands)}
+        tensors |= {f"cotangent.{index}": each for index, each in enumerate(inputs.cotangents) if each is not None}
+        (settings.out / "error_data").mkdir(exist_ok=True)
+        file = settings.out / "error_data" / f"{name.replace(os.sep, '_')[:200]}.safetensors"
+        safetensors.torch.save_file({key: each.contiguous().clone() for key, each in tensors.items()}, file)
+    return where, inputs.are_drawn, rows
+
+
+def _verify_dump(dump: dumps.Dump, prefix: str, journal: Journal, settings: Settings, is_trusted: bool) -> None:
+    if dump.head.get("framework") == "mindspore":
+        raise ValueError(f"'{dump.file}' is MindSpore's, and verify runs PyTorch's calls; use `freebench compare`")
+    if dump.head.get("task") == "structure":
+        raise ValueError(f"'{dump.file}' has only shapes; dump with the task statistics or tensor")
+    indices = {name: index for index, name in enumerate(dump.names)}
+    names = [each.removesuffix(".forward") for each in indices if each.endswith(".forward")]
+    apis = {name: name.rpartition(".")[0] for name in names if settings.selects(name.rpartition(".")[0])}
+    left = [name for name in apis if prefix + name not in journal.done]
+    for name in tqdm(
+        left, prefix or None, len(apis), initial=len(apis) - len(left), unit="call", disable=None, leave=False
+    ):
+        call = prefix + name
+        if journal.deaths[call] >= 2:
+            journal.add(
+                Verdict(call, apis[name], "", False, [Row("forward", "error", "the process died in it, twice")])
+            )
+            continue
+        with journal.running(call):
+            journal.add(Verdict(call, apis[name], *_verify_call(dump, name, indices, settings, is_trusted)))
+
+
+def _verify(path: pathlib.Path, settings: Settings, program: Sequence[str] | None, notes: list[str]) -> Verification:
+    files = {place: file for place, file in sorted(dumps.find(path).items()) if file.name == "dump.json"}
+    if not files:
+        raise ValueError(f"'{path}' holds no dump.json; name a script, a record's `out`, or msprobe's dump_path")
+    source = program or [(str(each.resolve()), each.stat().st_size, each.stat().st_mtime_ns) for each in files.values()]
+    subject = [source, str(settings.device), torch.__version__, settings.only, settings.without]
+    settings.out.mkdir(parents=True, exist_ok=True)
+    with contextlib.closing(Journal(settings.out / "verification.jsonl", subject)) as journal, _plain_arithmetic():
+        notes += [f"resumed after {len(journal.done)} calls"] * bool(journal.done)
+        for (step, rank, _), file in files.items():
+            dump = dumps.Dump(file)
+            notes += [dump.damage] * bool(dump.damage)
+            notes += [f"{file} has modules alone; dump at the level L1 or mix"] * (dump.head.get("level") == "L0")
+            _verify_dump(dump, f"step{step}/rank{rank}/" * (len(files) > 1), journal, settings, program is not None)
+        result = Verification(journal, str(settings.device), notes, settings.out)
+        journal.complete()
+    return result
+
+
+def verify_record(path: pathlib.Path, settings: Settings) -> Verification:
+    return _verify(path, settings, None, [])
+
+
+def verify_script(program: Sequence[str], as_module: bool, steps: str, settings: Settings) -> Verification:
+    """It is recorded within this process, so that its custom operators and their references are known."""
+    settings = dataclasses.replace(settings, out=settings.out.absolute())  # the script may change the folder
+    settings.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="record", dir=settings.out) as record:
+        asked = {"handler": "record", "record": "tensors", "steps": steps, "out": record, "quiet": True, "eager": True}
+        options, ended = updated(native.Options(), asked), []
+
+        def count_step() -> None:
+            ended.append(True)
+            if options.last_step is not None and len(ended) > options.last_step:
+                raise StepEnded
+
+        kept: object = None  # a torch.library.Library takes its operators with it
+        with Run(options, Host(None)) as run, on_step_end(count_step):
+            try:
+                kept = execute(program, as_module)
+            except (StepEnded, SystemExit) as ending:
+                if getattr(ending, "code", None):
+                    raise
+                kept = ending
+        if not dumps.find(pathlib.Path(record)):
+            raise ValueError(
+                f"steps: the script called no operator in {steps}; it took {len(ended)} steps, counted from 0"
+            )
+        result = _verify(pathlib.Path(record), settings, [*program, steps], run._report()["warnings"])
+        del kept
+        return result

@@ -4,7 +4,7 @@ project(freebench VERSION 0.1.0 LANGUAGES CXX)
 option(FREEBENCH_DEVELOP "Offer the targets freebench_tests and freebench_bench, and make warnings errors" OFF)
 option(FREEBENCH_SANITIZE "With clang: build under ASan and UBSan, and offer the target freebench_fuzz" OFF)
 option(FREEBENCH_THREAD_SANITIZER "Build under ThreadSanitizer, for the target freebench_threads" OFF)
-# For cmake/wheel.py.
+# For cmake/make_wheel.py.
 set(FREEBENCH_TORCH "" CACHE PATH "An unpacked torch package to build the binding for, in place of the interpreter's")
 set(FREEBENCH_YAML_ARCHIVE "" CACHE FILEPATH "A static, position-independent yaml-cpp")
 set(FREEBENCH_OTHER_BUILDS "" CACHE PATH "A folder of builds for other torch releases, to install too")

@@ -13,7 +13,10 @@ SANITIZED := $(BUILD)/sanitized
 MSPROBE := $(VENV)/msprobe
 SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h' '*.cu')
 
-.PHONY: demo build test test-rules test-threads test-cuda sweep sanitize fuzz bench lint format
+TORCHES ?= all
+MINDSPORE := $(VENV)/mindspore
+
+.PHONY: demo build wheel test test-mindspore test-wheel test-rules test-threads test-cuda sweep sanitize fuzz bench lint format
 
 demo: build
 	$(BIN)/freebench run examples/demo.py
@@ -22,11 +25,22 @@ build: $(VENV)/.build
 	@echo "Building freebench; the first time takes a few minutes."
 	$(BIN)/pip install -q --no-build-isolation -e . -Cbuild-dir=$(BUILD) -Ccmake.define.FREEBENCH_DEVELOP=ON
 
+# TORCHES names the releases to build for besides the one in the environment, such as "2.11 2.14".
+wheel: build $(VENV)/.wheel
+	$(BIN)/python cmake/make_wheel.py $(BUILD) dist $(TORCHES)
+
 test: build $(VENV)/.test test-rules
 	cmake --build $(BUILD) --target freebench_tests freebench_simulated
 	$(BUILD)/tests/freebench_tests --gtest_brief=1
 	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS)
 	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS) tests/accelerator
+
+test-mindspore: build $(VENV)/.test $(MINDSPORE)
+	PYTHONPATH=$(abspath $(MINDSPORE)) $(BIN)/pytest -q tests/mindspore
+
+test-wheel: $(VENV)/.test
+	$(MAKE) wheel TORCHES=
+	$(BIN)/pytest -q tests/wheel
 
 test-rules: | $(VENV)/.build
 	cmake -S tests/rules -B $(BUILD)/rules --log-level=WARNING
@@ -75,6 +89,7 @@ bench: build $(VENV)/.test $(MSPROBE)
 	$(BIN)/python bench/compiled.py
 	$(BIN)/python bench/nans.py --msprobe $(MSPROBE)
 	$(BIN)/python bench/scaling.py
+	$(BIN)/python bench/verify.py --msprobe $(MSPROBE)
 	$(BIN)/python bench/memory.py --msprobe $(MSPROBE)
 	$(BIN)/python bench/steps.py --msprobe $(MSPROBE)
 
@@ -95,11 +110,15 @@ format: $(VENV)/.lint
 $(MSPROBE): | $(VENV)/.build
 	$(BIN)/pip install -q --no-deps --target $@ --group msprobe
 
+# It needs an older NumPy.
+$(MINDSPORE): | $(VENV)/.build
+	$(BIN)/pip install -q --no-compile --no-warn-conflicts --target $@ --group mindspore
+
 $(VENV)/.build: pyproject.toml cmake/setup.sh
 	sh cmake/setup.sh $(PYTHON) $(VENV)
 	$(BIN)/pip install -q --group build
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.build
+$(VENV)/.test $(VENV)/.lint $(VENV)/.wheel: $(VENV)/.%: $(VENV)/.build
 	$(BIN)/pip install -q --group $*
 	touch $@

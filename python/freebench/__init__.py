@@ -1,4 +1,7 @@
-"""Find the numerically unstable operators of a PyTorch run, without a reference run."""
+"""Find the numerically unstable operators of a PyTorch run, without a reference run.
+
+PYTEST_DONT_REWRITE: pytest would otherwise rewrite the package of a plugin.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

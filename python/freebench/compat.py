@@ -27,7 +27,7 @@ __all__ = ["GradComparator", "PrecisionDebugger", "module_dump", "module_dump_en
 
 
 class PrecisionDebugger:
-    """Runs the task free_benchmark, grad_probe, statistics or tensor. Arguments override the config.
+    """Runs the task that the config names. Arguments override the config.
 
     As in msprobe, the methods act on the newest debugger and may be called on the class.
     """
@@ -49,7 +49,7 @@ class PrecisionDebugger:
             overrides["level"] = level
         self._options = updated(options, overrides)
         config = config_path and pathlib.Path(config_path).read_bytes()
-        self._arguments = (os.getcwd(), config, task, overrides)
+        self._arguments = (type(self), os.getcwd(), config, task, overrides)
         self._model = model
         self._step = 0
         self._session: native.Session | None = None
@@ -78,9 +78,7 @@ class PrecisionDebugger:
         session = self._session_for(self._options, model)
         self._running = ExitStack()
         self._running.callback(session.pause)
-        self._running.enter_context(new_threads_watched())
-        if records_modules(self._options):
-            self._running.enter_context(ModuleHooks(session).on_every_module())
+        self._hook(session, self._options, self._running)
         session.resume()
 
     @classmethod
@@ -92,7 +90,7 @@ class PrecisionDebugger:
         """For statistics and tensor: put a tensor, or a nest of them, into debug.json, and later its gradient too."""
         self = cls._current()
         if isinstance(self._options, native.Options) and self._options.handler == "record":
-            save(self._session or self._session_for(self._options, None), variable, name, save_backward)
+            self._save(self._session_for(self._options, None), variable, name, save_backward)
 
     @classmethod
     def step(cls) -> None:
@@ -100,7 +98,7 @@ class PrecisionDebugger:
         self = cls._current()
         self._step += 1
         if self._session:
-            self._session.step()
+            self._end_step(self._session)
 
     @classmethod
     def set_init_step(cls, step: int) -> None:
@@ -124,10 +122,26 @@ class PrecisionDebugger:
 
     def _session_for(self, options: native.Options, model: Models) -> native.Session:
         if self._session is None:
-            self._session = native.Session(options, MsprobeHost(self._model if model is None else model, options))
+            self._session = self._new_session(options, self._model if model is None else model)
             self._session.pause()
             self._session.set_step(self._step)
         return self._session
+
+    # freebench.mindspore has its own of these four.
+
+    def _new_session(self, options: native.Options, model: Models) -> native.Session:
+        return native.Session(options, MsprobeHost(model, options))
+
+    def _hook(self, session: native.Session, options: native.Options, running: ExitStack) -> None:
+        running.enter_context(new_threads_watched())
+        if records_modules(options):
+            running.enter_context(ModuleHooks(session).on_every_module())
+
+    def _save(self, session: native.Session, variable: object, name: str, save_backward: bool) -> None:
+        save(session, variable, name, save_backward)
+
+    def _end_step(self, session: native.Session) -> None:
+        session.step()
 
     def _stop(self) -> None:
         running, self._running = self._running, None

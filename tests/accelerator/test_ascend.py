@@ -88,7 +88,10 @@ def test_verify_fails_a_wrong_backward_kernel(sim, capsys):
         npu.npu_swiglu(model(torch.randn(4, 8).to(sim.PLAIN))).square().sum().backward()
     assert "error" not in apis_by_status(capsys, "freebench-out", sim.PLAIN)
     with fault("npu_swiglu_backward", lambda y: y * 1.01):
-        assert apis_by_status(capsys, "freebench-out", sim.PLAIN)["error"] == {"npu.npu_swiglu"}
+        assert apis_by_status(capsys, "freebench-out", sim.PLAIN)["error"] == {
+            "npu.npu_swiglu",
+            "npu.npu_swiglu_backward",
+        }
     table = max(Path("freebench-verification").glob("*result*")).read_text()
     assert 'npu.npu_swiglu.0,pass,error,"backward: relative error 0.01' in table
 

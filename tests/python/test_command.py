@@ -1,9 +1,18 @@
+import json
 import os
+import pty
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import freebench
 import pytest
+import surface
+from freebench import _builds
 from freebench._cli import main
+from freebench._engine import native
 from helpers import ROOT, command, python, read_report
 
 FAULTY = "import sys, torch\ntorch.tensor([300.0]).half().square()\n"
@@ -74,3 +83,60 @@ def test_another_torch_gives_the_mend():
 def test_a_tensor_in_the_scripts_globals_counts_as_kept(ending):
     Path("train.py").write_text("import sys, torch\ny = torch.tensor([300.0]).half().square()\n" + ending)
     assert command("run", "--fail-on", "high", "train.py").returncode == 3
+
+
+def test_help_has_every_option_in_a_group_and_needs_no_torch():
+    done = python("-X", "importtime", "-m", "freebench", "run", "--help")
+    assert not re.search(r"\| +(torch|numpy)$", done.stderr, re.MULTILINE)
+    grouped = done.stdout.partition("where the results go:")[2]
+    assert [name for name, _, _ in native.option_help() if f"--{name}" not in grouped] == []
+
+
+def test_every_command_has_json():
+    assert [name for name, flags in surface.flags().items() if "--json" not in flags] == []
+
+
+def test_json_is_alone_on_stdout_whatever_the_program_prints():
+    def result(*arguments, status=0):
+        done = command(arguments[0], "--json", *arguments[1:])
+        document = json.loads(done.stdout)
+        assert (document["format"], document["status"], done.returncode) == (1, status, status)
+        assert "\r" not in done.stderr  # no progress in a pipe
+        return document["result"]
+
+    demo = ROOT / "examples/demo.py"
+    (finding, *_) = result("run", "--fail-on", "high", demo, status=3)["findings"]
+    assert result("report", "freebench-out")["findings"][0] == finding
+    assert result("replay", f"freebench-out/{finding['reproducer']}", status=3)["findings"][0]["kind"] == "overflow"
+    assert result("compare", "freebench-out", "freebench-out")["appeared"] == []
+    assert result("rescue", demo)["outcome"] == "rescued"
+    assert result("advise", ROOT / "examples/lower.py")["modules"][0]["error"] > 0
+    assert "absent" in result("report", "absent", status=2)["error"]
+
+
+def test_a_long_step_shows_progress_on_a_terminal_and_not_in_a_pipe():
+    Path("train.py").write_text(
+        "import time, torch\nfor _ in range(12):\n    torch.ones(2).exp()\n    time.sleep(0.25)"
+    )
+    ours, theirs = pty.openpty()
+    arguments = [sys.executable, "-m", "freebench", "run", "train.py"]
+    subprocess.run(arguments, stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
+    shown = os.read(ours, 1 << 16).decode()
+    assert re.search(r"checking this step: \d+ calls.*\r\x1b\[K\r.*freebench: no findings", shown, re.DOTALL)
+    assert "checking" not in command("run", "train.py").stderr
+
+
+def test_a_build_in_the_cache_serves_a_torch_that_the_package_lacks(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder = _builds.cache(freebench.__version__) / "_torch_2_99"
+    shutil.copytree(Path(native.__file__).parent, folder)
+    program = (
+        "import torch; torch.__version__ = '2.99.1+cpu'; from freebench._engine import native as n; print(n.__file__)"
+    )
+    assert Path(python("-c", program).stdout).parent == folder
+
+
+def test_only_final_releases_share_a_build():
+    same = {_builds.name_for(each) for each in ("2.12.0", "2.12.1+cu130", "2.12.1+cpu", "2.12.0+rocm7.1")}
+    others = {_builds.name_for(each) for each in ("2.12.0a0+5aff392.nv26.5", "2.12.0.dev20260301+cpu", "2.13.0")}
+    assert (len(same), len(others - same)) == (1, 3)

@@ -124,3 +124,27 @@ def test_overflow_check_keeps_the_first_calls_that_overflow_with_their_tensors(m
     files = Path("dump/step1/rank/dump_tensor_data")
     assert {each.name.partition(".forward")[0] + ".forward" for each in files.iterdir()} == set(names)
     assert torch.load(files / read(step=1)[names[0]]["input_args"][0]["data_name"]).equal(x)
+
+
+def test_structure_has_the_tree_and_the_shapes_but_no_values():
+    one_pass(debugger("structure", "mix"))
+    assert read("construct.json")["Functional.gelu.0.forward"] == "Module.1.GELU.forward.0"
+    (output,) = read()["Module.0.Linear.forward.0"]["output"]
+    assert (output["shape"], "Max" in output) == ([3, 8], False)
+
+
+def test_tensor_list_keeps_the_values_of_the_calls_that_it_names():
+    one_pass(debugger(tensor_list=["gelu"]))
+    (output,) = read()["Functional.gelu.0.forward"]["output"]
+    files = {each.name: each for each in Path("dump").rglob("*.pt")}
+    assert {name.split(".")[1] for name in files} == {"gelu"}
+    assert torch.load(files[output["data_name"]], weights_only=True).max() == output["Max"]
+
+
+@pytest.mark.parametrize(
+    ("task", "level", "reason"),
+    [("tensor", "L2", "Ascend's runtime"), ("nan_check", "L1", "overflow_check"), ("diff_check", "L1", "md5")],
+)
+def test_what_is_refused_has_a_reason_and_a_way_out(task, level, reason):
+    with pytest.raises(ValueError, match=reason):
+        debugger(task, level)

@@ -82,7 +82,7 @@ def test_a_healthy_transformer_passes(verify, record, autocast):
 
 
 @pytest.mark.parametrize(
-    ("half", "status", "verdict"), [("0.5", 0, "pass"), ("0.50035", 0, "warning"), ("0.51", 3, "error")]
+    ("half", "status", "verdict"), [("0.5", 0, "pass"), ("0.5002", 0, "warning"), ("0.51", 3, "error")]
 )
 def test_a_script_is_stopped_after_its_step_and_its_own_kernel_is_judged(half, status, verdict):
     Path("train.py").write_text(SCRIPT)
@@ -109,7 +109,7 @@ def test_it_resumes_and_gets_past_a_call_that_kills_it():
 
 
 def test_a_call_that_rounding_alone_would_move_as_far_passes(verify):
-    nearly_singular = torch.ones(8, 8) + 1e-5 * torch.randn(8, 8)
+    nearly_singular = torch.randn(8, 4) @ torch.randn(4, 8) + 1e-5 * torch.randn(8, 8)
     with freebench.watch(handler="record", record="tensors", quiet=True):
         torch.linalg.inv(nearly_singular)
     assert verify("freebench-out")[0] == 0
@@ -150,8 +150,8 @@ def test_msprobes_command_config_and_arguments_work():
     )
     Path("config.json").write_text('{"task": "run_ut", "run_ut": {"white_list": [], "black_list": ["tanh"]}}')
     for spelling in (["-f", "pytorch", "run_ut"], ["acc_check"], ["multi_run_ut", "-n", "4"]):
-        main([*spelling, "-api_info", "dump.json", "-o", spelling[0][-2:], "-d", "0", "-f", "-config", "config.json"])
-        assert [each[0] for each in table(folder=spelling[0][-2:]).values()][1:] == ["pass"] * 7
+        main([*spelling, "-api_info", "dump.json", "-o", spelling[-1], "-d", "0", "-f", "-config", "config.json"])
+        assert [each[0] for each in table(folder=spelling[-1]).values()][1:] == ["pass"] * 7
 
 
 def test_a_dump_calls_only_known_operators(verify):

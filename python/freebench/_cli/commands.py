@@ -14,8 +14,7 @@ import torch
 
 from .._advise.advise import advise_step
 from .._agreement import causal
-from .._compare import dumps as records
-from .._compare.comparison import Comparison
+from .._compare.comparison import Comparison, find
 from .._doctor import checks
 from .._engine import native
 from .._replay.reproducer import Reproducer
@@ -105,7 +104,7 @@ def replay(file: str, device: str | None, modules: Sequence[str], source: str | 
 
 
 def compare(a: pathlib.Path, b: pathlib.Path, mapping: pathlib.Path | None, out: pathlib.Path | None) -> Result:
-    if not (mapping or out or records.find(a) or records.find(b)):
+    if not (mapping or out or find(a) or find(b)):
         changed = changes(findings_in(a), findings_in(b))
         print_text(changed.summary())
         return changed, 0

@@ -40,7 +40,8 @@ def _identity(name: str, module: str | None) -> tuple[str, str, str | None]:
     """Its sort, what it does, and where: without its count, which one extra call shifts, or its maker's spelling."""
     stage = next((each for each in ("backward", "parameters_grad", "debug") if f".{each}" in name), "forward")
     if (path := module_path(name)) is not None:
-        return f"module {stage}", name.partition(f".{stage}")[0].rpartition(".")[2].lower(), path
+        kind = name.partition(f".{stage}")[0].rpartition(".")[2].lower()
+        return f"module {stage}", _SPELLINGS.get(kind, kind), path
     parts = name.split(".")
     if stage == "debug" or len(parts) < 2:
         return stage, name, None
@@ -104,6 +105,9 @@ def align(a: Dump, b: Dump, renamed: Renames) -> list[Pair]:
     left = [_keys(call, renamed, with_modules) for call in a]
     as_they_are = Renames(None)
     right = [_keys(call, as_they_are, with_modules) for call in b]
+    if a.head.get("framework", "pytorch") != b.head.get("framework", "pytorch"):
+        # They split a layer into other calls, so what is in one place need not compute one thing.
+        left, right = ([keys[:-1] for keys in each] for each in (left, right))
     return _with_moved(list(_aligned(left, right, range(len(a)), range(len(b)), 0)), a, b)
 
 

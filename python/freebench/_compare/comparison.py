@@ -14,6 +14,7 @@ from .._engine import native
 from .._report import page
 from .._report.tables import finite, write_table
 from . import dumps as records
+from . import kernel_dumps
 from .alignment import Renames, align, pair_tensors
 from .differences import Row, difference
 from .divergence import Curve, Event
@@ -35,11 +36,19 @@ def _apart(a: Call, b: Call) -> tuple[tuple[str, str], ...]:
     return tuple((x, y) for x, y in zip(a.constants, b.constants, strict=True) if x != y)
 
 
+def find(path: pathlib.Path) -> dict[records.Place, pathlib.Path]:
+    return records.find(path) or kernel_dumps.find(path)
+
+
+def _opened(path: pathlib.Path) -> Dump:
+    return kernel_dumps.KernelDump(path) if path.is_dir() else Dump(path)
+
+
 class Comparison:
     def __init__(self, paths: tuple[pathlib.Path, pathlib.Path], mapping: pathlib.Path | None) -> None:
         self._paths = paths
         self._renamed = Renames(mapping)
-        self._files = [records.find(path) for path in paths]
+        self._files = [find(path) for path in paths]
         for path, files in zip(paths, self._files, strict=True):
             if not files:
                 raise ValueError(f"'{path}' holds no dump.json; make a record with `freebench run --handler record`")
@@ -119,7 +128,7 @@ class Comparison:
         self, place: records.Place, divergence: native.Divergence, advance: Callable[[float], object]
     ) -> Iterator[list[object]]:
         step, rank, _ = place
-        dumps = Dump(self._files[0][place]), Dump(self._files[1][place])
+        dumps = _opened(self._files[0][place]), _opened(self._files[1][place])
         self.warnings += [dump.damage for dump in dumps if dump.damage]
         pairs, after = align(*dumps, self._renamed), ""
         for position, (i, j) in enumerate(pairs):

@@ -109,6 +109,7 @@ class Dump:
 
     def __init__(self, file: pathlib.Path) -> None:
         self.file = file
+        self._tensor_folder = file.parent.resolve() / "dump_tensor_data"
         self.damage = ""
         self.head: dict[str, object] = {}
         self._spans: list[tuple[str, int, int]] = []
@@ -161,7 +162,7 @@ class Dump:
 
     def load(self, tensor: Tensor) -> torch.Tensor:
         """Mapped, not read. Raises BadTensor."""
-        folder = self.file.parent.resolve() / "dump_tensor_data"
+        folder = self._tensor_folder
         try:
             file = (folder / (tensor.file or "")).resolve()
             if not file.is_relative_to(folder):

@@ -1,5 +1,6 @@
 """The gradient monitor: hands a model's gradients to the engine before each optimizer step."""
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
@@ -53,7 +54,7 @@ class GradientMonitor:
         if self._board is not None:
             self._board.close()
         if self.step == 0:
-            warn("the gradient monitor recorded nothing, since no torch.optim optimizer took a step")
+            warn("the gradient monitor recorded nothing, since no optimizer took a step")
 
     def _record(self) -> None:
         if is_within_another_optimizer():
@@ -66,7 +67,10 @@ class GradientMonitor:
             for name, parameter in model.named_parameters(prefix=path):
                 main = getattr(parameter, "main_grad", None)  # Megatron accumulates there
                 gradients[name] = parameter.grad if main is None else main
-        problems, figures = self._engine.record(gradients, self.step, current_rank() or 0)
+        self._record_these(gradients, current_rank())
+
+    def _record_these(self, gradients: dict[str, torch.Tensor | None], rank: int | None) -> None:
+        problems, figures = self._engine.record(gradients, self.step, rank or 0)
         scalars.publish(self.step, figures)
         if self._board is not None:
             self._board.log(self.step, figures)

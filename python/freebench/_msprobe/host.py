@@ -26,11 +26,17 @@ class MsprobeHost(Host):
         frame = sys._getframe().f_back
         return self._names.of(frame, op) if frame else ""
 
+    def table(self, step: int) -> pathlib.Path:
+        rank = current_rank()
+        return self._folder / f"step{step}" / f"rank{'' if rank is None else rank}" / "free_benchmark.csv"
+
+    def spelt(self, dtype: str, shape: list[int]) -> list[str]:
+        return [f"torch.{dtype}", f"torch.Size({shape})"]
+
     def flagged(
         self, call: str, step: int, index: int, error: float, sign_flipped: bool, dtype: str, shape: list[int]
     ) -> None:
-        rank = current_rank()
-        file = self._folder / f"step{step}" / f"rank{'' if rank is None else rank}" / "free_benchmark.csv"
+        file = self.table(step)
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("a", newline="") as stream:
             table = csv.writer(stream)
@@ -39,15 +45,5 @@ class MsprobeHost(Host):
             ratio = "" if self._layer == "to_cpu" else "symbol_flipping" if sign_flipped else error
             stage = call.rpartition(".")[2]
             table.writerow(
-                [
-                    rank or 0,
-                    self._layer,
-                    stage,
-                    step,
-                    call,
-                    ratio,
-                    f"torch.{dtype}",
-                    f"torch.Size({shape})",
-                    index or "",
-                ]
+                [self.rank() or 0, self._layer, stage, step, call, ratio, *self.spelt(dtype, shape), index or ""]
             )

@@ -130,7 +130,8 @@ class Inputs:
                 raise Skip(str(error)) from None
         elif recorded.size == 0 or (self._dump.is_ours and "Max" not in fields):  # the call does not read it
             values = torch.zeros(recorded.shape, dtype=dtype)
-        elif key == "atten_mask" and len(recorded.shape) > 1:  # its kernels count on the pattern
+        elif "fusion_attention" in self.api and dtype in (torch.bool, torch.uint8) and len(recorded.shape) > 1:
+            # Its kernels count on the pattern of the mask.
             self.are_drawn = True
             values = torch.ones(recorded.shape).triu(1).to(dtype)
         else:

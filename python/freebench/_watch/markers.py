@@ -27,10 +27,11 @@ class StackMarkers:
 @functools.cache
 def stack_markers() -> StackMarkers:
     standard = sysconfig.get_path("stdlib")
+    libraries = map(importlib.util.find_spec, ("triton", "mindspore"))
     folders = [
         (os.path.dirname(torch.__file__), False),
         (os.path.dirname(os.path.dirname(__file__)), False),
-        *((each, False) for each in getattr(importlib.util.find_spec("triton"), "submodule_search_locations", ())),
+        *((each, False) for library in libraries for each in getattr(library, "submodule_search_locations", ())),
         (os.path.join(standard, "site-packages"), True),
         (standard, False),
     ]

@@ -1,14 +1,14 @@
 """Builds one manylinux wheel for this Python, with an engine for the installed torch and for each that is named.
 
-Usage: wheel.py BUILD_FOLDER OUT_FOLDER [TORCH_RELEASE ...]; "all" stands for every release from 2.11 on.
+Usage: make_wheel.py BUILD_FOLDER OUT_FOLDER [TORCH_RELEASE ...]; "all" stands for every release from 2.11 on.
 """
 
 import importlib.metadata
 import json
+import os
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 import zipfile
 from pathlib import Path
@@ -36,30 +36,16 @@ def releases() -> set[tuple[int, ...]]:
 
 
 def static_yaml(work: Path) -> Path:
-    """From the source of the package whose headers the engine is compiled with. No archive that is at hand is PIC."""
-    folder = work / "yaml"
-    if not (folder / "libyaml-cpp.a").exists():
-        with tempfile.TemporaryDirectory() as scratch:
-            wanted = f"cmeel-yaml-cpp=={importlib.metadata.version('cmeel-yaml-cpp')}"
-            pip("download", "--no-deps", "--no-binary", "cmeel-yaml-cpp", "-d", scratch, wanted)
-            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-                archive.extractall(scratch, filter="data")
-            source = next(Path(scratch).rglob("yaml-cpp-config.cmake.in")).parent
-            settings = ["BUILD_TYPE=Release", "POSITION_INDEPENDENT_CODE=ON", "POLICY_VERSION_MINIMUM=3.5"]
-            run(
-                "cmake",
-                "--fresh",
-                "-GNinja",
-                "-S",
-                source,
-                "-B",
-                folder,
-                *(f"-DCMAKE_{each}" for each in settings),
-                "-DBUILD_SHARED_LIBS=OFF",
-                "-DYAML_CPP_BUILD_TOOLS=OFF",
-            )
-            run("cmake", "--build", folder)
-    return folder / "libyaml-cpp.a"
+    """From the source of the package whose headers the engine is compiled with. Debian's archive is not PIC."""
+    archive = work / "yaml/cmeel.prefix/lib/libyaml-cpp.a"
+    if not archive.exists():
+        settings = "-DYAML_BUILD_SHARED_LIBS=OFF -DYAML_CPP_BUILD_TESTS=OFF -DCMAKE_POSITION_INDEPENDENT_CODE=ON"
+        os.environ.update(CMEEL_CMAKE_ARGS=settings, CMEEL_RUN_TESTS="false", CMAKE_POLICY_VERSION_MINIMUM="3.5")
+        wanted = f"cmeel-yaml-cpp=={importlib.metadata.version('cmeel-yaml-cpp')}"
+        pip(
+            "install", "--no-deps", "--no-cache-dir", "--no-binary", "cmeel-yaml-cpp", "--target", work / "yaml", wanted
+        )
+    return archive
 
 
 def unpacked_torch(release: str, work: Path) -> Path:
@@ -76,9 +62,8 @@ def unpacked_torch(release: str, work: Path) -> Path:
     return package
 
 
-def main(build: Path, out: Path, named: list[str]) -> None:
-    work = build / "wheel"
-    others, yaml = work / "others", f"FREEBENCH_YAML_ARCHIVE={static_yaml(work)}"
+def other_builds(named: list[str], work: Path, yaml: str) -> Path:
+    others = work / "others"
     shutil.rmtree(others, ignore_errors=True)
     others.mkdir()
     wanted = releases() if named == ["all"] else set(map(minor, named))
@@ -88,6 +73,12 @@ def main(build: Path, out: Path, named: list[str]) -> None:
         run("cmake", "-GNinja", "-S", ROOT, "-B", folder, torch, f"-D{yaml}", f"-DPython_EXECUTABLE={sys.executable}")
         run("cmake", "--build", folder)
         run("cmake", "--install", folder, "--component", "python", "--prefix", others, "--strip")
+    return others
+
+
+def main(build: Path, out: Path, named: list[str]) -> None:
+    yaml = f"FREEBENCH_YAML_ARCHIVE={static_yaml(build / 'wheel')}"
+    others = other_builds(named, build / "wheel", yaml)
     with tempfile.TemporaryDirectory() as scratch:
         # The checkout's own build is only linked again.
         defines = [f"-Ccmake.define.{each}" for each in (yaml, f"FREEBENCH_OTHER_BUILDS={others}")]

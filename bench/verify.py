@@ -25,7 +25,7 @@ def _dump(folder: Path, out: Path) -> None:
     import transformers
 
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "vocab_size": 1000}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=4, **sizes))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
     model, tokens = model.to(getattr(torch, out.name.split("-")[1])), torch.randint(1000, (4, 64))
     task = out.name.split("-")[0]
     config = {"task": task, "dump_path": f"{out}/dump", "rank": [], "step": [], "level": "L1"}

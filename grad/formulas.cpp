@@ -52,7 +52,8 @@ std::vector<at::Tensor> group_norm(const intercept::Replay& replay, std::span<co
   const at::Tensor normal = centred.mul(variance.add(eps).rsqrt()).reshape({batch, input.size(1), -1});
   const at::Tensor cotangent = given[0].reshape_as(normal);
   const at::Tensor output = given.size() > 4 ? normal.mul(given[4].unsqueeze(1)) : normal;
-  return {pull_back(output, {input}, cotangent)[0], cotangent.mul(normal).sum({0, 2}), cotangent.sum({0, 2})};
+  return {pull_back(output, {input}, cotangent)[0], cotangent.mul(normal).sum(at::IntArrayRef{0, 2}),
+          cotangent.sum(at::IntArrayRef{0, 2})};
 }
 
 }  // namespace

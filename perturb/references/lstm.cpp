@@ -57,7 +57,9 @@ class Lstm {
     const auto of_weight = [&](const at::Tensor& read) {
       return all.flatten(0, 1).t().mm(read.flatten(0, 1));
     };
-    const auto of_bias = [&] { return call_["has_biases"].toBool() ? all.sum({0, 1}) : at::Tensor(); };
+    const auto of_bias = [&] {
+      return call_["has_biases"].toBool() ? all.sum(at::IntArrayRef{0, 1}) : at::Tensor();
+    };
     return {in_order(all.matmul(argument(1))),
             of_weight(input_),
             of_weight(at::stack(at::TensorList(hidden_).slice(0, gates_.size()))),

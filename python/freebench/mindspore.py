@@ -50,7 +50,8 @@ class _CellRun(Run):
 
     def save(self, variable: object, name: str, save_backward: bool = True) -> None:
         handler = self._watching.handler
-        (handler if isinstance(handler, Recorder) else super()).save(variable, name, save_backward)
+        save = handler.save if isinstance(handler, Recorder) else super().save
+        save(variable, name, save_backward)
 
 
 def watch(model: Any = None, *, config: Path | None = None, **options: object) -> Run:
@@ -62,7 +63,9 @@ def watch(model: Any = None, *, config: Path | None = None, **options: object) -
         raise ValueError(
             "catch_nan: it needs torch's dispatcher; for MindSpore choose `steps`, or the task overflow_check"
         )
-    if chosen.handler == "fix" and chosen.perturb == "shadow":  # see Note [Within a gradient's pass]
+    if options.get("twin_dtype") == "float64":  # see Note [No kernel may fail]
+        raise ValueError("twin_dtype: many of MindSpore's kernels lack 'float64', and fail the run; use float32")
+    if chosen.perturb == "shadow" and chosen.handler != "record":
         updated(chosen, {"twin_dtype": "float32"})
     return _CellRun(chosen, model)
 
@@ -79,7 +82,7 @@ class PrecisionDebugger(compat.PrecisionDebugger):
         super().start(model)
 
     @classmethod
-    def monitor(cls, opt: Any) -> None:  # type: ignore[override]
+    def monitor(cls, opt: Any) -> None:
         """For grad_probe: record the gradients that this optimizer is called with, from now on."""
         self = cls._current()
         if not isinstance(self._options, native.MonitorOptions) or self._monitor is not None:

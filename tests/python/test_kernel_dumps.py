@@ -40,7 +40,11 @@ def saved_again(folder, slope):
 @pytest.mark.parametrize("layout", ["rank_1/Net/0/3", "20260101120000/1/ge_model/7/3"])
 @pytest.mark.parametrize("write", [arrays, table, saved_again])
 @pytest.mark.parametrize(
-    ("slope", "verdict"), [(2, "no difference"), (3, "the runs part at Kernel.Mul.Default_net_Mul-op1")]
+    ("slope", "verdict"),
+    [
+        (2, "no difference"),
+        (3, "the runs part at Kernel.Mul.Default_net_Mul-op1"),
+    ],
 )
 def test_the_first_kernel_that_differs_is_named(capsys, layout, write, slope, verdict):
     write(Path("a", layout), slope)

@@ -106,7 +106,8 @@ FORMATS = [E4M3, E5M2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 WAYS = {str(dtype): float8(dtype) for dtype in FORMATS} | {
     way.__name__: way
     for way in (
-        scaled_mm, int_mm, with_a_shift_taken_out, in_place_with_a_number, clamped_first, in_two_clamps, with_zero_point, straight_through,
+        scaled_mm, int_mm, with_a_shift_taken_out, in_place_with_a_number, clamped_first, in_two_clamps,
+        with_zero_point, straight_through,
         rounded_straight_through, into_a_buffer, fake_quantize, fake_quantize_by_channel, packed_weights,
     )
 }  # fmt: skip

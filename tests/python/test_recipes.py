@@ -1,13 +1,28 @@
-"""The commands in docs/recipes.md print what it says, but for their numbers."""
+"""The commands in the README and in docs/recipes.md run, and print what those say, but for their numbers."""
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
+import freebench
 import pytest
-from helpers import ROOT, command, python
+import torch
+import transformers
+from helpers import ROOT, python
 
-RECIPES = dict(re.findall(r"## (.*)\n((?:(?!## ).*\n)*)", (ROOT / "docs/recipes.md").read_text()))
+README = (ROOT / "README.md").read_text()
+RECIPES = dict(re.findall(r"## (.*)\n((?:(?!## ).*\n)*)", (ROOT / "docs/recipes.md").read_text())) | {"README": README}
+
+
+@pytest.fixture(autouse=True)
+def _examples(_seeded_in_own_folder):
+    shutil.copytree(ROOT / "examples", "examples")
+
+
+def run(line):
+    words = shlex.split(line)
+    return python(*words[1:]) if words[0] == "python" else python("-m", *words)
 
 
 def without_numbers(text):
@@ -16,10 +31,34 @@ def without_numbers(text):
 
 @pytest.mark.parametrize("recipe", [title for title, text in RECIPES.items() if "\n$ " in text])
 def test_the_output_is_real(recipe):
-    Path("examples").mkdir()
-    for file in (ROOT / "examples").glob("*.py"):
-        Path("examples", file.name).write_bytes(file.read_bytes())
-    for program, arguments, shown in re.findall(r"\$ (freebench|python) (.*)\n((?:[^$`].*\n)*)", RECIPES[recipe]):
-        result = (command if program == "freebench" else python)(*shlex.split(arguments))
+    for line, shown in re.findall(r"^\$ (.*)\n((?:[^$`].*\n)*)", RECIPES[recipe], re.MULTILINE):
+        result = run(line)
         printed = without_numbers(result.stdout + result.stderr).splitlines()
-        assert [line for line in without_numbers(shown).splitlines() if line not in [*printed, "..."]] == []
+        assert [each for each in without_numbers(shown).splitlines() if each not in [*printed, "..."]] == []
+
+
+@pytest.mark.parametrize("line", re.findall(r"\? \| `(.*)` \|", README))
+def test_each_question_is_answered(line):
+    if "distilbert" in line:  # a folder of that name comes before the hub
+        small = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=64, bos_token_id=0, eos_token_id=0)
+        transformers.GPT2LMHeadModel(small).save_pretrained("distilbert/distilgpt2")
+    Path("test_it.py").write_text("import torch\ndef test_it():\n    assert torch.ones(2).sum() == 2")
+    result = run(line)
+    assert (result.returncode, "freebench: " in result.stdout + result.stderr) == (0, True)
+
+
+def test_the_readmes_python_runs(capsys):
+    model = torch.nn.Linear(2, 1).half()
+
+    def train():
+        model(torch.full([2], 900.0).half().square()).sum().backward()
+
+    exec(re.search(r"```python\n(.*?)```", README, re.DOTALL)[1], {"freebench": freebench, "model": model, "train": train})
+    assert f"overflow {__file__}" in capsys.readouterr().out
+
+
+def test_ci_runs_the_readmes_make_targets():
+    """Its `pip install` is the wheel's build, which tests/wheel tries."""
+    targets = set(re.findall(r"^make \w+", README, re.MULTILINE))
+    assert targets
+    assert targets <= set((ROOT / ".ci/run").read_text().splitlines())

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sysconfig
 from pathlib import Path
 
 from helpers import ROOT
@@ -32,7 +33,8 @@ def test_no_threshold_can_change_unnoticed():
     Path("rules/thresholds.h").write_text("#pragma once\n" + SCALE + DEFINITION.sub(from_environment, header))
     sources = [file for folder in ("common", "rules", "tests/rules") for file in (ROOT / folder).glob("*.cpp")]
     Path("all.cpp").write_text("".join(f'#include "{file}"\n' for file in sources))
-    flags = ["-std=c++20", "-I.", f"-I{ROOT}", f"-I{ROOT}/include", "-lgtest", "-lgtest_main"]
+    boost = Path(sysconfig.get_path("purelib"), "cmeel.prefix/include")
+    flags = ["-std=c++20", f"-isystem{boost}", "-I.", f"-I{ROOT}", f"-I{ROOT}/include", "-lgtest", "-lgtest_main"]
     subprocess.run(["c++", "all.cpp", "-o", "tests", *flags], check=True)
 
     def passes(**environment):

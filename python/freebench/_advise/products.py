@@ -100,12 +100,12 @@ class LoweredForward(ProductForward):
         return self.from_rows(rows, role).to(tensor.dtype)
 
     def operand(self, tensor: torch.Tensor, role: Role) -> torch.Tensor:
-        rounded: torch.Tensor = _StraightThrough.apply(tensor, lambda each: self._rounded(each, role))  # type: ignore[no-untyped-call]
+        rounded: torch.Tensor = _StraightThrough.apply(tensor, lambda each: self._rounded(each, role))
         return rounded
 
     def result(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.to in HALVES:
             tensor = self.operand(tensor, "input")
         if tensor.requires_grad and native.is_lowered(self.to, "gradient"):
-            tensor.register_hook(lambda gradient: self._rounded(gradient, "gradient"))  # type: ignore[no-untyped-call]
+            tensor.register_hook(lambda gradient: self._rounded(gradient, "gradient"))
         return tensor

@@ -56,7 +56,8 @@ class _Checks:
     def cache(self) -> Agreement:
         @torch.no_grad()
         def decoded() -> torch.Tensor:
-            logits, cache = [], {}
+            logits = []
+            cache: dict[str, Any] = {}
             for part in (self._ids[:, : self._half], *self._ids[:, self._half :].split(1, 1)):
                 output = self._model(input_ids=part, use_cache=True, **cache)
                 cache = {name: each for name, each in output.items() if name in _CACHES}

@@ -35,7 +35,7 @@ def _integers(given: torch.Tensor, beside: Sequence[torch.Tensor], chance: torch
     if len(values) == 1:
         values = torch.cat([values, (values == 0).to(values.dtype)]).unique()
     places = torch.searchsorted(values.long(), given.long().contiguous())
-    return values[(places + torch.randint(1, len(values), given.shape, generator=chance)) % len(values)]
+    return values[(places + torch.randint(1, len(values), given.shape, generator=chance)) % len(values)]  # type: ignore[no-any-return]
 
 
 def changed(nest: object, beside: object, size: float, chance: torch.Generator) -> Any:

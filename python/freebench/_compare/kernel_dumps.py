@@ -52,6 +52,11 @@ def _rows(file: pathlib.Path) -> list[list[str]]:
     return [[cell.strip() for cell in row] for row in csv.reader(text.splitlines(), delimiter=separator) if any(row)]
 
 
+def _call(kernel: tuple[str, ...], tensors: dict[str, Tensor]) -> Call:
+    inputs, outputs = ([tensors[slot] for slot in sorted(tensors) if slot.startswith(side)] for side in ("in", "out"))
+    return Call(f"Kernel.{kernel[0]}.{kernel[1]}", inputs, outputs, (), None, "", "")
+
+
 class KernelDump(Dump):
     def __init__(self, folder: pathlib.Path) -> None:
         self.file, self.damage, self.head = folder, "", {"framework": "mindspore"}
@@ -63,17 +68,7 @@ class KernelDump(Dump):
                 latest[item.kernel] = {}
                 calls.append((item.kernel, latest[item.kernel]))
             latest[item.kernel][item.tensor.slot] = item.tensor
-        self._calls = [
-            Call(
-                f"Kernel.{kernel[0]}.{kernel[1]}",
-                *([tensors[slot] for slot in sorted(tensors) if slot.startswith(side)] for side in ("input", "output")),
-                (),
-                None,
-                "",
-                "",
-            )  # type: ignore[arg-type]
-            for kernel, tensors in calls
-        ]
+        self._calls = [_call(*each) for each in calls]
 
     def __len__(self) -> int:
         return len(self._calls)

@@ -1,8 +1,9 @@
 """Shows each call to the engine as an opaque call, which it may run again on other tensors.
 
-Note [Within a gradient's pass]
-When a kernel fails, MindSpore drops the graph that it is recording, and the program's `grad` raises. So second runs
-wait until that has returned. Only handler "fix" cannot wait, and it keeps to float32, which every kernel has.
+Note [No kernel may fail]
+When a kernel fails, MindSpore drops the graph that it is recording, and restarts the streams of its random kernels.
+So nothing runs in float64, which many kernels lack. And second runs wait for the end of a gradient's pass, but for
+those of handler "fix".
 """
 
 import dataclasses
@@ -12,7 +13,6 @@ from typing import Any
 
 import mindspore
 import torch
-from mindspore.graph.api import _pynative_executor
 from torch.utils._pytree import tree_map
 
 from .._engine import native
@@ -54,7 +54,7 @@ class _Forward:
             return tensors_in(self.results(tensors, bits))
 
     def run(self, tensors: list[torch.Tensor], bits: int) -> list[torch.Tensor] | str:
-        if bits > 32 and _pynative_executor.grad_flag():
+        if bits > 32 or (bits and "attention" in self._call.name.lower()):  # Ascend has those in 16 bits alone
             return "no kernel"
         originals = tensors_in((self._call.arguments, self._call.keywords))
         copies = [

@@ -23,7 +23,7 @@ _OPERATORS = "add sub mul truediv floordiv mod pow matmul"
 _METHODS = {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")}
 _METHODS |= {f"__{name}__" for name in "neg abs getitem lt le gt ge".split()}  # noqa: SIM905
 _NOT_ARITHMETIC = re.compile(
-    r"^is_(?!close|finite|inf|nan)|numpy|hook|grad|init_data|set_|data_ptr|storage|stride|offload|dlpack|"
+    r"^is_(?!close|finite|inf|nan)|numpy|hook|grad|init_data|set_|data_ptr|storage|stride|offload|dlpack|assign_value|indexinfo|"
     r"^(size|dim|ndimension|numel|nelement|item|tolist|element_size|shape|rank|dtype|depend|load)$|empty"
 )
 _DRAWS = re.compile(
@@ -144,7 +144,7 @@ class Interception:
             self._thread.is_aside = before
 
     def flush(self) -> None:
-        """See Note [Within a gradient's pass]."""
+        """See Note [No kernel may fail]."""
         if not (self._backward_passes or _pynative_executor.grad_flag()):
             with self.aside():
                 self._listener.flush()

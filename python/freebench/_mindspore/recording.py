@@ -144,7 +144,8 @@ class Recorder:
             numbers = [
                 each._grad_node._sequence_nr() for each in given if _edge_of(each) and not each._grad_node.is_leaf()
             ]
-            self._session.begin_module(name, "", *(plain(each) for each in _replaced(values, leaves)), call is not None)
+            arguments, keywords, parameters = map(plain, _replaced(values, leaves))
+            self._session.begin_module(name, "", arguments, keywords, parameters, call is not None)
             inputs = leaves
         try:
             result = proceed()

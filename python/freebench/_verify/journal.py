@@ -78,7 +78,8 @@ class Journal:
     def __iter__(self) -> Iterator[Verdict]:
         for line in self._lines():
             if "call" in line:
-                yield Verdict(**line | {"rows": [Row(**each) for each in line["rows"]]})
+                line["rows"] = [Row(**each) for each in line["rows"]]
+                yield Verdict(**line)
 
     def _add(self, line: dict[str, Any]) -> None:
         self._stream.write(json.dumps(line) + "\n")

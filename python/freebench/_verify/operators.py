@@ -36,7 +36,7 @@ def _dispatched(namespace: str, name: str, overload: str, is_trusted: bool) -> F
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         library = "torch_npu" if namespace == "npu" else "its library"
         raise Skip(f"this process has no such operator; --import {library}")
-    return getattr(packet, overload) if overload in packet.overloads() else _with_outs_named(packet)  # type: ignore[no-any-return]
+    return getattr(packet, overload) if overload in packet.overloads() else _with_outs_named(packet)
 
 
 def _with_outs_named(packet: Any) -> Function:

@@ -111,7 +111,8 @@ class Verification:
             return "no call could be verified"
         if self.counts["pass"] == self.verified:
             return f"all {self.verified} verified calls pass on {self._device}"
-        return f"of {self.verified} calls on {self._device}, {self.counts['error']} fail and {self.counts['warning']} have a warning"
+        errors, warnings = self.counts["error"], self.counts["warning"]
+        return f"of {self.verified} calls on {self._device}, {errors} fail and {warnings} have a warning"
 
     def _worst_first(self) -> list[_Api]:
         return sorted(

@@ -8,6 +8,7 @@ import pathlib
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -47,7 +48,8 @@ class Settings:
 @contextlib.contextmanager
 def _plain_arithmetic() -> Iterator[None]:
     """TF32 would fail every float32 product, and a script may have left any of these set."""
-    switches = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
     with contextlib.ExitStack() as stack:
         for each in switches:
             stack.callback(setattr, each, "fp32_precision", each.fp32_precision)
@@ -108,8 +110,8 @@ def _verify(path: pathlib.Path, settings: Settings, program: Sequence[str] | Non
     files = {place: file for place, file in sorted(dumps.find(path).items()) if file.name == "dump.json"}
     if not files:
         raise ValueError(f"'{path}' holds no dump.json; name a script, a record's `out`, or msprobe's dump_path")
-    source = program or [(str(each.resolve()), each.stat().st_size, each.stat().st_mtime_ns) for each in files.values()]
-    subject = [source, str(settings.device), torch.__version__, settings.only, settings.without]
+    versions = [(str(each.resolve()), each.stat().st_size, each.stat().st_mtime_ns) for each in files.values()]
+    subject = [program or versions, str(settings.device), torch.__version__, settings.only, settings.without]
     settings.out.mkdir(parents=True, exist_ok=True)
     with contextlib.closing(Journal(settings.out / "verification.jsonl", subject)) as journal, _plain_arithmetic():
         notes += [f"resumed after {len(journal.done)} calls"] * bool(journal.done)

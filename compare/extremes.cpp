@@ -34,6 +34,7 @@ Extremes extremes(const at::Tensor& tensor, Route route) {
 }
 
 Extremes DeviceExtremes::Slot::get() const {
+  if (!page->sent) throw std::logic_error("extremes were read before they were sent");
   const at::Tensor& rows = page->sent->get();
   const auto at = [&](std::int64_t index) -> double {
     const void* data = rows.const_data_ptr();

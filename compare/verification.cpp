@@ -63,9 +63,9 @@ CheckerColumns checker_columns(const at::Tensor& actual, const at::Tensor& refer
   const CheckerLimits limits = checker_limits(precision);
   const auto dense = [](const at::Tensor& each) { return each.to(at::kDouble).contiguous(); };
   const std::array tensors{dense(actual), dense(reference), dense(reference.to(actual.dtype()))};
-  const double* const as = tensors[0].const_data_ptr<double>();
-  const double* const rs = tensors[1].const_data_ptr<double>();
-  const double* const roundeds = tensors[2].const_data_ptr<double>();
+  const auto* const as = tensors[0].const_data_ptr<double>();
+  const auto* const rs = tensors[1].const_data_ptr<double>();
+  const auto* const roundeds = tensors[2].const_data_ptr<double>();
 
   double worst = 0, unequal = 0, higher = 0, squares = 0, small = 0, small_off = 0, normal = 0,
          normal_off = 0;

@@ -23,6 +23,7 @@ constexpr std::int64_t kFormat = 2;
 
 LoweredModule read_lowered(const Setting& item) {
   std::vector<std::string> formats;
+  formats.reserve(std::size(kRecipes));
   for (const Recipe& recipe : kRecipes) formats.emplace_back(recipe.name);
   LoweredModule module;
   for (const Setting& each : item.entries({"name", "to"})) {

@@ -117,7 +117,7 @@ std::optional<Difference> first_difference(WideGraph graph, std::span<const Seed
         weights.masked_fill_(right->second, 0);
       if (matters && rules::matters(weights.sum().item<double>(), squares) &&
           (counts_copies || !only_copies(pullback, wide, weights))) {
-        const double told = absent.logical_or(present).sum().item<double>();
+        const auto told = absent.logical_or(present).sum().item<double>();
         first = {kernel.position, weights.gt(0).sum().item<double>() / told, wide.sizes().vec()};
       }
       // The values that could not be told go with those that could.

@@ -77,6 +77,16 @@ void ForwardTape::ran(const intercept::Replay& replay, std::span<const at::Tenso
   if (!kernel.results.empty()) kernels_.push_back(std::move(kernel));
 }
 
+namespace {
+
+at::Tensor safe_to_use(const intercept::Operand& operand) {
+  if (!operand.is_written()) return operand.tensor;
+  return operand.tensor.is_floating_point() ? operand.tensor.to(at::kDouble, false, /*copy=*/true)
+                                            : intercept::copy_of(operand.tensor);
+}
+
+}  // namespace
+
 std::vector<at::Tensor> ForwardTape::run(std::vector<at::Tensor> start) const {
   std::vector<at::Tensor> buffers = std::move(start);
   std::vector<bool> is_own(buffers.size());
@@ -96,13 +106,7 @@ std::vector<at::Tensor> ForwardTape::run(std::vector<at::Tensor> start) const {
     std::vector<at::Tensor> tensors;
     for (const std::optional<View>& view : kernel.operands) {
       const intercept::Operand& operand = operands[tensors.size()];
-      if (view || !operand.is_written()) {
-        tensors.push_back(view ? view->of(buffers) : operand.tensor);
-      } else {
-        tensors.push_back(operand.tensor.is_floating_point()
-                              ? operand.tensor.to(at::kDouble, false, /*copy=*/true)
-                              : intercept::copy_of(operand.tensor));
-      }
+      tensors.push_back(view ? view->of(buffers) : safe_to_use(operand));
     }
     const std::vector<at::Tensor> results = kernel.replay.run(tensors, {.widen_to = at::kDouble});
     for (const auto& [index, view] : kernel.results) {

@@ -210,6 +210,13 @@ class OperatorCache final : public c10::OpRegistrationListener {
     return *(by_handle_[handle] = &operators_.emplace_back(std::move(op)));
   }
 
+  static Argument::Use use_of(const c10::Argument& argument, bool has_hidden_write, bool has_hidden_read) {
+    using Use = Argument::Use;
+    if (has_hidden_write) return Use::kHiddenWrite;
+    if (!is_written(argument)) return Use::kRead;
+    return argument.is_out() && !has_hidden_read ? Use::kOut : Use::kUpdate;
+  }
+
   static Operator study(const c10::OperatorHandle& handle) {
     using Use = Argument::Use;
     const c10::FunctionSchema& schema = handle.schema();
@@ -222,9 +229,8 @@ class OperatorCache final : public c10::OpRegistrationListener {
     op.overload = schema.overload_name();
     op.private_dropout = rule_covers("private_dropout", schema.name());
     for (const c10::Argument& argument : schema.arguments()) {
-      Use use = named_by("hidden_writes", argument) ? Use::kHiddenWrite : Use::kRead;
-      if (use == Use::kRead && is_written(argument))
-        use = argument.is_out() && !named_by("hidden_reads", argument) ? Use::kOut : Use::kUpdate;
+      const Use use =
+          use_of(argument, named_by("hidden_writes", argument), named_by("hidden_reads", argument));
       if (named_by("dropout_rate", argument)) op.dropout_rate = op.arguments.size();
       if (contains(argument.type(), c10::TypeKind::GeneratorType)) op.generator = op.arguments.size();
       if (argument.name() == "non_blocking") op.non_blocking = op.arguments.size();

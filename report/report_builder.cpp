@@ -131,6 +131,15 @@ bool ReportBuilder::recur(const Label& label) {
   return true;
 }
 
+void ReportBuilder::join_scan(Label& label, bool is_excused) const {
+  for (auto other = sites_.lower_bound({label.op, label.stage, label.place, {}, false});
+       other != sites_.end(); ++other) {
+    const auto& [op, stage, place, layer, is_note] = other->first;
+    if (std::tie(op, stage, place) != std::tie(label.op, label.stage, label.place)) break;
+    if (is_note == is_excused && (layer == kScanLayer || label.layer == kScanLayer)) label.layer = layer;
+  }
+}
+
 void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const Label* replaces) {
   for (const Verdict& each : verdicts) {
     if (!label.alias.empty()) callbacks_.flagged(label, each);
@@ -146,13 +155,7 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
   const std::string reproducer =
       excuse.empty() && verdict.record ? callbacks_.reproduce(label, verdict) : verdict.script;
   const std::scoped_lock lock(mutex_);
-  // The scan and a layer may find the same fault, in different steps.
-  for (auto other = sites_.lower_bound({label.op, label.stage, label.place, {}, false});
-       other != sites_.end(); ++other) {
-    const auto& [op, stage, place, layer, is_note] = other->first;
-    if (std::tie(op, stage, place) != std::tie(label.op, label.stage, label.place)) break;
-    if (is_note != excuse.empty() && (layer == kScanLayer || label.layer == kScanLayer)) label.layer = layer;
-  }
+  join_scan(label, !excuse.empty());
   if (excuse.empty() && label.layer != kScanLayer) statistics_.flagged(label, verdict.dtype);
   suspects_[label.op].insert(label.place);
   const auto replaced = replaces == nullptr ? decltype(sites_)::node_type()

@@ -95,6 +95,9 @@ class ReportBuilder final : public SkipCounter {
   Report progress(int rank);
 
  private:
+  /// The scan and a layer may find the same fault, in different steps. The lock is held.
+  void join_scan(Label& label, bool is_excused) const;
+
   struct Entry {
     Finding finding;
     std::int64_t order;  // of discovery

@@ -25,8 +25,8 @@ inline double joint_error(std::span<const Candidate> all, std::span<const std::s
 inline std::vector<std::size_t> lowering_order(std::span<const Candidate> all) {
   std::vector<std::size_t> order(all.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {},
-                           [&](std::size_t i) { return all[i].error * all[i].error / all[i].work; });
+  std::ranges::sort(order, {},
+                    [&](std::size_t i) { return std::pair(all[i].error * all[i].error / all[i].work, i); });
   return order;
 }
 

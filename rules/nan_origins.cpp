@@ -80,53 +80,54 @@ Finiteness NanOrigins::read(const ScannedCall& call, const ScannedTensor& input)
   return held;
 }
 
-std::shared_ptr<NanOrigin> NanOrigins::add(const ScannedCall& call) {
-  std::shared_ptr<NanOrigin> inherited;
-  std::shared_ptr<NanOrigin> made;
-  std::tuple<bool, Finiteness, std::int64_t> worst{};
-  double largest_input = 0;
-  bool is_news = false;
-  for (const ScannedTensor& each : call.tensors) {
-    StorageState& storage = *each.storage;
-    if (!each.is_result) {
-      const Finiteness held = read(call, each);
-      largest_input = std::max(largest_input, storage.largest);
-      if (held == Finiteness::kFinite) continue;
-      reach(storage, each.reaches);
-      if (each.reaches == Reach::kModelInput && storage.origin->label.step == call.label.step)
-        storage.origin->batch = call.batch;
-      // Of two that are as bad, the earlier one has spoilt the later.
-      if (const std::tuple rank(!is_mask(*storage.origin), held, -storage.origin->order);
-          !inherited || rank > worst) {
-        worst = rank;
-        inherited = storage.origin;
-      }
-      continue;
-    }
-    const Finiteness held = each.values ? finiteness_of(*each.values) : std::get<Finiteness>(worst);
-    if (held == Finiteness::kFinite) {
-      if (each.covers_storage) storage = {};
-      storage.largest = each.values ? largest_of(*each.values, *each.precision) : largest_input;
-      continue;
-    }
-    const bool inherits = inherited && (std::get<bool>(worst) || held == Finiteness::kMinusInfinity);
-    if (inherits && held == Finiteness::kNan && inherited->held != held && !inherited->became_nan)
-      inherited->became_nan = call.label;
-    if (!inherits && (!made || made->held < held)) {
-      const auto known = harmless_.find(site_of(call.label));
-      is_news = known == harmless_.end() || known->second < held;
-      made = begin(call, each, held);
-      made->largest_input = largest_input;
-      if (inherited) made->mask = inherited->label;
-    }
-    const bool keeps_its_own = !each.covers_storage && storage.origin && storage.held >= held &&
-                               storage.origin->label.step == call.label.step;
-    if (!keeps_its_own) storage = {.held = held, .origin = inherits ? inherited : made, .is_written = true};
-    reach(storage, each.reaches);
+void NanOrigins::add_input(const ScannedCall& call, const ScannedTensor& each, Seen& seen) {
+  StorageState& storage = *each.storage;
+  const Finiteness held = read(call, each);
+  seen.largest_input = std::max(seen.largest_input, storage.largest);
+  if (held == Finiteness::kFinite) return;
+  reach(storage, each.reaches);
+  if (each.reaches == Reach::kModelInput && storage.origin->label.step == call.label.step)
+    storage.origin->batch = call.batch;
+  // Of two that are as bad, the earlier one has spoilt the later.
+  if (const std::tuple rank(!is_mask(*storage.origin), held, -storage.origin->order);
+      !seen.inherited || rank > seen.worst) {
+    seen.worst = rank;
+    seen.inherited = storage.origin;
   }
-  if ((made || inherited) && call.label.stage == Stage::kForward)
-    in_forward_[site_of(call.label)] = made ? made : inherited;
-  return is_news ? made : nullptr;
+}
+
+void NanOrigins::add_result(const ScannedCall& call, const ScannedTensor& each, Seen& seen) {
+  auto& [inherited, made, worst, largest_input, is_news] = seen;
+  StorageState& storage = *each.storage;
+  const Finiteness held = each.values ? finiteness_of(*each.values) : std::get<Finiteness>(worst);
+  if (held == Finiteness::kFinite) {
+    if (each.covers_storage) storage = {};
+    storage.largest = each.values ? largest_of(*each.values, *each.precision) : largest_input;
+    return;
+  }
+  const bool inherits = inherited && (std::get<bool>(worst) || held == Finiteness::kMinusInfinity);
+  if (inherits && held == Finiteness::kNan && inherited->held != held && !inherited->became_nan)
+    inherited->became_nan = call.label;
+  if (!inherits && (!made || made->held < held)) {
+    const auto known = harmless_.find(site_of(call.label));
+    is_news = known == harmless_.end() || known->second < held;
+    made = begin(call, each, held);
+    made->largest_input = largest_input;
+    if (inherited) made->mask = inherited->label;
+  }
+  const bool keeps_its_own = !each.covers_storage && storage.origin && storage.held >= held &&
+                             storage.origin->label.step == call.label.step;
+  if (!keeps_its_own) storage = {.held = held, .origin = inherits ? inherited : made, .is_written = true};
+  reach(storage, each.reaches);
+}
+
+std::shared_ptr<NanOrigin> NanOrigins::add(const ScannedCall& call) {
+  Seen seen;
+  for (const ScannedTensor& each : call.tensors)
+    each.is_result ? add_result(call, each, seen) : add_input(call, each, seen);
+  if ((seen.made || seen.inherited) && call.label.stage == Stage::kForward)
+    in_forward_[site_of(call.label)] = seen.made ? seen.made : seen.inherited;
+  return seen.is_news ? seen.made : nullptr;
 }
 
 void NanOrigins::exchanged(const ScannedCall& call) {

@@ -116,6 +116,15 @@ class NanOrigins {
   [[nodiscard]] bool is_mask(const NanOrigin& origin) const;
   /// Returns what the input holds.
   Finiteness read(const ScannedCall& call, const ScannedTensor& input);
+  /// What a call's tensors have shown so far.
+  struct Seen {
+    std::shared_ptr<NanOrigin> inherited, made;
+    std::tuple<bool, Finiteness, std::int64_t> worst{};
+    double largest_input = 0;
+    bool is_news = false;
+  };
+  void add_input(const ScannedCall& call, const ScannedTensor& each, Seen& seen);
+  void add_result(const ScannedCall& call, const ScannedTensor& each, Seen& seen);
   void reach(const StorageState& storage, Reach what);
   [[nodiscard]] const char* excuse_of(const NanOrigin& origin) const;
 

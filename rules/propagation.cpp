@@ -171,6 +171,15 @@ bool follows_quantizer(const Observation& seen, const Sources& sources, PendingF
   return state.cause != nullptr;
 }
 
+void blame_jump(const Observation& seen, const Sources& sources, PendingFindings& pending, double expected,
+                ErrorState& state) {
+  const ErrorState* source = sources.decision != nullptr ? sources.decision : sources.largest;
+  const bool is_quantizers = source != nullptr && source->origin_quantizer &&
+                             !seen.kernel->op->is(Family::kOpaque) && !is_own_error(seen);
+  state.cause = is_quantizers ? cause_in(*source->origin_quantizer, seen, pending, state.error, expected)
+                              : pending.add(diagnose_jump(seen, source, state.error, expected));
+}
+
 void propagate_finite(const Observation& seen, const Sources& sources, PendingFindings& pending,
                       ErrorState& state) {
   const ErrorState* carrier = sources.carrier();
@@ -218,11 +227,7 @@ void propagate_finite(const Observation& seen, const Sources& sources, PendingFi
   }
 
   if (jumps) {
-    const ErrorState* source = sources.decision != nullptr ? sources.decision : sources.largest;
-    const bool is_quantizers = source != nullptr && source->origin_quantizer &&
-                               !seen.kernel->op->is(Family::kOpaque) && !is_own_error(seen);
-    state.cause = is_quantizers ? cause_in(*source->origin_quantizer, seen, pending, error, expected)
-                                : pending.add(diagnose_jump(seen, source, error, expected));
+    blame_jump(seen, sources, pending, expected, state);
   } else if (const Loop& loop = state.loop; loop.iterations >= kLeastIterations &&
                                             error > kLeastDrift * default_tolerance(*state.precision) &&
                                             error > kJump * loop.first_error) {

@@ -123,6 +123,19 @@ class CallFrame final : public intercept::Listener {
     guarded([&] { pipeline_.handler_->passed(call); });
   }
 
+  std::optional<Skip> prepare(Trial& trial) {
+    const intercept::Replay& replay = *trial.replay;
+    selection_.wants_vjp = selection_.wants_vjp && replay.records_graph();
+    std::optional<Skip> skip =
+        replay.skip_reason() || selection_.wants_vjp ? replay.skip_reason() : selection_.skip;
+    if (skip) return skip;
+    runner_.exclusively([&] {
+      skip = runner_.prepare(trial);
+      if (!skip) skip = pipeline_.handler_->before(trial);
+    });
+    return skip;
+  }
+
   void run_twice(Call& call, bool is_internal) {
     Trial trial{.label = selection_.label,
                 .call = &call,
@@ -137,14 +150,7 @@ class CallFrame final : public intercept::Listener {
       if (!pipeline_.type_.traits.runs_again) return void(skip = pipeline_.handler_->before(trial));
       trial.replay =
           &replay.emplace(call, /*takes_float8=*/pipeline_.carries_errors_ && !pipeline_.keeps_twins_);
-      selection_.wants_vjp = selection_.wants_vjp && replay->records_graph();
-      skip = replay->skip_reason() || selection_.wants_vjp ? replay->skip_reason() : selection_.skip;
-      if (skip) return;
-
-      runner_.exclusively([&] {
-        skip = runner_.prepare(trial);
-        if (!skip) skip = pipeline_.handler_->before(trial);
-      });
+      skip = prepare(trial);
       if (skip || !call.op().custom) return;
       effects.emplace(call, *replay, pipeline_,
                       [&] { guarded([&] { runner_.forget(written_by(*replay)); }); });

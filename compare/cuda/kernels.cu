@@ -180,13 +180,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) checksum(const Checksu
     FREEBENCH_UNROLL
     for (unsigned offset = 0; offset < kChecksumLine; offset += kWarp * kRun) {
       const unsigned first = offset + (lane * kRun);
-      if (first + kRun <= count) {
+      if (long{first} + kRun <= count) {
         int run[kRun];
         load_as<short>(words, first, run, [](short x) { return x; });
         FREEBENCH_UNROLL
         for (int i = 0; i < kRun; ++i) sum += run[i] * checksum_weight(first + i);
       } else {
-        for (unsigned i = first; i < count; ++i) sum += words[i] * checksum_weight(i);
+        for (unsigned i = first; long{i} < count; ++i) sum += words[i] * checksum_weight(i);
       }
     }
     FREEBENCH_UNROLL

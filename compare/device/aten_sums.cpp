@@ -155,7 +155,7 @@ Lazy<PairSums> pair_sums_in_aten(const at::Tensor& actual, const at::Tensor& ref
   const std::int64_t capacity = reduction.capacity(static_cast<std::int64_t>(actual.nbytes()));
   at::DimVector order(actual.dim());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](std::int64_t dim) { return actual.stride(dim); });
+  std::ranges::sort(order, {}, [&](std::int64_t dim) { return std::pair(-actual.stride(dim), dim); });
   const auto send = [&](Readout& to, const Readout::Target& target) {
     const auto stage = [&](const at::Tensor& a, const at::Tensor& r) {
       to.stage(kind, std::array{a, r}, capacity, capacity, target);

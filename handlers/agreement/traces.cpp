@@ -116,8 +116,8 @@ PathStep step_of(const char* role, const rules::Kernel& kernel) {
 
 void flag_at(Context& context, const Trace& trace, const std::optional<grad::Difference>& difference,
              Verdict verdict) {
-  static const std::string kNoCall = "result";
-  Label label{.op = &kNoCall, .layer = "shadow"};
+  static const std::string no_call = "result";
+  Label label{.op = &no_call, .layer = "shadow"};
   const bool has_nan = trace.first_nan && std::isinf(verdict.error);
   if (!trace.kernels.empty()) {
     const rules::Kernel& kernel = trace.kernels[difference ? difference->position

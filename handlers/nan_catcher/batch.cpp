@@ -46,8 +46,9 @@ std::string Batch::file(std::int64_t step) const {
   for (const auto& [generator, state] : generators_.states())
     items.push_back({"generator." + generator.device().str(), state, version_of(state)});
   // The widest come first, so that each is aligned.
-  std::ranges::stable_sort(items, std::greater(),
-                           [](const Item& each) { return each.tensor.element_size(); });
+  std::ranges::sort(items, {}, [](const Item& each) {
+    return std::pair(-each.tensor.element_size(), std::string_view(each.name));
+  });
 
   nlohmann::ordered_json header;
   std::string data;

@@ -34,7 +34,9 @@ class CallScan {
     auto& counts = catcher_.counts_;
     if (counts.size() <= op_.id) counts.resize(op_.id + 1);
     label().ordinal = counts[op_.id].at(static_cast<std::size_t>(label().stage))++;
-    if (op_.skip == Skip::kCollective || only_keeps_books(op_) || (is_delivery_ = delivers())) return false;
+    if (op_.skip == Skip::kCollective || only_keeps_books(op_)) return false;
+    is_delivery_ = delivers();
+    if (is_delivery_) return false;
     bool is_update = false;
     for (Operand& each : operands_) {
       if (!each.is_weight && !each.is_written && !is_on_device_) continue;
@@ -101,16 +103,20 @@ class CallScan {
   Label& label() { return event_.call.label; }
   ScannedStorages& storages() { return catcher_.storages_; }
 
+  static bool has_non_finite_number(const c10::IValue& value, const Argument& argument) {
+    const auto is_one = [](const c10::IValue& item) {
+      return item.isDouble() && !std::isfinite(item.toDouble());
+    };
+    const bool has_numbers = value.isDoubleList() || (value.isList() && !argument.holds_tensors);
+    return has_numbers ? std::ranges::any_of(value.toListRef(), is_one) : is_one(value);
+  }
+
   void gather() {
     const std::span<c10::IValue> values = call_.values();
     if (!op_.writes && call_.opaque() == nullptr) arguments_.assign(values.begin(), values.end());
     for (std::size_t i = 0; i < values.size(); ++i) {
       const Argument& argument = op_.arguments[i];
-      if (values[i].isDouble() && !std::isfinite(values[i].toDouble())) has_constant_ = true;
-      if (values[i].isDoubleList() || (values[i].isList() && !argument.holds_tensors)) {
-        for (const c10::IValue& item : values[i].toListRef())
-          has_constant_ = has_constant_ || (item.isDouble() && !std::isfinite(item.toDouble()));
-      }
+      has_constant_ = has_constant_ || has_non_finite_number(values[i], argument);
       if (!argument.holds_tensors) continue;
       intercept::for_each_tensor(values[i], [&](const at::Tensor& given) {
         std::optional<Skip> unread;

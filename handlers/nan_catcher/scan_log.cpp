@@ -13,7 +13,7 @@ using rules::NanSource;
 
 const Place kUnknownPlace;
 
-std::string call_of(const Label& label) {
+std::string call_named(const Label& label) {
   return label.api() + " at " + shown_line(label.place->file, label.place->line);
 }
 
@@ -56,7 +56,7 @@ void ScanLog::note_stop(NanOrigin& origin) {
                         context_.ignored_by(origin.label, verdict.kind).empty();
   if (!is_alarm || std::exchange(origin.has_stopped, true) || !stop_.empty()) return;
   stop_ = "stop_on_nan: in step " + std::to_string(origin.label.step) +
-          (origin.source == NanSource::kUnscanned ? "" : ", " + call_of(origin.label)) + ". " +
+          (origin.source == NanSource::kUnscanned ? "" : ", " + call_named(origin.label)) + ". " +
           verdict.evidence + " It has reached the " + verdict.reached.back() + '.';
 }
 
@@ -100,7 +100,7 @@ void ScanLog::announce(std::vector<rules::Growth::Forecast> forecasts) {
     for (const auto& each : forecasts) report.flag(each.label, {&each.verdict, 1});
     const auto& [label, arrival, verdict] = forecasts.front();
     if (warns)
-      report.warn("step " + std::to_string(label.step) + ": " + call_of(label) +
+      report.warn("step " + std::to_string(label.step) + ": " + call_named(label) +
                   " is heading for an overflow. " + verdict.evidence);
   });
 }

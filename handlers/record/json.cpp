@@ -58,7 +58,7 @@ void add_statistics(Json& tensor, const compare::Lazy<compare::Summary>& summary
 bool has_non_finite_tensor(const Json& value) {
   if (value.is_object() && value.contains("nan_count") && value["nan_count"].is_number())
     return value["nan_count"] != 0 || value["inf_count"] != 0;
-  return value.is_structured() && std::any_of(value.begin(), value.end(), has_non_finite_tensor);
+  return value.is_structured() && std::ranges::any_of(value, has_non_finite_tensor);
 }
 
 std::string to_text(Json value) {

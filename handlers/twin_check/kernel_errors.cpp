@@ -66,20 +66,31 @@ std::optional<std::size_t> KernelErrors::moved_input(const Result& result) const
   return source;
 }
 
+namespace {
+
+/// A quantizer takes its inputs as they were before their rounding. Returns that state for a tentative
+/// result.
+std::shared_ptr<const rules::ErrorState> undo_rounding(std::span<const rules::ErrorState*> inputs,
+                                                       bool is_tentative, bool quantizes) {
+  std::shared_ptr<const rules::ErrorState> unrounded;
+  for (const rules::ErrorState*& input : inputs) {
+    if (is_tentative && input->unrounded) unrounded = input->unrounded;
+    if (quantizes && input->unrounded) input = input->unrounded.get();
+  }
+  if (!is_tentative || unrounded) return unrounded;
+  return std::make_shared<rules::ErrorState>(inputs.empty() ? rules::ErrorState() : *inputs[0]);
+}
+
+}  // namespace
+
 std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& result) {
   const Distance& distance = result.measured->distance;
   // The twin went over an edge that the program did not, so it is no guide from here on.
   if (distance.non_finite.reference_only > 0 && !keeps_lost_twins_) return std::nullopt;
   States inputs = states_for(result.index);
   std::optional<rules::Quantizer> quantizer;
-  std::shared_ptr<const rules::ErrorState> unrounded;
-  for (const rules::ErrorState*& input : inputs) {
-    if (result.is_tentative && input->unrounded) unrounded = input->unrounded;
-    if (result.quantizer && input->unrounded) input = input->unrounded.get();
-  }
-  if (result.is_tentative && !unrounded)
-    unrounded = inputs.empty() ? std::make_shared<rules::ErrorState>()
-                               : std::make_shared<rules::ErrorState>(*inputs[0]);
+  std::shared_ptr<const rules::ErrorState> unrounded =
+      undo_rounding(inputs, result.is_tentative, static_cast<bool>(result.quantizer));
   if (result.quantizer) {
     const QuantizerCheck::Judged& judged = **result.quantizer;
     rules::Kernel blamed = *kernel_for(judged.format);

@@ -99,7 +99,7 @@ class FusionAttention {
   }
 
   [[nodiscard]] at::Tensor laid_out(const std::vector<at::Tensor>& parts) const {
-    const at::Tensor all = at::cat(parts, 2);
+    at::Tensor all = at::cat(parts, 2);
     if (layout_ == "BNSD") return all;
     if (layout_ == "TND") return all[0].transpose(0, 1).contiguous();
     if (layout_ == "SBH") return all.permute({2, 0, 1, 3}).flatten(2).contiguous();

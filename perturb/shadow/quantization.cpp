@@ -212,7 +212,13 @@ void Quantization::find_step() {
              (from.role == Role::kLevels && !has_levels)) {
     return;
   }
-  const auto [low, high] = bounds.value_or(Bounds());
+  begin_step(earlier, format, bounds.value_or(Bounds()), truncates);
+}
+
+void Quantization::begin_step(const Undone& earlier, const Precision* format,
+                              std::pair<double, double> bounds, bool truncates) {
+  const Lineage& from = lineage(source_);
+  const auto [low, high] = bounds;
   step = Step{.tensors = {.scale = from.scale, .low = low, .high = high},
               .format = format,
               .truncates = truncates,

@@ -58,6 +58,8 @@ class Quantization {
   void find_bounds();
   void find_role();
   void find_step();
+  void begin_step(const Undone& earlier, const Precision* format, std::pair<double, double> bounds,
+                  bool truncates);
   void begin_undone();
   void undo_fake_quantization(Step& made) const;
   [[nodiscard]] const at::Tensor& source() const { return replay_.operands()[source_].tensor; }

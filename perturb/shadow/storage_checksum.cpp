@@ -140,25 +140,28 @@ compare::Lazy<bool> StorageChecksum::has_changed(const at::Tensor& tensor, compa
       });
 }
 
+StorageChecksum::Change StorageChecksum::refresh_on_device(const at::Tensor& tensor, const at::Tensor& twin,
+                                                           compare::Readout* readout) {
+  const Blocks blocks(tensor);
+  const std::vector<Pending> now = take_on_device(tensor, readout);
+  if (readout != nullptr) readout->read();
+  std::int64_t written = 0;
+  for (std::int64_t block = blocks.first; block < blocks.last; ++block) {
+    if (!std::exchange(on_device_[block], now[block - blocks.first]).is_other_than(now[block - blocks.first]))
+      continue;
+    if (++written == blocks.all) return Change::kAll;
+    blocks.copy(tensor, twin, block, block + 1);
+  }
+  return written > 0 ? Change::kSome : Change::kNone;
+}
+
 StorageChecksum::Change StorageChecksum::refresh(const Part& part, const at::Tensor& twin,
                                                  compare::Readout* readout) {
   const at::Tensor& tensor = part.tensor;
   if (tensor.numel() == 0) return Change::kNone;
   if (is_open()) return Change::kNone;  // the call in progress has made the twin, and will take its checksum
+  if (!tensor.is_cpu()) return refresh_on_device(tensor, twin, readout);
   const Blocks blocks(tensor);
-  if (!tensor.is_cpu()) {
-    const std::vector<Pending> now = take_on_device(tensor, readout);
-    if (readout != nullptr) readout->read();
-    std::int64_t written = 0;
-    for (std::int64_t block = blocks.first; block < blocks.last; ++block) {
-      if (!std::exchange(on_device_[block], now[block - blocks.first])
-               .is_other_than(now[block - blocks.first]))
-        continue;
-      if (++written == blocks.all) return Change::kAll;
-      blocks.copy(tensor, twin, block, block + 1);
-    }
-    return written > 0 ? Change::kSome : Change::kNone;
-  }
   if (std::ssize(on_host_) != blocks.all) return Change::kAll;
   Change change = Change::kNone;
   for (const auto& [first, last] : BlockRuns(part).runs) {

@@ -52,6 +52,7 @@ class StorageChecksum {
   };
 
   static std::vector<Pending> take_on_device(const at::Tensor& tensor, compare::Readout* readout);
+  Change refresh_on_device(const at::Tensor& tensor, const at::Tensor& twin, compare::Readout* readout);
 
   c10::SmallVector<std::uint64_t, 4> on_host_;
   std::vector<Pending> on_device_;

@@ -88,20 +88,11 @@ bool TwinRun::is_widened(std::size_t operand) const {
   return is_floating(replay_.operands()[operand].tensor) || (quantization && quantization->widens(operand));
 }
 
-void TwinRun::gather(std::size_t index) {
+void TwinRun::find_twin(std::size_t index, Input& input) {
   const Operand& operand = replay_.operands()[index];
   const at::Tensor& real = replay_.whole(index);
-  const intercept::Rows* rows = rows_of(index);
   const Operator& op = replay_.op();
-  Input& input =
-      inputs.emplace_back(Input{.is_overwritten = operand.is_written() && op.is(Family::kOverwrites)});
   TwinRef& twin = input.twin;
-  const at::ScalarType own =
-      is_widened(index) ? c10::promoteTypes(dtype_of_values(real), dtype) : real.scalar_type();
-  if (operand.argument->use == Use::kOut) {
-    wide.push_back(real.new_empty(real.sizes(), own));
-    return;
-  }
   const bool packs =
       op.is(Family::kPacks) || (op.is(Family::kPacksByMask) && real.scalar_type() == at::kBool);
   if (is_backward() && operand.is_written()) shadow_.twins.resume(real);
@@ -117,6 +108,23 @@ void TwinRun::gather(std::size_t index) {
     if (operand.is_written()) shadow_.twins.drop(real);
     twin.reset();
   }
+}
+
+void TwinRun::gather(std::size_t index) {
+  const Operand& operand = replay_.operands()[index];
+  const at::Tensor& real = replay_.whole(index);
+  const intercept::Rows* rows = rows_of(index);
+  const Operator& op = replay_.op();
+  Input& input =
+      inputs.emplace_back(Input{.is_overwritten = operand.is_written() && op.is(Family::kOverwrites)});
+  TwinRef& twin = input.twin;
+  const at::ScalarType own =
+      is_widened(index) ? c10::promoteTypes(dtype_of_values(real), dtype) : real.scalar_type();
+  if (operand.argument->use == Use::kOut) {
+    wide.push_back(real.new_empty(real.sizes(), own));
+    return;
+  }
+  find_twin(index, input);
   const bool uses_weight = operand.required_grad && !is_backward() && is_weight(real);
   if (uses_weight && replay_.records_graph())
     shadow_.owners.try_emplace(intercept::storage_of(real), trial_.label.place);

@@ -52,6 +52,7 @@ class TwinRun {
   [[nodiscard]] std::int64_t bytes_needed() const;
   void keep_items_that_fit();
   void gather(std::size_t index);
+  void find_twin(std::size_t index, Input& input);
   [[nodiscard]] std::vector<at::Tensor> wide_results() const;
   /// Each returns false if the result is to have no twin.
   bool add(ResultPair pair);

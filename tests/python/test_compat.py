@@ -120,7 +120,7 @@ def test_a_config_saved_on_windows_with_quoted_values_means_the_same():
         ({"scope": ["a"], "list": ["b"]}, "do not go together"),
         ({"pert_mod": "to_cpu"}, "line 1: pert_mod: .*did you mean 'pert_mode'"),
         ({"max_sample": 0}, "above 0, got 0"),
-        ({"task": "overflow_check"}, "does not run 'overflow_check'"),
+        ({"task": "diff_check"}, "does not run 'diff_check'"),
     ],
 )
 def test_what_cannot_work_is_refused_with_its_reason(section, reason):

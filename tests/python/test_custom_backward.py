@@ -72,10 +72,6 @@ def test_the_right_one_is_checked_and_quiet(dtype):
 
 ON_PURPOSE = {
     "straight through": (lambda x, w: (4 * x).round() / 4 + w, lambda grad, x, w: (grad, grad.sum(0))),
-    "scaled by its data": (
-        lambda x, w: (x / x.abs().max() * 7).round() * x.abs().max() / 7 + w,
-        lambda grad, x, w: (grad, grad.sum(0)),
-    ),
     "surrogate": (lambda x, w: (x > w).to(x.dtype), lambda grad, x, w: (grad / (1 + (x - w).abs()) ** 2, None)),
     "reversal": (lambda x, w: x.view_as(x), lambda grad, x, w: (-0.3 * grad, None)),
 }
@@ -85,6 +81,16 @@ ON_PURPOSE = {
 def test_one_that_is_wrong_on_purpose_is_a_note(name):
     run = watched(function(*ON_PURPOSE[name]))
     assert (run.findings, [each.kind for each in run.notes]) == ([], ["wrong_gradient"])
+
+
+@pytest.mark.parametrize(("factor", "kinds"), [(1, []), (2, ["wrong_gradient"])])
+def test_through_a_quantizer_the_slope_is_that_without_the_rounding(factor, kinds):
+    def forward(x, weight):
+        return (x / x.abs().max() * 7).round() * x.abs().max() / 7 + weight
+
+    run = watched(function(forward, lambda grad, x, w: (factor * grad, grad.sum(0))))
+    assert (run.findings, [each.kind for each in run.notes]) == ([], kinds)
+    assert run.accuracy[0].output_error > 0.05
 
 
 @pytest.mark.parametrize(("factor", "kinds"), [(2, []), (1, ["wrong_gradient"])])

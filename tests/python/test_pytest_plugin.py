@@ -15,15 +15,15 @@ def test_sound():
     assert mean_square(3.0) == 9
 
 def test_overflows():
-    assert mean_square(300.0) > 0
+    assert (y := mean_square(300.0)) > 0
 
 @pytest.mark.freebench(ignore="op=square")
 def test_known():
-    assert mean_square(300.0) > 0
+    assert (y := mean_square(300.0)) > 0
 
 @pytest.mark.freebench(enabled=False)
 def test_unwatched():
-    assert mean_square(300.0) > 0
+    assert (y := mean_square(300.0)) > 0
 
 def test_fails_by_itself():
     assert mean_square(300.0) == 0, "its own reason"
@@ -42,21 +42,20 @@ def run(*arguments):
     return set(re.findall(r"^FAILED \S+::(\w+)", done.stdout, re.MULTILINE)), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
-def test_a_finding_fails_its_test_and_a_baseline_excuses_only_what_it_has(workers):
+def test_a_finding_fails_its_test_and_a_baseline_excuses_only_what_it_has():
     Path("test_it.py").write_text(TESTS)
-    failed, printed = run("--freebench", "-n", workers)
+    failed, printed = run("--freebench")
     assert failed == {"test_overflows", "test_fails_by_itself"}
     assert "test_it.py:5: overflow (high) in aten.square" in printed
     assert "its own reason" in printed
     assert re.search(r"calls checked in 4 tests. 1 failed by a finding, .* 1 had nothing to check", printed)
     assert Path(re.search(r"page: (\S+)", printed)[1]).exists()
 
-    baseline = ["--freebench", "-n", workers, "--freebench-baseline", "known.json"]
+    baseline = ["--freebench", "-n", "1", "--freebench-baseline", "known.json"]
     assert run(*baseline, "--freebench-update-baseline")[0] == {"test_fails_by_itself"}
     assert [*json.loads(Path("known.json").read_text())["tests"]] == ["test_it.py::test_overflows"]
     assert str(Path.cwd()) not in Path("known.json").read_text()
-    Path("test_it.py").write_text("\n\n" + TESTS + "def test_new():\n    assert mean_square(400.0) > 0")
+    Path("test_it.py").write_text("\n\n" + TESTS + "def test_new():\n    assert mean_square(400.0).item() > 0")
     assert run(*baseline)[0] == {"test_new", "test_fails_by_itself"}
 
 

@@ -53,7 +53,10 @@ def test_the_readmes_python_runs(capsys):
     def train():
         model(torch.full([2], 900.0).half().square()).sum().backward()
 
-    exec(re.search(r"```python\n(.*?)```", README, re.DOTALL)[1], {"freebench": freebench, "model": model, "train": train})
+    exec(
+        re.search(r"```python\n(.*?)```", README, re.DOTALL)[1],
+        {"freebench": freebench, "model": model, "train": train},
+    )
     assert f"overflow {__file__}" in capsys.readouterr().out
 
 

@@ -2,13 +2,16 @@
 
 import collections
 import contextlib
+import inspect
 import os
 import pathlib
 import re
 import shutil
+import sys
 import tempfile
 import zlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from types import FrameType
 from typing import Any
 
 import pytest
@@ -21,6 +24,26 @@ from .._watch.run import Run, watch
 from . import baseline
 
 _SEEN = pytest.StashKey[dict[str, Any]]()
+
+
+@contextlib.contextmanager
+def _variables_kept(test: Any) -> Iterator[None]:
+    """An error counts if its tensor is kept, as in a script's globals. So the test's frame outlives the watch."""
+    code, frames = getattr(inspect.unwrap(test), "__code__", None), []
+
+    def look(frame: FrameType, *_: object) -> None:
+        if frame.f_code is code:
+            frames.append(frame)
+            sys.setprofile(None)
+
+    if code is not None and sys.getprofile() is None:
+        sys.setprofile(look)
+    try:
+        yield
+    finally:
+        if sys.getprofile() is look:
+            sys.setprofile(None)
+        frames.clear()
 
 
 class Watcher:
@@ -56,7 +79,7 @@ class Watcher:
         with tempfile.TemporaryDirectory() as scratch:
             run = watch(config=self._config, **{"quiet": True, **options, "out": scratch})
             run._writes_page = False
-            with run:
+            with _variables_kept(getattr(item, "function", None)), run:
                 result = yield
             report = run._report()
             findings = [self._portable(each) for each in report["findings"]]

@@ -135,6 +135,17 @@ at::Tensor host_view(const at::Tensor& tensor) {
                          : with_layout_of(tensor, block_of(tensor.storage()).host, c10::DispatchKey::CPU);
 }
 
+static void require_one_device(const c10::OperatorHandle& op, const c10::Argument& argument,
+                               const at::Tensor& tensor) {
+  TORCH_CHECK(
+      !tensor.is_cpu() || tensor.dim() == 0 || !tensor.is_floating_point() || argument.name() == "scalars",
+      op.schema().name(), " expected all tensors to be on one device");
+}
+
+static bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::function_ref<void()> work) {
   const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset |
                                                  c10::autograd_dispatch_keyset_with_ADInplaceOrView |
@@ -148,16 +159,14 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::f
   bool has_mask = false;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     c10::IValue& value = (*stack)[base + i];
-    const bool writes = arguments[i].alias_info() != nullptr && arguments[i].alias_info()->isWrite();
+    const bool writes = is_written(arguments[i]);
     if (value.isDevice()) device = std::exchange(value, c10::Device(c10::kCPU)).toDevice();
     if (arguments[i].name() == "generator") value = on_host(value.toOptional<at::Generator>());
     value = each_tensor(value, [&](const at::Tensor& tensor) {
-      TORCH_CHECK(!tensor.is_cpu() || tensor.dim() == 0 || !tensor.is_floating_point() ||
-                      arguments[i].name() == "scalars",
-                  op.schema().name(), " expected all tensors to be on one device");
-      if (!tensor.is_cpu()) device = tensor.device();
+      require_one_device(op, arguments[i], tensor);
       has_mask = has_mask || tensor.scalar_type() == at::kBool;
       if (tensor.is_cpu()) return tensor;
+      device = tensor.device();
       (writes ? written : read).push_back(tensor);
       return writes ? written_views.emplace_back(host_view(tensor)) : host_view(tensor);
     });

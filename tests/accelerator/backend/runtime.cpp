@@ -101,9 +101,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   [[nodiscard]] c10::Stream exchangeStream(c10::Stream stream) const override {
     return c10::Stream(c10::Stream::UNSAFE, stream.device(), std::exchange(current_stream, stream.id()));
   }
+  // NOLINTNEXTLINE(*-override): not in every torch
   [[nodiscard]] bool isStreamCapturing(const c10::Stream& /*stream*/) const {
     return number("capturing") != 0;
-  }  // NOLINT(*-use-override): not in every torch
+  }
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*device*/,
               c10::EventFlag /*flag*/) const override {
     const std::scoped_lock lock(runtime().mutex);

@@ -30,15 +30,32 @@ MAY_USE = {
 }
 
 
+SLOW = ("ATen/core/ivalue.h", "ATen/core/Tensor.h")
+
+
 def forbidden_includes(file: Path, folder: str) -> list[str]:
     allowed = MAY_USE[folder] | {folder} | ({"common"} if folder != "include" else set())
     used = re.findall(r'#include "(\w+)/', file.read_text())
     return [f"{file}: {folder}/ may not use {other}/" for other in used if other not in allowed]
 
 
-def compile_errors(header: Path, flags: tuple[str, ...]) -> str:
-    command = ["c++", "-fsyntax-only", "-w", "-x", "c++", *flags, "-"]
-    return subprocess.run(command, input=f'#include "{header}"', capture_output=True, text=True, check=False).stderr
+def run_compiler(header: Path | str, *flags: str) -> subprocess.CompletedProcess[str]:
+    command = ["c++", "-w", "-x", "c++", *flags, "-"]
+    return subprocess.run(command, input=f'#include "{header}"', capture_output=True, text=True, check=False)
+
+
+def precompiled(build: Path, flags: tuple[str, ...], header: str) -> Path:
+    file = build / f"precompiled_{Path(header).name}"
+    file.write_text(f"#include <{header}>\n")
+    subprocess.run(["c++", "-w", "-x", "c++-header", *flags, file, "-o", f"{file}.gch"], check=True)
+    return file
+
+
+def compile_errors(header: Path, flags: tuple[str, ...], ready: dict[str, Path]) -> str:
+    """One of torch's headers is read precompiled only if this one includes it anyway."""
+    included = run_compiler(header, "-M", *flags).stdout
+    first = next((["-include", str(file)] for name, file in ready.items() if name in included), [])
+    return run_compiler(header, "-fsyntax-only", *flags, *first).stderr
 
 
 def main(build: Path, jobs: int) -> int:
@@ -55,7 +72,9 @@ def main(build: Path, jobs: int) -> int:
     problems = [problem for file, folder in files for problem in forbidden_includes(file, folder)]
     headers = [file for file, _ in files if file.suffix == ".h"]
     with ThreadPoolExecutor(jobs) as pool:
-        problems += filter(None, pool.map(compile_errors, headers, map(flags_for, headers)))
+        of_engine = flags_for(ROOT / "session/any.h")
+        ready = dict(zip(SLOW, pool.map(lambda name: precompiled(build, of_engine, name), SLOW), strict=True))
+        problems += filter(None, pool.map(lambda each: compile_errors(each, flags_for(each), ready), headers))
     print(*problems, sep="\n", end="")
     return bool(problems)
 

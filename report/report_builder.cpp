@@ -131,6 +131,11 @@ bool ReportBuilder::recur(const Label& label) {
   return true;
 }
 
+static std::string advice_on(const Verdict& verdict, const Label& label) {
+  return verdict.advice.empty() ? advice_for(verdict.kind, *label.op, verdict.dtype, label.stage)
+                                : verdict.advice;
+}
+
 void ReportBuilder::join_scan(Label& label, bool is_excused) const {
   for (auto other = sites_.lower_bound({label.op, label.stage, label.place, {}, false});
        other != sites_.end(); ++other) {
@@ -192,9 +197,7 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
   finding.shape = verdict.shape;
   finding.input = verdict.input;
   finding.evidence = verdict.evidence;
-  finding.advice = !excuse.empty()          ? "No alarm: " + excuse + '.'
-                   : verdict.advice.empty() ? advice_for(verdict.kind, *label.op, verdict.dtype, label.stage)
-                                            : verdict.advice;
+  finding.advice = excuse.empty() ? advice_on(verdict, label) : "No alarm: " + excuse + '.';
   if (!verdict.gain.empty()) entry->second.gain = verdict.gain;
   if (excuse.empty() && !entry->second.gain.empty()) finding.advice += ' ' + entry->second.gain;
   if (const auto* stack = label.stack != nullptr ? label.stack : label.place->stack) finding.stack = *stack;

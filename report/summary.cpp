@@ -47,7 +47,7 @@ std::vector<std::vector<const Finding*>> by_line(const std::vector<Finding>& fin
 
 std::string title_of(const Finding& finding) {
   return shown_line(finding.file, finding.line) + ": " + finding.kind + " (" + finding.severity + ")" +
-         (finding.file.empty() ? "" : " in " + finding.api) +
+         (finding.file.empty() && finding.layer == kScanLayer ? "" : " in " + finding.api) +
          (finding.module.empty() ? "" : ", module " + finding.module);
 }
 

@@ -119,7 +119,7 @@ class NanOrigins {
   /// What a call's tensors have shown so far.
   struct Seen {
     std::shared_ptr<NanOrigin> inherited, made;
-    std::tuple<bool, Finiteness, std::int64_t> worst{};
+    std::tuple<bool, Finiteness, std::int64_t> worst;
     double largest_input = 0;
     bool is_news = false;
   };

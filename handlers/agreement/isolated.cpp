@@ -95,12 +95,12 @@ void isolated(Tracer& tracer, const Isolation& programs) {
   Agreement agreement{.verdict = "isolated"};
   for (const Tracer::Program& program : programs.with_others_changed) {
     Trace changed = tracer.trace(program, {.values = compare::ValueTable(), .is_positional = true});
-    std::optional<TracePair> pair;
+    std::unique_ptr<TracePair> pair;
     bool is_crossed = false;
     tracer.exclusively([&] {
       is_crossed = is_spoilt_by_others(given, changed);
       ignore_non_finite(changed, given);
-      pair.emplace(given, changed, /*shares_constants=*/true);
+      pair = std::make_unique<TracePair>(given, changed, /*shares_constants=*/true);
     });
     const rules::Gap& gap = pair->gap;
     if (std::isfinite(gap.of_programs) || is_crossed)

@@ -5,13 +5,18 @@
 namespace freebench::handlers {
 namespace {
 
+const compare::ValueTable& table_of(const Trace& trace) {
+  if (!trace.values) throw std::logic_error("this trace was made without a table of values");
+  return *trace.values;
+}
+
 void note_other_bits(Context& context, const Trace& first, const Trace& second, const TracePair& pair,
                      Agreement& agreement) {
   if (!second.other_bits) return;
   const auto& [position, bits] = *second.other_bits;
   const rules::Kernel& here = second.kernels[position];
   const rules::Kernel& there = first.kernels[bits.call];
-  const std::int64_t sampling = first.values->sampling();
+  const std::int64_t sampling = table_of(first).sampling();
   const bool is_one_kernel = here.op->name == there.op->name && here.label.op == there.label.op;
   const std::string evidence =
       "The first call with other bits for the same values is " + call_of(here) + ", in " +
@@ -38,14 +43,14 @@ std::optional<Doubt> locate(Tracer& tracer, const std::array<const Tracer::Progr
   std::optional<grad::Difference> in_second;
   tracer.exclusively([&] {
     require_repeat(second, second_again, pair.gap, "second");
-    in_second = leaves_at(second_again, first, std::array{&*first.values});
+    in_second = leaves_at(second_again, first, std::array{&table_of(first)});
     if (second_again.graph) second_again.graph.emplace();
   });
   Trace first_again = tracer.trace(*programs[0], {.graph = grad::WideGraph()});
   std::optional<grad::Difference> in_first;
   tracer.exclusively([&] {
     require_repeat(first, first_again, pair.gap, "first");
-    in_first = leaves_at(first_again, second, std::array{&*std::as_const(second_again).values});
+    in_first = leaves_at(first_again, second, std::array{&table_of(second_again)});
   });
   for (const Doubt* doubt : {doubt_in(second_again, first_again, in_second, pair.gap.of_twins),
                              doubt_in(first_again, second_again, in_first, pair.gap.of_twins)}) {
@@ -72,9 +77,9 @@ std::optional<Doubt> locate(Tracer& tracer, const std::array<const Tracer::Progr
 
 void same(Tracer& tracer, const Tracer::Program& first, const Tracer::Program& second) {
   const Trace a = tracer.trace(first, {.values = compare::ValueTable()});
-  const Trace b = tracer.trace(second, {.beside = &*a.values});
-  std::optional<TracePair> pair;
-  tracer.exclusively([&] { pair.emplace(a, b, /*shares_constants=*/false); });
+  const Trace b = tracer.trace(second, {.beside = &table_of(a)});
+  std::unique_ptr<TracePair> pair;
+  tracer.exclusively([&] { pair = std::make_unique<TracePair>(a, b, /*shares_constants=*/false); });
   const rules::Gap& gap = pair->gap;
   Agreement agreement{.distance = gap.of_programs, .wide_distance = gap.of_twins};
   const std::optional<Doubt> doubt =

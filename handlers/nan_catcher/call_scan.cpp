@@ -181,6 +181,7 @@ class CallScan {
       before.swap(catcher_.batch_);
       catcher_.batch_place_ = &place;
       std::vector<std::shared_ptr<rules::StorageState>> states;
+      states.reserve(inputs.size());
       for (const at::Tensor& each : inputs) states.push_back(storages()[each].state);
       catcher_.add_reach(states, rules::Reach::kModelInput);
       lock.unlock();

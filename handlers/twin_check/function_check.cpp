@@ -28,7 +28,7 @@ FunctionCheck::FunctionCheck(Context& context, perturb::Shadow& shadow, Flag fla
       op_(op),
       names_(function.input_names),
       needs_gradient_(function.needs_gradient),
-      tape_(std::in_place, shadow) {
+      tape_(std::make_unique<grad::ForwardTape>(shadow)) {
   for (const at::Tensor& input : function.inputs) {
     call_.inputs.push_back(is_measurable(input) ? std::optional(tape_->view_of(input)) : std::nullopt);
     if (call_.inputs.back())

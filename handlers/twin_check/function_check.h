@@ -52,7 +52,7 @@ class FunctionCheck final : public intercept::BackwardCheck {
   const Operator& op_;
   std::vector<std::string> names_;
   std::vector<bool> needs_gradient_;
-  std::optional<grad::ForwardTape> tape_;
+  std::unique_ptr<grad::ForwardTape> tape_;
   grad::TapedCall call_;
   std::vector<at::Tensor> outputs_;
   std::vector<std::int64_t> updated_sizes_;

@@ -112,7 +112,7 @@ class Verification:
         if self.counts["pass"] == self.verified:
             return f"all {self.verified} verified calls pass on {self._device}"
         errors, warnings = self.counts["error"], self.counts["warning"]
-        return f"of {self.verified} calls on {self._device}, {errors} fail and {warnings} have a warning"
+        return f"errors in {errors} and warnings in {warnings} of {self.verified} calls on {self._device}"
 
     def _worst_first(self) -> list[_Api]:
         return sorted(

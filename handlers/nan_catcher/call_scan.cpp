@@ -153,43 +153,11 @@ class CallScan {
     if (label().place == nullptr) context_.locator.name(label(), op_);
   }
 
-  /// A batch begins with a pass's first call within a module, and again whenever that line comes back.
   void add_to_batch() {
-    std::unique_lock lock(catcher_.mutex_);
-    const bool is_open = catcher_.batch_place_ != nullptr && catcher_.made_in_backward_.empty();
-    if (is_open && !has_parameter_) return;
-    lock.unlock();
+    if (!has_parameter_ && catcher_.has_open_batch()) return;
     locate();
-    const Place& place = *label().place;
-    if (!place.is_in_module && !(has_parameter_ && c10::GradMode::is_enabled())) return;
-    lock.lock();
-    if (!catcher_.made_in_backward_.empty() && !intercept::is_joined_thread()) catcher_.backward_ended();
-    std::shared_ptr<Batch> batch = catcher_.batch_;
-    const bool begins =
-        catcher_.batch_place_ == nullptr ||
-        (place.is_in_module && (catcher_.batch_place_ == &place || !catcher_.batch_place_->is_in_module));
-    lock.unlock();
-    if (begins) {
-      batch = std::make_shared<Batch>(device_);
-      std::vector<at::Tensor> inputs;
-      context_.host->for_each_input([&](const std::string& name, const at::Tensor& tensor) {
-        batch->add(name, tensor);
-        if (!intercept::skip_reason(tensor)) inputs.push_back(tensor);
-      });
-      std::shared_ptr<Batch> before = batch;
-      lock.lock();
-      before.swap(catcher_.batch_);
-      catcher_.batch_place_ = &place;
-      std::vector<std::shared_ptr<rules::StorageState>> states;
-      states.reserve(inputs.size());
-      for (const at::Tensor& each : inputs) states.push_back(storages()[each].state);
-      catcher_.add_reach(states, rules::Reach::kModelInput);
-      lock.unlock();
-    }
-    if (place.is_in_module && !op_.is(Family::kLosses)) return;
-    intercept::for_each_operand(call_, [&](const Argument& argument, const at::Tensor& tensor) {
-      if (!tensor.requires_grad() && tensor.dim() > 0) batch->add(*op_.name + '.' + argument.name, tensor);
-    });
+    if (label().place->is_in_module || (has_parameter_ && c10::GradMode::is_enabled()))
+      catcher_.add_to_batch(call_, *label().place, device_);
   }
 
   /// With `measures` it is scanned. The lock is held.

@@ -50,6 +50,11 @@ class NanCatcher {
   void scan_as_inputs(std::span<const at::Tensor> tensors, const Operator& op, rules::Reach what);
   void before_update();
 
+  /// Whether a forward pass has begun a batch, and no backward has followed.
+  bool has_open_batch();
+  /// A batch begins with a pass's first call within a module, and again whenever that line comes back.
+  void add_to_batch(intercept::Call& call, const Place& place, at::Device device);
+
   Context& context_;
   std::mutex mutex_;  // for all below
   ScanLog log_;
@@ -59,9 +64,8 @@ class NanCatcher {
   std::vector<const c10::StorageImpl*> made_in_backward_;
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> received_;
   std::shared_ptr<Batch> batch_;
-  const Place* batch_place_ =
-      nullptr;                 // of the call with which it began; null if the next call begins another
-  bool has_backward_ = false;  // in this step
+  const Place* batch_place_ = nullptr;  // of its first call; null if the next call begins another
+  bool has_backward_ = false;           // in this step
   bool awaits_update_ = false;
 };
 

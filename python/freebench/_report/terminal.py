@@ -32,8 +32,6 @@ def next_steps(findings: Sequence[Finding], page: pathlib.Path, out: pathlib.Pat
     if reproducer := next((finding.reproducer for finding in findings if finding.reproducer), None):
         how = "python" if reproducer.endswith(".py") else "freebench replay"
         lines.append(f"  replay the call: {how} {shlex.quote(str(out / reproducer))}")
-    if batch := next((finding.batch for finding in findings if finding.batch), None):
-        lines.append(f"  the step's batch: {out / batch}")
     if findings and findings[0].layer == "catch_nan":
         how = f"freebench run --steps {findings[0].step} {shlex.join(program)}" if program else "watch(steps=...)"
         lines.append(f"  if it comes again, find its cause: {how}")

@@ -81,6 +81,7 @@ enum class Family : std::uint8_t {
   kUniforms,
   kCompares,
   kSumsInFloat32,
+  kMagnitudes,
 
   kNeverWide,
   kFirstOperandDecides,

@@ -94,6 +94,7 @@ constexpr std::array kFamilyRules{"transfers",
                                   "uniforms",
                                   "compares",
                                   "sums_in_float32",
+                                  "magnitudes",
 
                                   "never_wide",
                                   "first_operand_decides",

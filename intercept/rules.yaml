@@ -177,6 +177,9 @@ sums_in_float32: ["aten::@(*mm|*mv|*convolution*|*_norm_backward)"]
 accumulates: ["aten::@(embedding*|_embedding_bag*|index_add|?(_)index_put*|scatter_add|scatter_reduce|index_reduce|cumsum|*sample*backward|*pool*|bincount|hist*)?(_)"]
 solvers: ["aten::?(_)?(linalg_)@(svd*|eig*|lstsq|solve*|inv*|pinv*|cholesky*|lu*|qr|det|slogdet|logdet|triangular_solve|ldl*|matrix_exp)"]
 
+# How a program measures the size of a difference.
+magnitudes: ["aten::@(abs|norm|linalg_vector_norm|dist|allclose)?(_)"]
+
 # Operators with steps in their graph: input noise says nothing about them.
 discontinuous:
   - "aten::?(_foreach_)@(floor*|ceil|round|trunc|frac*|sign|sgn|remainder|fmod|div|heaviside|hist*|*unique*|mode|threshold*|hardshrink|angle|atan2|frexp|*quantize*)?(_)"

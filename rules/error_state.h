@@ -54,7 +54,9 @@ struct Cause {
   std::string advice;        ///< see Verdict
   bool is_of_range = false;  ///< it arose in a maximum, or in what was computed from one
   bool is_unsound_quantizer = false;
-  std::string excuse;  ///< why it is a note, whatever it reaches
+  bool is_measured = false;  ///< the program has taken the size of its residual; see rules/residuals.h
+  bool is_used = false;      ///< backward has read it, or more than its residual has reached something
+  std::string excuse;        ///< why it is a note, whatever it reaches
 
   std::shared_ptr<const CallSnapshot> snapshot;  ///< of `origin`, if the fault lies in that call alone
 
@@ -109,6 +111,7 @@ struct ErrorState {
   /// It is nearly zero, so its relative error means nothing; on the scale of its operands the error is
   /// ordinary.
   bool is_noise = false;
+  bool is_residual = false;  ///< it is the difference in which its cause arose, or only a size of that
 
   std::shared_ptr<Cause> cause;
   KernelRef origin;             ///< the rounding that most of the error comes from

@@ -24,6 +24,7 @@ inline constexpr const char* kScalerSkipped = "the loss scaler skipped this step
 inline constexpr const char* kFromAnotherRank = "it came with the gradients of another rank";
 inline constexpr const char* kSurrogate =
     "it looks like a straight-through estimator, a surrogate or a gradient reversal";
+inline constexpr const char* kResidual = "it is a residual, whose size the program only measures";
 inline constexpr const char* kSubstituted = "the wider result was substituted";
 inline constexpr const char* kReachedNothing = "it reached nothing that the program keeps or reads";
 inline constexpr const char* kOnlyRead = "it reached neither the loss, a gradient nor a weight";

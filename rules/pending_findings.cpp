@@ -23,7 +23,11 @@ PathStep step_of(const char* role, const Kernel& kernel) {
           .line = place.line};
 }
 
-bool counts(const std::shared_ptr<Cause>& cause) { return !cause->reached.empty() && cause->excuse.empty(); }
+bool is_residual(const Cause& cause) { return cause.is_measured && !cause.is_used; }
+
+bool counts(const std::shared_ptr<Cause>& cause) {
+  return !cause->reached.empty() && cause->excuse.empty() && !is_residual(*cause);
+}
 
 }  // namespace
 
@@ -87,6 +91,7 @@ void PendingFindings::reach(const ErrorState& state, const char* what, double sc
   const double limit = tolerance(state);
   if (error <= limit) return;
   cause.reached.insert(what);
+  cause.is_used = cause.is_used || !state.is_residual;
   if (error <= cause.effect) return;
   cause.effect = error;
   cause.limit = limit;
@@ -156,6 +161,7 @@ void PendingFindings::enter(const Cause& cause) {
   if (cause.snapshot) verdict.record = [&](const Label& /*label*/) { return cause.snapshot; };
   if (cause.decision) verdict.path.push_back(step_of("flipped", *cause.decision));
   if (cause.grew != cause.origin) verdict.path.push_back(step_of("grew", *cause.grew));
+  if (verdict.excuse.empty() && is_residual(cause)) verdict.excuse = kResidual;
   if (verdict.excuse.empty() && cause.reached.empty()) {
     verdict.excuse = substitutes_ ? kSubstituted : kReachedNothing;
   }

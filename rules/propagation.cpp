@@ -7,6 +7,7 @@
 #include "rules/diagnosis.h"
 #include "rules/exemptions.h"
 #include "rules/quantization.h"
+#include "rules/residuals.h"
 #include "rules/runs.h"
 #include "rules/shares.h"
 #include "rules/tolerance.h"
@@ -276,6 +277,7 @@ ErrorState propagate(const Observation& seen, PendingFindings& pending) {
     if (earlier != seen.inputs.end()) state.flushed_at = (*earlier)->flushed_at;
   }
   state.loop = advance(seen, state.error);
+  mark_used_in_backward(seen);
 
   if (is_rare_flip_made_floating(seen, sources)) {
     state.error = sources.decision->error;
@@ -292,6 +294,7 @@ ErrorState propagate(const Observation& seen, PendingFindings& pending) {
   if (state.cause) {
     if (state.cause->grew == seen.kernel) state.cause->is_of_range = seen.is_range;
     state.cause->peak = std::max(state.cause->peak, state.error);
+    follow_residual(seen, sources.carrier(), state);
     // What rounding adds can no longer be measured, so it is reckoned.
     if (state.loop.iterations < kLeastIterations && !seen.kernel->precision->is_quantized())
       state.ordinary = std::hypot(state.ordinary, one_rounding(*seen.kernel->precision));

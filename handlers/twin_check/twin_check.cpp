@@ -144,6 +144,12 @@ void TwinCheck::is_read(const at::Tensor& tensor, perturb::Twin* twin) {
   });
 }
 
+void TwinCheck::is_measured(perturb::Twin& twin) {
+  context_.queue.then(kWork, [state = state_of(twin)] {
+    if (state->is_residual && state->cause) state->cause->is_measured = true;
+  });
+}
+
 void TwinCheck::escapes(perturb::Twin& twin) {
   context_.queue.then(kWork, [this, state = state_of(twin)] {
     const std::shared_ptr<rules::Cause>& cause = state->cause;

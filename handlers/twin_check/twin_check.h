@@ -43,6 +43,7 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   }
 
   void is_read(const at::Tensor& tensor, perturb::Twin* twin) override;
+  void is_measured(perturb::Twin& twin) override;
   void escapes(perturb::Twin& twin) override;
   void gradients_done(std::span<const perturb::TwinRef> gradients) override;
   void gradients_summed_over_ranks() override;

@@ -104,7 +104,7 @@ void Shadow::run(Trial& trial, c10::function_ref<void()> handle) {
 std::optional<Skip> Shadow::ignores(const Operator& op) const {
   const bool touches_twins = op.skip == Skip::kSideEffects || op.skip == Skip::kCollective || op.writes ||
                              op.is(Family::kComputedFactory) || op.is(Family::kUniforms) ||
-                             op.is(Family::kReads);
+                             op.is(Family::kReads) || op.is(Family::kMagnitudes);
   return touches_twins ? std::nullopt : op.skip;
 }
 
@@ -154,11 +154,14 @@ void Shadow::sees(const Call& call) {
   }
   // A collective that is no transfer itself sends copies, which have no twins.
   const bool sends = call.op().skip == Skip::kCollective && !call.op().is(Family::kTransfers);
-  if (!sends && !call.op().is(Family::kReads)) return;
+  const bool measures = call.op().is(Family::kMagnitudes);
+  if (!sends && !measures && !call.op().is(Family::kReads)) return;
   exclusively([&] {
     for_each_operand(call, [&](const Argument& /*argument*/, const at::Tensor& each) {
       if (sends) return send(each);
-      observer->is_read(each, twins.peek(each));
+      Twin* twin = twins.peek(each);
+      if (!measures) return observer->is_read(each, twin);
+      if (twin != nullptr) observer->is_measured(*twin);
     });
   });
 }

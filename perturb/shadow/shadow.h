@@ -26,6 +26,8 @@ class TwinObserver {
   [[nodiscard]] virtual bool keeps_gradients() const { return false; }
   /// The program reads the tensor's values.
   virtual void is_read(const at::Tensor& /*tensor*/, Twin* /*twin*/) {}
+  /// The program takes its size, or asks whether it is close to another.
+  virtual void is_measured(Twin& /*twin*/) {}
   /// The tensor goes into a call that runs only once, so nothing more can be known of its error.
   virtual void escapes(Twin& /*twin*/) {}
   /// The program's own choices have decided a shape or an order, and the twin's were set aside.

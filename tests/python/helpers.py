@@ -1,7 +1,11 @@
 import inspect
 import json
+import multiprocessing
+import os
+import runpy
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -41,5 +45,30 @@ def python(*arguments, **options):
     )
 
 
-def command(*arguments, **options):
-    return python("-m", "freebench", *arguments, **options)
+def _as_main(arguments, environment, folder):
+    for descriptor in (1, 2):
+        os.dup2(os.open(folder / str(descriptor), os.O_WRONLY | os.O_CREAT), descriptor)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv[1:] = arguments
+    sys.path.insert(0, os.getcwd())
+    runpy.run_module("freebench", run_name="__main__", alter_sys=True)
+
+
+def command(*arguments, env=None, timeout=600):
+    """`python -m freebench`, forked from a process that has imported torch, since that is most of its time.
+
+    With `env`, which is read at import, it starts anew. The program under `run` always does."""
+    if env:
+        return python("-m", "freebench", *arguments, env=env, timeout=timeout)
+    warm = multiprocessing.get_context("forkserver")
+    warm.set_forkserver_preload(["freebench._cli.commands"])
+    with tempfile.TemporaryDirectory() as scratch:
+        process = warm.Process(target=_as_main, args=([*map(str, arguments)], dict(os.environ), Path(scratch)))
+        process.start()
+        process.join(timeout)
+        if process.is_alive():
+            process.kill()
+            raise subprocess.TimeoutExpired(arguments, timeout)
+        streams = [Path(scratch, each).read_text() for each in "12"]
+    return subprocess.CompletedProcess(arguments, process.exitcode, *streams)

@@ -9,7 +9,7 @@ import freebench
 import pytest
 import torch
 import transformers
-from helpers import ROOT, python
+from helpers import ROOT, command, python
 
 README = (ROOT / "README.md").read_text()
 RECIPES = dict(re.findall(r"## (.*)\n((?:(?!## ).*\n)*)", (ROOT / "docs/recipes.md").read_text())) | {"README": README}
@@ -21,8 +21,10 @@ def _examples(_seeded_in_own_folder):
 
 
 def run(line):
-    words = shlex.split(line)
-    return python(*words[1:]) if words[0] == "python" else python("-m", *words)
+    program, *words = shlex.split(line)
+    if program == "freebench":
+        return command(*words)
+    return python(*words) if program == "python" else python("-m", program, *words)
 
 
 def without_numbers(text):

@@ -57,6 +57,18 @@ TEST(Blame, IsCancellationIfASumIsUnderHalfOfItsTerms) {
   EXPECT_EQ(subject.gives(off_by(0.1, 1 << 20, 0.51), {rounded()}).cause->kind, Kind::kRounding);
 }
 
+TEST(Residual, IsANoteOnlyWhileNothingElseComesOfIt) {
+  for (const bool is_used : {false, true}) {
+    Subject difference({Family::kAdds});
+    const ErrorState residual = difference.gives(off_by(0.1, 1 << 20, 0.01), {rounded()});
+    residual.cause->is_measured = true;
+    Subject next({is_used ? Family::kProducts : Family::kMagnitudes});
+    difference.pending.reach(next.gives(off_by(0.1, 1, 0.01), {residual}), "value read");
+    difference.pending.flush();
+    EXPECT_EQ(difference.verdicts.at(0).excuse.empty(), is_used);
+  }
+}
+
 /// Whether an error is a jump after steps in which the result was accurate and had these norms.
 bool jumps_after(std::initializer_list<double> norms, double norm) {
   Subject subject;

@@ -38,8 +38,8 @@ test: build $(VENV)/.test test-rules
 test-mindspore: build $(VENV)/.test $(MINDSPORE)
 	PYTHONPATH=$(abspath $(MINDSPORE)) $(BIN)/pytest -q tests/mindspore
 
-test-wheel: $(VENV)/.test
-	$(MAKE) wheel TORCHES=
+test-wheel: TORCHES =
+test-wheel: wheel $(VENV)/.test
 	$(BIN)/pytest -q tests/wheel
 
 test-rules: | $(VENV)/.build

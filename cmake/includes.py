@@ -30,6 +30,7 @@ MAY_USE = {
 }
 
 
+COMPILER = "clang++-22"  # it reads only what it needs of a precompiled header
 SLOW = ("ATen/core/ivalue.h", "ATen/core/Tensor.h")
 
 
@@ -40,21 +41,22 @@ def forbidden_includes(file: Path, folder: str) -> list[str]:
 
 
 def run_compiler(header: Path | str, *flags: str) -> subprocess.CompletedProcess[str]:
-    command = ["c++", "-w", "-x", "c++", *flags, "-"]
+    command = [COMPILER, "-w", "-x", "c++", *flags, "-"]
     return subprocess.run(command, input=f'#include "{header}"', capture_output=True, text=True, check=False)
 
 
 def precompiled(build: Path, flags: tuple[str, ...], header: str) -> Path:
     file = build / f"precompiled_{Path(header).name}"
     file.write_text(f"#include <{header}>\n")
-    subprocess.run(["c++", "-w", "-x", "c++-header", *flags, file, "-o", f"{file}.gch"], check=True)
-    return file
+    command = [COMPILER, "-w", "-x", "c++-header", "-fpch-instantiate-templates", *flags]
+    subprocess.run([*command, file, "-o", file.with_suffix(".pch")], check=True)
+    return file.with_suffix(".pch")
 
 
 def compile_errors(header: Path, flags: tuple[str, ...], ready: dict[str, Path]) -> str:
     """One of torch's headers is read precompiled only if this one includes it anyway."""
     included = run_compiler(header, "-M", *flags).stdout
-    first = next((["-include", str(file)] for name, file in ready.items() if name in included), [])
+    first = next((["-include-pch", str(file)] for name, file in ready.items() if name in included), [])
     return run_compiler(header, "-fsyntax-only", *flags, *first).stderr
 
 

@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 def flags_of(command: str) -> tuple[str, ...]:
     """What decides the meaning of the source; GCC's warnings and precompiled headers mean nothing to clang."""
     words = shlex.split(command.replace("-isystem ", "-isystem"))
-    return tuple(word for word in words if re.match(r"-(I|isystem|D|std=|m|fopenmp)", word))
+    return tuple(word for word in words if re.match(r"-(I|isystem|D|std=|m)", word))
 
 
 def sources_of(file: Path, build: Path) -> list[Path]:
@@ -39,7 +39,7 @@ def main(build: Path, jobs: int) -> int:
         unit = build / f"tidy{number}.cpp"
         unit.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in files))
         command = ["clang-tidy-22", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(unit), "--", *flags]
-        return subprocess.run([word for word in command if word != "-fopenmp"], check=False).returncode
+        return subprocess.run(command, check=False).returncode
 
     with ThreadPoolExecutor(jobs) as pool:
         runs = [pool.submit(tidy, number, flags, files) for number, ((_, flags), files) in enumerate(groups.items())]

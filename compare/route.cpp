@@ -10,7 +10,7 @@ namespace freebench::compare {
 const std::vector<Route>& available_routes() {
   static const std::vector<Route> routes = [] {
     std::vector<Route> found{Route::kAten, Route::kBaseline};
-#ifdef __x86_64__
+#ifdef FREEBENCH_X86_KERNELS
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(Route::kAvx2);
     if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512vl")) {
@@ -43,7 +43,7 @@ const char* name_of(Route route) {
 }
 
 const Kernels* kernels_of(Route route) {
-#ifdef __x86_64__
+#ifdef FREEBENCH_X86_KERNELS
   if (route == Route::kAvx512) return &avx512_kernels;
   if (route == Route::kAvx2) return &avx2_kernels;
 #endif

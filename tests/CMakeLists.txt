@@ -5,7 +5,6 @@ add_executable(freebench_tests ${test_sources})
 set_target_properties(freebench_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(freebench_tests PRIVATE freebench_engine freebench::torch_backends GTest::gmock GTest::gtest_main)
 target_compile_options(freebench_tests PRIVATE -O0)  # the engine is optimised; its tests need only compile quickly
-target_precompile_headers(freebench_tests PRIVATE support/testing.h)
 
 add_subdirectory(rules)
 

@@ -38,7 +38,8 @@ def test_no_threshold_can_change_unnoticed():
     subprocess.run(["c++", "all.cpp", "-o", "tests", *flags], check=True)
 
     def passes(**environment):
-        return subprocess.run(["./tests"], env=environment, capture_output=True, check=False).returncode == 0
+        done = subprocess.run(["./tests", "--gtest_fail_fast"], env=environment, capture_output=True, check=False)
+        return done.returncode == 0
 
     assert passes()
     assert len(names) >= header.count("inline constexpr") > 0

@@ -194,3 +194,30 @@ def test_what_cannot_be_verified_is_refused_with_a_way_out(verify, head, argumen
     status, result = verify("dump.json", *arguments)
     assert status == 2
     assert message in result["error"]
+
+
+CANCELLING = """
+import os, torch
+
+@torch.library.custom_op("mine::centre", mutates_args=())
+def centre(x: torch.Tensor) -> torch.Tensor:
+    return x - x.mean()
+
+def backward(context, dy):
+    return dy - dy.mean() * (1 if dy.dtype == torch.float64 else {share})
+
+centre.register_autograd(backward)
+torch.manual_seed(0)
+for dtype in (torch.float32, torch.bfloat16):
+    x = torch.randn(16, 5, 5, dtype=dtype, requires_grad=True)
+    (x.softmax(-1) + torch.nn.functional.instance_norm(x) + centre(x)).sum().backward()
+torch.linalg.eigh(torch.randn(64, 5, 5, requires_grad=True)).eigenvectors.sum().backward()
+torch.nn.EmbeddingBag(10, 5, mode="sum").requires_grad_(False)(torch.randint(10, [5, 5]))
+"""
+
+
+@pytest.mark.parametrize(("share", "failing"), [(1, set()), (0.8, {"mine.centre.0", "mine.centre.1"})])
+def test_a_gradient_of_zero_and_an_arbitrary_sign_fail_only_if_they_are_wrong(share, failing):
+    Path("train.py").write_text(CANCELLING.format(share=share))
+    assert command("verify", "train.py").returncode == (3 if failing else 0)
+    assert {call for call, row in table().items() if "error" in row[:2]} == failing

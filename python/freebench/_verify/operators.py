@@ -14,6 +14,17 @@ Function = Callable[..., Any]
 
 _OWNERS = {"Functional": torch.nn.functional, "Torch": torch, "Tensor": torch.Tensor, "VF": torch._VF}
 _CASTS = {"float", "double", "half", "bfloat16", "bool", "byte", "char", "short", "int", "long"}
+_ARBITRARY = {
+    r"_?linalg_eigh": {"forward": (1,), "backward": (0,)},
+    r"_?(linalg_)?svd": {"forward": (0, 2), "backward": (0,)},
+    r"_?embedding_bag(_forward_only)?": {"forward": (1, 2, 3)},
+}
+"""The signs of vectors, the gradients that follow from those, and what a kernel only keeps for its backward."""
+
+
+def is_arbitrary(api: str, stage: str, index: int) -> bool:
+    """Whether two right kernels may differ in this result."""
+    return any(index in each.get(stage, ()) for name, each in _ARBITRARY.items() if re.fullmatch(name, api))
 
 
 class Skip(Exception):

@@ -50,6 +50,7 @@ def _run(
     sources: list[torch.Tensor],
     device: torch.device,
     around: Callable[[Callable[[], None]], None],
+    cotangents: Tensors,
     autocast: torch.dtype | None = None,
 ) -> Results:
     needs = [each.requires_grad and bool(inputs.cotangents) for each in inputs.operands]
@@ -71,14 +72,14 @@ def _run(
     with device:
         around(forward)
     try:
-        gradients = _gradients(outputs, [each for each in sources if each.requires_grad], inputs.cotangents)
+        gradients = _gradients(outputs, [each for each in sources if each.requires_grad], cotangents)
     except Exception as error:
         return Results(fetched(outputs), [], error, autocast)
     return Results(fetched(outputs), fetched(gradients), None, autocast)
 
 
 def as_reference(function: Function, inputs: Inputs, nudge: tuple[torch.Tensor, int] | None = None) -> Results:
-    """`nudge` is a tensor of the dtype by whose rounding the inputs are to move, and a seed."""
+    """`nudge` is a tensor of the dtype by whose rounding the inputs and cotangents are to move, and a seed."""
 
     def wide(index: int, values: torch.Tensor) -> torch.Tensor:
         if not values.is_floating_point():
@@ -89,9 +90,11 @@ def as_reference(function: Function, inputs: Inputs, nudge: tuple[torch.Tensor, 
         if reason := native.run_as_reference(work, any(each.values.dtype == torch.float64 for each in inputs.operands)):
             raise Skip(reason)
 
-    return _run(
-        function, inputs, [wide(index, each.values) for index, each in enumerate(inputs.operands)], _CPU, around
-    )
+    sources = [wide(index, each.values) for index, each in enumerate(inputs.operands)]
+    cotangents = [
+        each if each is None else wide(index, each) for index, each in enumerate(inputs.cotangents, len(sources))
+    ]
+    return _run(function, inputs, sources, _CPU, around, cotangents)
 
 
 def on_device(function: Function, inputs: Inputs, device: torch.device) -> Results:
@@ -102,7 +105,8 @@ def on_device(function: Function, inputs: Inputs, device: torch.device) -> Resul
             with torch.autocast(device.type, autocast) if autocast else contextlib.nullcontext():
                 work()
 
-        return _run(function, inputs, [each.values.to(device) for each in inputs.operands], device, around, autocast)
+        sources = [each.values.to(device) for each in inputs.operands]
+        return _run(function, inputs, sources, device, around, inputs.cotangents, autocast)
 
     dtypes = [inputs.result_dtype, *(each.values.dtype for each in inputs.operands)]
     half = next((each for each in dtypes if each in _HALVES), None)

@@ -8,7 +8,7 @@ import torch
 
 from .._engine import native
 from .inputs import Inputs
-from .operators import Function, Skip
+from .operators import Function, Skip, is_arbitrary
 from .runs import Results, as_reference, on_device
 
 STATUSES = ("SKIP", "pass", "warning", "error")
@@ -71,19 +71,28 @@ class _Judge:
         row = functools.partial(
             Row, stage, index=index, dtypes=[str(wide.dtype), str(actual.dtype)], shape=[*actual.shape]
         )
+        if is_arbitrary(self._inputs.api, stage, index):
+            return row("SKIP", "each kernel may choose its own")
         if actual.shape != wide.shape:
             if self._inputs.are_drawn or any(getattr(each, stage)[index].shape != wide.shape for each in self._probes):
                 return row("SKIP", "its shape depends on how the inputs are rounded")
             return row("error", f"its shape is {[*actual.shape]}, and the reference's {[*wide.shape]}")
         like = self._coarsest if actual.is_floating_point() and self._coarsest is not None else actual
         is_cast_back = stage == "backward" and like.dtype == self._actual.autocast
-        error = native.result_error(actual.to(like.dtype) if is_cast_back else actual, wide)
+        judged = actual.to(like.dtype) if is_cast_back else actual
+        error = native.result_error(judged, wide)
         row = functools.partial(row, error=error, columns=native.checker_columns(actual, wide))
         if error <= native.verification_limits(like, 0)[0]:
             return row("pass")
         others = [getattr(each, stage)[index] for each in self._probes if index < len(getattr(each, stage))]
-        moved = max((native.movement(each, wide, like) for each in others if each.shape == wide.shape), default=0.0)
+        others = [each for each in others if each.shape == wide.shape]
+        if others and wide.is_floating_point() and not wide.any():  # its terms cancel, so a probe gives the scale
+            wide = others.pop()
+            row = functools.partial(row, error=(error := native.result_error(judged, wide)))
+        moved = max((native.movement(each, wide, like) for each in others), default=0.0)
         warning, wrong = native.verification_limits(like, moved)
+        if error == float("inf") and not wide.any():
+            return row("error", "values where the reference has only zeros")
         if error == float("inf"):
             return row("error", "a NaN or an infinity where the reference has none, or the reverse")
         said = f"relative error {error:.2g}" if actual.is_floating_point() else f"{error:.2%} of the values differ"

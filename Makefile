@@ -32,7 +32,7 @@ wheel: build $(VENV)/.wheel
 test: build $(VENV)/.test test-rules
 	cmake --build $(BUILD) --target freebench_tests freebench_simulated
 	$(BUILD)/tests/freebench_tests --gtest_brief=1
-	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS)
+	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS) --dist loadgroup
 	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS) tests/accelerator
 
 test-mindspore: build $(VENV)/.test $(MINDSPORE)

@@ -15,7 +15,7 @@ inline void follow_residual(const Observation& seen, const ErrorState* carrier, 
     state.is_residual = op.is(Family::kAdds) && cause.kind == Kind::kCancellation;
   } else if (carrier != nullptr && carrier->is_residual && carrier->cause == state.cause) {
     const bool adds_zeros = op.is(Family::kAdds) && state.norm == carrier->norm;
-    const bool scales = op.is(Family::kScales) || op.is(Family::kMagnitudes);
+    const bool scales = op.is(Family::kScales) || op.is(Family::kClamps) || op.is(Family::kMagnitudes);
     const bool reduces = (op.is(Family::kSums) || op.is(Family::kRanges)) && seen.inputs.size() == 1;
     state.is_residual = state.count <= carrier->count && (adds_zeros || scales || reduces);
   }

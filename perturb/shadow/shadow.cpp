@@ -28,6 +28,13 @@ struct ShadowLayer final : CarryingLayer {
 
 const bool kShadow = add_layer("shadow", std::make_shared<ShadowLayer>());
 
+/// Such a call computes no values, so the twins miss none.
+bool is_on_meta(const intercept::Replay& replay) {
+  const auto is_meta = [](const c10::IValue& each) { return each.isDevice() && each.toDevice().is_meta(); };
+  return std::ranges::any_of(replay.operands(), &at::Tensor::is_meta, &intercept::Operand::tensor) ||
+         std::ranges::any_of(replay.arguments(), is_meta);
+}
+
 }  // namespace
 
 Shadow::Shadow(const RunnerContext& given)
@@ -208,7 +215,7 @@ void Shadow::abandon(const intercept::Replay& replay) {
   exclusively([&] {
     for (std::size_t i = 0; i < replay.operands().size(); ++i)
       bypass(*replay.operands()[i].argument, replay.whole(i), /*escapes=*/true);
-    if (replay.skip_reason() != Skip::kAsynchronous) observer->unchecked();
+    if (replay.skip_reason() != Skip::kAsynchronous && !is_on_meta(replay)) observer->unchecked();
   });
 }
 

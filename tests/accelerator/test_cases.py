@@ -13,6 +13,7 @@ from test_unchanged_run import PROGRAMS
 MODELS = [models.llama, models.gpt2, models.vit, models.resnet, models.Lstm, models.UNet]
 
 
+@functools.cache
 def totals(*where):
     scores = [score(path, *where) for path in sorted(FOLDER.glob("*.py"))]
     return {mark: sum(each[mark] for each in scores) for mark in scores[0]}

@@ -6,6 +6,7 @@ import freebench
 import pytest
 import torch
 
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or the threads of a child spin on the core that another test needs
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -161,6 +161,16 @@ def test_what_the_twins_could_not_follow_is_named(options, reason):
     assert reason in " ".join(run.accuracy[0].lower_bound)
 
 
+def test_a_model_that_is_first_made_without_values_has_no_lower_bound():
+    with freebench.watch() as run:
+        with torch.device("meta"):
+            model = nn.Linear(32, 32)
+            (torch.arange(8.0) / 8).exp(), torch.ones(4, 4).tril(), nn.init.trunc_normal_(model.weight)
+        model.load_state_dict(nn.Linear(32, 32).bfloat16().state_dict(), assign=True)
+        loss_of(model(torch.randn(64, 32).bfloat16())).backward()
+    assert (run.coverage.skipped["no data"] > 0, run.accuracy[0].lower_bound) == (True, ())
+
+
 def test_float16_gradients_that_underflow_are_one_finding_and_a_loss_scale_mends_it():
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(6))).half()
     for scale, advice in ((2e-4, ["Scale the loss up"]), (64, [])):

@@ -126,3 +126,16 @@ def test_a_script_is_advised():
     result = command("advise", "--to", "int8", "--tolerance", "10%", ROOT / "examples/lower.py")
     assert (result.returncode, "can go to int8" in result.stderr) == (0, True)
     assert freebench.Plan.load("freebench-out/lowering.yaml").lowered
+
+
+@pytest.mark.parametrize("is_near_minimum", [False, True])
+def test_it_says_when_the_plan_spoils_the_gradient_though_the_output_holds(is_near_minimum):
+    model, x = network()
+    if is_near_minimum:
+        with torch.no_grad():
+            model[-1].weight *= 0.1
+            model[-1].bias.fill_(1)
+    advice = freebench.advise(model, x, to="bfloat16", step=step, tolerance=0.02, quiet=True)
+    output, gradient = errors_with(advice.plan, model, x)
+    assert (output < 0.02, gradient > 0.02) == (True, is_near_minimum)
+    assert ("before you train" in advice.summary()) == is_near_minimum

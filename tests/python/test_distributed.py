@@ -11,6 +11,7 @@ from distributed_job import Block
 from helpers import ROOT, command, line_of, python, read_report
 from test_scalars import scalars_in
 
+pytestmark = pytest.mark.xdist_group("job")  # so that it runs once
 WRAPPERS = ["ddp", "ddp_in_bfloat16", "fsdp", "tensor_parallel"]
 
 

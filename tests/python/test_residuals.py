@@ -22,7 +22,7 @@ def watched(use):
         lambda residual: residual.abs().max().item(),
         lambda residual: (residual, residual.abs().mean().item()),
         lambda residual: (residual.norm() / 3).item(),
-        lambda residual: (residual.abs() / (1e-6 + torch.rand(4096))).max().item(),
+        lambda residual: (residual.abs() / (1e-6 + torch.rand(4096))).max().clip(min=1e-9).item(),
         lambda residual: (residual, torch.allclose(residual, torch.zeros(4096), atol=1e-4)),
         lambda residual: (residual, torch.testing.assert_close(residual, torch.zeros(4096), atol=1e-4, rtol=0)),
     ],

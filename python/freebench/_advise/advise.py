@@ -77,6 +77,12 @@ def advise_step(step: Step, to: object, tolerance: float, out: Path, quiet: bool
     remarks = survey.remarks
     if survey.left_out:
         remarks.append(f"not considered: {len(survey.left_out)} other weight matrices, such as {survey.left_out[0]}")
+    if spoilt := [survey.modules[i] for i in chosen if (survey.modules[i].gradient_error or 0) > tolerance]:
+        worst = max(spoilt, key=lambda each: each.gradient_error or 0)
+        remarks.append(
+            f"before you train so: the tolerance is the output's, and {len(spoilt)} of those modules would leave the "
+            f"gradient further off, {worst.module} by {worst.gradient_error:.0%}"
+        )
     modules = tuple(sorted(survey.modules, key=lambda each: -each.error))
     work = sum(survey.modules[i].work for i in chosen)
     advice = Advice(name, tolerance, modules, plan, work, predicted, error, tuple(remarks), folder)

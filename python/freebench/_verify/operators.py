@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 
 _OWNERS = {"Functional": torch.nn.functional, "Torch": torch, "Tensor": torch.Tensor, "VF": torch._VF}
 _CASTS = {"float", "double", "half", "bfloat16", "bool", "byte", "char", "short", "int", "long"}
-_ARBITRARY = {
+_ARBITRARY: dict[str, dict[str, tuple[int, ...]]] = {
     r"_?linalg_eigh": {"forward": (1,), "backward": (0,)},
     r"_?(linalg_)?svd": {"forward": (0, 2), "backward": (0,)},
     r"_?embedding_bag(_forward_only)?": {"forward": (1, 2, 3)},

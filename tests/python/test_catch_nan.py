@@ -98,9 +98,9 @@ def test_a_budget_that_can_turns_it_on():
 
 @pytest.mark.parametrize("precision", models.PRECISIONS)
 @pytest.mark.parametrize("make", [models.llama, models.gpt2, models.resnet, models.vit, models.Lstm, models.UNet])
-def test_a_healthy_model_is_quiet_and_unchanged(make, precision):
-    if (make, precision) == (models.Lstm, "scaled float16"):
-        pytest.skip("oneDNN has no such kernel on most CPUs")
+def test_a_healthy_model_is_quiet_and_unchanged(make, precision, monkeypatch):
+    if make is models.Lstm and precision != "float32":  # oneDNN has no 16-bit LSTM on most CPUs
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     run, state = models.train(make, precision, 4, functools.partial(freebench.watch, stop_on_nan=True))
     assert_same_bits(state, models.train(make, precision, 4)[1])
     coverage = run.coverage

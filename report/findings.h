@@ -3,8 +3,10 @@
 
 #include <freebench/report.h>
 
+#include <cmath>
 #include <map>
 #include <set>
+#include <tuple>
 
 namespace freebench {
 
@@ -25,12 +27,22 @@ inline std::string operator_of(const Finding& finding) {
   return finding.api.substr(0, finding.api.find('.', finding.api.find('.') + 1));
 }
 
-/// Worst first; equal errors keep their order.
-inline void sort_by_error(std::vector<Finding>& findings) {
-  std::multimap<double, Finding, std::greater<>> by_error;
-  for (Finding& finding : findings) by_error.emplace(finding.error, std::move(finding));
+/// Worst first. Of results that are plainly wrong, those of an earlier step may have caused the later ones.
+inline auto precedence_of(const Finding& finding) {
+  const bool is_finite = !std::isinf(finding.error);
+  const bool is_high = finding.severity == "high";
+  return std::tuple(is_finite, !is_high, is_finite && is_high ? finding.step : 0, -finding.error);
+}
+
+/// Equal ones keep their order.
+inline void sort_worst_first(std::vector<Finding>& findings) {
+  std::multimap<decltype(precedence_of(Finding())), Finding> sorted;
+  for (Finding& finding : findings) {
+    const auto precedence = precedence_of(finding);
+    sorted.emplace(precedence, std::move(finding));
+  }
   findings.clear();
-  for (auto& [error, finding] : by_error) findings.push_back(std::move(finding));
+  for (auto& [precedence, finding] : sorted) findings.push_back(std::move(finding));
 }
 
 }  // namespace freebench

@@ -152,8 +152,8 @@ Report merge(std::vector<Process> processes) {
     merged.warnings.push_back(merged.gaps.front());
   }
   order_non_finite(merged);
-  sort_by_error(merged.findings);
-  sort_by_error(merged.notes);
+  sort_worst_first(merged.findings);
+  sort_worst_first(merged.notes);
   return merged;
 }
 

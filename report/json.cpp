@@ -113,8 +113,8 @@ void add_journal(const std::filesystem::path& file, Report& report) {
       if (report.accuracy.empty() || each.step > report.accuracy.back().step) report.accuracy.push_back(each);
     }
   }
-  sort_by_error(report.findings);
-  sort_by_error(report.notes);
+  sort_worst_first(report.findings);
+  sort_worst_first(report.notes);
 }
 
 }  // namespace

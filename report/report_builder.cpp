@@ -4,6 +4,7 @@
 #include <cmath>
 #include <ranges>
 
+#include "report/findings.h"
 #include "rules/exemptions.h"
 #include "rules/thresholds.h"
 
@@ -238,8 +239,8 @@ Report ReportBuilder::build(int rank) const {
   std::vector<const Entry*> entries;
   entries.reserve(sites_.size());
   for (const auto& [site, entry] : sites_) entries.push_back(&entry);
-  std::ranges::sort(entries, {},
-                    [](const Entry* entry) { return std::pair(-entry->finding.error, entry->order); });
+  std::ranges::sort(
+      entries, {}, [](const Entry* entry) { return std::pair(precedence_of(entry->finding), entry->order); });
   for (const Entry* entry : entries) {
     (entry->finding.severity == "note" ? report.notes : report.findings).emplace_back(entry->finding).rank =
         rank;

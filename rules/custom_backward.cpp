@@ -20,7 +20,7 @@ std::optional<Verdict> assess_slopes(const Slopes& slopes, const Precision& prec
       norm = std::hypot(norm, slopes.claimed[i] - (factor * slopes.measured[i]));
     return norm;
   };
-  const double limit = tolerance.value_or(std::max(default_tolerance(precision), kLeastGradientError));
+  const double limit = tolerance.value_or(default_tolerance(precision));
   const bool is_flat = measured <= slopes.doubt;
   const double error = distance(1) / (is_flat ? claimed : measured);
   if (!(distance(1) > kSmoothness * slopes.doubt) || error <= limit) return std::nullopt;

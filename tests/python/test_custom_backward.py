@@ -70,6 +70,15 @@ def test_the_right_one_is_checked_and_quiet(dtype):
     assert [each["checked"] for each in run._report()["apis"] if each["api"] == "autograd.Function"] == [1]
 
 
+def test_the_derivative_of_a_similar_function_is_found_in_float32():
+    def derivative(grad, x, weight):
+        return torch.ops.aten.gelu_backward(grad * weight, x), (grad * x * (1.702 * x).sigmoid()).sum(0)
+
+    (finding,) = watched(function(lambda x, weight: x * (1.702 * x).sigmoid() * weight, derivative)).findings
+    assert (finding.kind, finding.input) == ("wrong_gradient", "x")
+    assert finding.error < 0.03
+
+
 ON_PURPOSE = {
     "straight through": (lambda x, w: (4 * x).round() / 4 + w, lambda grad, x, w: (grad, grad.sum(0))),
     "surrogate": (lambda x, w: (x > w).to(x.dtype), lambda grad, x, w: (grad / (1 + (x - w).abs()) ** 2, None)),

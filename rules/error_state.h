@@ -73,6 +73,7 @@ struct Quantizer {
   double error = 0;      ///< its own, on the program's inputs
   double flushed = 0;    ///< the share of the values that became 0
   bool is_unsound = false;
+  bool is_biased = false;  ///< it is unsound only in that it truncates, so its errors add up
   std::string evidence;
   std::string advice;
   std::shared_ptr<Cause> cause;  ///< if it is unsound

@@ -136,7 +136,7 @@ void propagate_quantizer(const Observation& seen, const Sources& sources, Pendin
                          ErrorState& state) {
   auto own = std::make_shared<Quantizer>(*seen.quantizer);
   const ErrorState* carrier = sources.carrier();
-  state.ordinary = std::hypot(sources.ordinary, own->explained);
+  state.ordinary = std::hypot(sources.ordinary, own->is_biased ? 0 : own->explained);
   state.is_noise = sources.noise != nullptr && state.error > kAllNoise;
   if (carrier != nullptr && (!carrier->is_finite() ||
                              carrier->error > (own->is_unsound ? kMajority * state.error : state.ordinary))) {

@@ -47,6 +47,16 @@ std::string advise(const Quantizer& found, const QuantizationStudy& study) {
          " of the values would become 0.";
 }
 
+Quantizer as_biased(Quantizer found, const Precision& format, double of_nearest) {
+  found.is_unsound = found.is_biased = true;
+  found.explained = of_nearest;
+  found.evidence = "In " + std::string(format.name) +
+                   ", the values are truncated, so their errors add up and do not cancel. The error is " +
+                   percent(found.error) + ", where the format explains " + percent(of_nearest) + '.';
+  found.advice = "Round to nearest first: a cast to integers does not.";
+  return found;
+}
+
 }  // namespace
 
 const Precision& format_of(const QuantizerNumbers& numbers) {
@@ -69,6 +79,9 @@ Quantizer assess_quantizer(const QuantizerNumbers& numbers, const QuantizationSt
   const bool wastes_range = found.error > (flushes_most(found) ? kAboveOrdinary : kJump) * usual;
   found.is_unsound = (exceeds_grid || wastes_range) && found.error > least_quantization_error();
   found.explained = !found.is_unsound ? found.error : exceeds_grid ? std::min(of_grid, kJump * usual) : usual;
+  const double of_nearest = std::sqrt(count / 12) / distance.reference;
+  if (!found.is_unsound && numbers.is_biased && found.error > kOrdinaryGrowth * of_nearest)
+    return as_biased(found, format, of_nearest);
   if (!is_doubtful(found)) return found;
   Quantizer shown = found;
   shown.explained = found.is_unsound ? found.explained : usual;

@@ -12,6 +12,7 @@ struct QuantizerNumbers {
   /// Of the result from the program's own values before they were rounded and clamped, without any zero
   /// point.
   Distance distance;
+  bool is_biased = false;
 };
 
 const Precision& format_of(const QuantizerNumbers& numbers);

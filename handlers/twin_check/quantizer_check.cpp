@@ -22,9 +22,9 @@ compare::Lazy<QuantizerCheck::Judged> QuantizerCheck::judge(const perturb::Quant
   compare::Quantized tensors = step.tensors;
   if (step.is_shifted) remove_zero_point(tensors);
   const double tiny = step.format != nullptr ? step.format->smallest_normal : 1;
-  const auto numbers = [format = step.format, truncates = step.truncates,
+  const auto numbers = [format = step.format, truncates = step.truncates, is_biased = step.is_biased,
                         measured = compare::measure(tensors.after, tensors.before, {.tiny = tiny}, readout)] {
-    return rules::QuantizerNumbers{format, truncates, measured->distance};
+    return rules::QuantizerNumbers{format, truncates, measured->distance, is_biased};
   };
   const auto conclude = [numbers, clamped_at = step.clamped_at,
                          high = tensors.high](const QuantizationStudy* study) {
@@ -36,7 +36,7 @@ compare::Lazy<QuantizerCheck::Judged> QuantizerCheck::judge(const perturb::Quant
   if (readout != nullptr) return compare::Lazy<Judged>([conclude] { return conclude(nullptr); });
   const Judged first = conclude(nullptr);
   const rules::Quantizer& found = first.quantizer;
-  if (!rules::is_doubtful(found)) return first;
+  if (!rules::is_doubtful(found) || found.is_biased) return first;
   Studied& known = studied_[{label.place, label.stage, tensors.before.numel()}];
   if (found.is_unsound || rules::is_much_worse(known.error, found.error) ||
       rules::is_much_worse(known.flushed, found.flushed)) {

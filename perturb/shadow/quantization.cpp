@@ -222,6 +222,9 @@ void Quantization::begin_step(const Undone& earlier, const Precision* format,
   step = Step{.tensors = {.scale = from.scale, .low = low, .high = high},
               .format = format,
               .truncates = truncates,
+              // Without a clamp or a scale from their range, such values may be the numbers of buckets.
+              .is_biased = truncates && !from.is_shifted &&
+                           (bounds_ || earlier.bounds || from.role == Role::kScaledByRange),
               .is_shifted = from.is_shifted && low >= 0,
               .clamped_at = earlier.bounds ? std::optional(earlier.clamped_at) : std::nullopt};
   if (!replay_.op().is(Family::kFakeQuantizes)) made_.role = Role::kLevels;

@@ -25,6 +25,7 @@ class Quantization {
     compare::Quantized tensors;  ///< `high` is 0 if the range is unknown
     const Precision* format;     ///< null for integers of an unknown range
     bool truncates = false;
+    bool is_biased = false;  ///< it truncates with nothing added first, such as a half or noise
     bool is_shifted = false;
     std::optional<Label> clamped_at;
     std::size_t result = 0;

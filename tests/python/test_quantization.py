@@ -134,6 +134,34 @@ def finding_of(function, *args):
     return finding
 
 
+@pytest.mark.parametrize(
+    ("rounded", "is_found"),
+    [
+        (lambda v: v, True),
+        (torch.round, False),
+        (lambda v: v + 0.5, False),
+        (lambda v: v + torch.rand_like(v), False),
+    ],
+    ids=["truncated", "nearest", "half added", "stochastic"],
+)
+def test_truncation_is_found_where_its_bias_adds_up(rounded, is_found):
+    def product(x, w):
+        scale = x.amax(1, keepdim=True) / 255
+        return rounded(x / scale).clamp(0, 255).to(torch.uint8).float() @ w * scale
+
+    x, w = (1.2 * torch.randn(32, 512)).exp(), torch.rand(512, 32)
+    with freebench.watch() as run:
+        y = product(x, w)
+    assert (distance(y, x.double() @ w.double()) > 0.04) == is_found
+    assert [(each.kind, "truncated" in each.evidence) for each in run.findings] == [("quantization", True)] * is_found
+
+
+def test_an_image_that_is_truncated_to_bytes_is_quiet():
+    with freebench.watch() as run:
+        _kept = (torch.rand(3, 32, 32) * 255).clamp(0, 255).to(torch.uint8).float() / 255 - 0.5
+    assert run.findings == []
+
+
 def test_saturation_is_counted_and_blamed_on_the_clamp():
     x, w = operands()
     finding = finding_of(float8(E4M3), x, w, torch.tensor(1.0))

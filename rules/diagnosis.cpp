@@ -159,9 +159,9 @@ Cause diagnose_jump(const Observation& seen, const ErrorState* source, double er
   const std::string growth = "the relative error from " + brief(came_in) + " to " + brief(error) + '.';
   const bool is_backward = seen.kernel->label.stage == Stage::kBackward;
   Cause cause;
-  if (seen.has_dtypes_bound) {
+  if (seen.has_dtypes_constant) {
     cause = cause_at(seen, {.exceeds_range = seen.distance.largest > seen.own.largest / 2}, error,
-                     "A bound of " + here + " comes from the limits of " + std::string(seen.own.name) +
+                     "A constant of " + here + " comes from the limits of " + std::string(seen.own.name) +
                          ", and changes values: with those of a wider dtype the result differs by " +
                          brief(error) + '.');
   } else if (seen.experiments.is_mostly_underflow(seen.distance)) {

@@ -51,8 +51,8 @@ struct Observation {
   UsualSize* usual = nullptr;  ///< of this result in earlier steps
   bool absorbs = false;        ///< it is an iteration of a loop, and lost much of its increment
   bool varies = false;         ///< a repeat on the same inputs gave another result
-  bool has_dtypes_bound =
-      false;  ///< it clamps at its dtype's eps or near its largest number, and the twin does not
+  /// It adds or clamps at its dtype's eps, or clamps near its largest number, and the twin does not.
+  bool has_dtypes_constant = false;
   const Quantizer* quantizer = nullptr;  ///< if the kernel is one
   bool shifts_levels = false;            ///< it adds a zero point, or takes it away
   bool is_range = false;                 ///< see Cause::is_of_range

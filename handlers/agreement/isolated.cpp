@@ -89,6 +89,7 @@ std::optional<Doubt> flag_mixing(Tracer& tracer, const Isolation& programs, cons
 }  // namespace
 
 void isolated(Tracer& tracer, const Isolation& programs) {
+  tracer.keeps_quantizers = true;  // a scale that the others share is a way for them to reach the result
   Trace wanted;
   wanted.non_finite.emplace();
   const Trace given = tracer.trace(programs.as_given, std::move(wanted));

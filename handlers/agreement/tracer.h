@@ -67,6 +67,9 @@ class Tracer final : public Handler, private perturb::TwinObserver {
   void exclusively(c10::function_ref<void()> work) { shadow_.exclusively(work); }
   [[nodiscard]] Context& context() const { return context_; }
 
+  /// Whether a quantiser counts as part of the mathematics, and not as rounding.
+  bool keeps_quantizers = false;
+
   std::optional<Skip> before(Trial& trial) override;
   compare::Lazy<Measurement> handle(Trial& trial) override;
 
@@ -76,6 +79,7 @@ class Tracer final : public Handler, private perturb::TwinObserver {
   void doubt(const char* what, double limit);
 
   [[nodiscard]] bool keeps_gradients() const override { return true; }
+  [[nodiscard]] bool quantizes_twins() const override { return keeps_quantizers; }
   void is_read(const at::Tensor& tensor, perturb::Twin* twin) override;
   void not_followed(perturb::Twin& /*choices*/) override { trace_.sets_choices_aside = true; }
   void loses_levels() override { doubt("quantised values are packed", rules::kAllNoise); }

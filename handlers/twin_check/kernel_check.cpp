@@ -181,7 +181,7 @@ KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
   const at::Tensor& real = pair.actual;
   KernelErrors::Result result{pair};
   result.drop_tensors();
-  result.has_dtypes_bound = run_.with_wide_bounds != nullptr;
+  result.has_dtypes_constant = run_.has_dtypes_constant;
   result.is_loss = pair.twin->is_loss;
   if (const std::optional<perturb::Quantization>& quantization = run_.quantization) {
     const auto& step = quantization->step;

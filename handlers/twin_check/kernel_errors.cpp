@@ -85,8 +85,11 @@ std::shared_ptr<const rules::ErrorState> undo_rounding(std::span<const rules::Er
 
 std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& result) {
   const Distance& distance = result.measured->distance;
-  // The twin went over an edge that the program did not, so it is no guide from here on.
-  if (distance.non_finite.reference_only > 0 && !keeps_lost_twins_) return std::nullopt;
+  // A twin that went over an edge where the program did not is no guide, unless to the program's own NaNs.
+  const NonFinite& counts = distance.non_finite;
+  if (counts.reference_only > 0 && counts.nan + counts.infinite + counts.shared_nan == 0 &&
+      !keeps_lost_twins_)
+    return std::nullopt;
   States inputs = states_for(result.index);
   std::optional<rules::Quantizer> quantizer;
   std::shared_ptr<const rules::ErrorState> unrounded =
@@ -113,7 +116,7 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
                                               .usual = history_->of(*kernel_, result.index, distance.count),
                                               .absorbs = result.absorbs,
                                               .varies = result.varies,
-                                              .has_dtypes_bound = result.has_dtypes_bound,
+                                              .has_dtypes_constant = result.has_dtypes_constant,
                                               .quantizer = quantizer ? &*quantizer : nullptr,
                                               .shifts_levels = result.shifts_levels,
                                               .is_range = result.is_range},

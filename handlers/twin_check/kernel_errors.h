@@ -29,7 +29,7 @@ class KernelErrors {
     bool keeps_few_flips = false;
     bool varies = false;
     bool absorbs = false;
-    bool has_dtypes_bound = false;
+    bool has_dtypes_constant = false;
     bool is_loss = false;
     std::optional<compare::Lazy<QuantizerCheck::Judged>> quantizer;
     bool is_tentative = false;  ///< see ErrorState::unrounded

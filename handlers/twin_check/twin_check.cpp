@@ -89,6 +89,13 @@ void TwinCheck::passed(const intercept::Call& call) {
 
 void TwinCheck::lose_track() { std::ranges::for_each(functions_, &FunctionCheck::lost_track); }
 
+void TwinCheck::copied(perturb::Twin& source, perturb::Twin& target) {
+  context_.queue.then(kWork, [from = state_of(source), to = state_of(target)] {
+    *to = *from;
+    to->update = nullptr;
+  });
+}
+
 void TwinCheck::unpacked(perturb::Twin& twin, const perturb::PackedValues::Match& match) {
   lose_track();
   const at::Tensor& real = match.step.tensors.after;

@@ -53,6 +53,7 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   void not_followed(perturb::Twin& choices) override;
   void may_be_stale(perturb::Twin& twin, const compare::Lazy<bool>& is_stale) override;
   void loses_levels() override { accuracy_.is_lower_bound("quantised values that were packed or looked up"); }
+  void copied(perturb::Twin& source, perturb::Twin& target) override;
   void unpacked(perturb::Twin& twin, const perturb::PackedValues::Match& match) override;
   void unchecked() override;
   void lose_track();

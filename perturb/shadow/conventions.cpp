@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "compare/precision.h"
+#include "intercept/tensors.h"
 
 namespace freebench::perturb {
 namespace {
@@ -69,6 +70,18 @@ bool widen_bounds(intercept::Replay& replay, std::span<at::Tensor> wide) {
     wide[i] = wide[i].mul(HUGE_VAL).where(is_near_largest, wide[i]);
   }
   return found;
+}
+
+bool widen_added_eps(const intercept::Replay& replay, std::span<at::Tensor> wide) {
+  const auto operands = replay.operands();
+  if (!replay.op().is(Family::kAdds) || operands.size() != 2 || !intercept::is_floating(operands[0].tensor) ||
+      operands[0].tensor.itemsize() != 2 || !operands[1].tensor.unsafeGetTensorImpl()->is_wrapped_number())
+    return false;
+  const double eps = 2 * compare::precision_of(operands[0].tensor.scalar_type()).roundoff;
+  if (operands[1].tensor.is_complex() || operands[1].tensor.item<double>() != eps) return false;
+  const double wide_eps = 2 * compare::precision_of(wide[0].scalar_type()).roundoff;
+  wide[1] = wide[0].new_full(wide[0].sizes(), wide_eps).masked_fill_(wide[0].eq(0), eps);
+  return true;
 }
 
 }  // namespace freebench::perturb

@@ -26,4 +26,7 @@ void align_order(const intercept::Replay& replay, std::span<const at::Tensor> wi
 /// the arguments and the wide operands out of the way. Returns whether it may have found one.
 bool widen_bounds(intercept::Replay& replay, std::span<at::Tensor> wide);
 
+/// Nor would it add that eps. Zeros keep it, since it is there to guard them. Returns whether it found one.
+bool widen_added_eps(const intercept::Replay& replay, std::span<at::Tensor> wide);
+
 }  // namespace freebench::perturb

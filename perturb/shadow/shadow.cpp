@@ -35,6 +35,18 @@ bool is_on_meta(const intercept::Replay& replay) {
          std::ranges::any_of(replay.arguments(), is_meta);
 }
 
+/// That is how copy.deepcopy copies a tensor.
+bool copies_storage(const intercept::Replay& replay) {
+  const auto is_storage = [](const intercept::Operand& each) {
+    return each.tensor.scalar_type() == at::kByte && each.tensor.is_contiguous() &&
+           each.tensor.nbytes() == each.tensor.storage().nbytes();
+  };
+  const auto operands = replay.operands();
+  return replay.op().is(Family::kOverwrites) && operands.size() == 2 &&
+         std::ranges::all_of(operands, is_storage) &&
+         operands[0].tensor.numel() == operands[1].tensor.numel();
+}
+
 }  // namespace
 
 Shadow::Shadow(const RunnerContext& given)
@@ -78,7 +90,21 @@ std::optional<Skip> Shadow::prepare(Trial& trial) {
   return trial.layer_state.emplace<TwinRun>(*this, trial).prepare();
 }
 
+void Shadow::follow_byte_copy(const intercept::Replay& replay) {
+  const at::Tensor& bytes = replay.operands()[1].tensor;
+  const Twin* known = twins.peek(bytes);
+  if (known == nullptr || !c10::isFloatingType(known->real_dtype)) return;
+  const TwinRef source = twins.find(compare::flat_view(bytes.storage(), known->real_dtype));
+  if (!source) return;
+  const at::Tensor flat = compare::flat_view(replay.operands()[0].tensor.storage(), source->real_dtype);
+  const TwinRef target = twins.put(flat, source->values, source->values.scalar_type(), /*may_adopt=*/false);
+  target->lineage = {.role = source->lineage.role};
+  twins.seal(*target, flat);
+  observer->copied(*source, *target);
+}
+
 void Shadow::follow_packing(const Trial& trial) {
+  if (copies_storage(*trial.replay)) return;
   for (const intercept::Operand& operand : trial.replay->operands()) {
     const at::Tensor& real = operand.tensor;
     const Twin* twin = twins.peek(real);
@@ -106,6 +132,7 @@ void Shadow::follow_packing(const Trial& trial) {
 
 void Shadow::run(Trial& trial, c10::function_ref<void()> handle) {
   std::any_cast<TwinRun&>(trial.layer_state).run(handle);
+  if (copies_storage(*trial.replay)) follow_byte_copy(*trial.replay);
 }
 
 std::optional<Skip> Shadow::ignores(const Operator& op) const {

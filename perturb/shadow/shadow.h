@@ -24,6 +24,10 @@ class TwinObserver {
 
   /// Whether gradients keep their twins when their backward pass has ended.
   [[nodiscard]] virtual bool keeps_gradients() const { return false; }
+  /// Whether twins are quantised as their tensors are; see Note [Twins pass through quantisation].
+  [[nodiscard]] virtual bool quantizes_twins() const { return false; }
+  /// The program has copied the bytes of a whole storage.
+  virtual void copied(Twin& /*source*/, Twin& /*target*/) {}
   /// The program reads the tensor's values.
   virtual void is_read(const at::Tensor& /*tensor*/, Twin* /*twin*/) {}
   /// The program takes its size, or asks whether it is close to another.
@@ -92,6 +96,7 @@ class Shadow final : public Runner {
       last_uniform;  ///< what torch.rand gave, if in 16 bits
 
  private:
+  void follow_byte_copy(const intercept::Replay& replay);
   void turn_to(const Place* place);
   void send(const at::Tensor& tensor);
   void end_backward();

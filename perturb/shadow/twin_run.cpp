@@ -193,7 +193,7 @@ void TwinRun::keep_items_that_fit() {
 
 std::optional<Skip> TwinRun::prepare() {
   auto operands = replay_.operands();
-  if (!shadow_.context.handler.substitutes) {
+  if (!shadow_.context.handler.substitutes && !shadow_.observer->quantizes_twins()) {
     shadow_.follow_packing(trial_);
     quantization.emplace(shadow_.twins, trial_);
   }
@@ -233,6 +233,7 @@ std::optional<Skip> TwinRun::prepare() {
     with_wide_bounds = std::make_shared<intercept::Replay>(replay_);
     if (!widen_bounds(*with_wide_bounds, wide)) with_wide_bounds.reset();
   }
+  has_dtypes_constant = with_wide_bounds || widen_added_eps(replay_, wide);
   return std::nullopt;
 }
 
@@ -319,7 +320,11 @@ bool TwinRun::add(ResultPair pair) {
   if (!pair.reference.defined() || pair.reference.sizes() != pair.actual.sizes()) return false;
   const bool holds_levels = has_narrow_levels() && pair.reference.is_floating_point();
   if (!pair.actual.is_floating_point() && !holds_levels) return add_integers(std::move(pair));
-  if (quantization) quantization->adjust(pair);
+  if (quantization) {
+    quantization->adjust(pair);
+  } else if (const at::ScalarType own = pair.actual.scalar_type(); c10::isFloat8Type(own)) {
+    pair.reference = pair.reference.to(own).to(pair.reference.scalar_type());
+  }
   const bool is_statistic = pair.index > 0 && replay_.op().is(Family::kFirstResultOnly);
   if (is_statistic) pair.sort = ResultPair::Sort::kStatistic;
   store(is_statistic ? trial_.others.emplace_back(std::move(pair))

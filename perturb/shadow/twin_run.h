@@ -34,9 +34,10 @@ class TwinRun {
 
   at::ScalarType dtype = at::kDouble;                   ///< that it computes in
   std::shared_ptr<intercept::Replay> with_wide_bounds;  ///< for a clamp whose bounds come from its dtype
+  bool has_dtypes_constant = false;                     ///< it is such a clamp, or adds its dtype's eps
   c10::SmallVector<Input, 4> inputs;                    ///< one per operand, like the next
   std::vector<at::Tensor> wide;                         ///< what the twin runs on
-  std::optional<Quantization> quantization;             ///< unless results are substituted
+  std::optional<Quantization> quantization;             ///< if the twins pass through it
   /// If a handler sets it, it may replace the twin's results before they are stored.
   std::function<void(std::vector<at::Tensor>&)> probe;
 

@@ -223,6 +223,20 @@ def test_a_leak_is_found_at_the_call_that_mixes(dtype, make):
     )
 
 
+@dtypes
+@pytest.mark.parametrize("levels", [torch.int8, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(("over", "verdict"), [((1,), "isolated"), ((0, 1), "leaks")])
+def test_a_scale_that_the_batch_shares_is_a_leak(dtype, levels, over, verdict):
+    def layer(x, others):
+        h = torch.cat([x, others]).tanh() * torch.cat([x, others])
+        scale = h.abs().amax(over, keepdim=True) / 127  # culprit
+        scaled = h / scale if levels.is_floating_point else (h / scale).round()
+        return (scaled.to(levels).to(dtype) * scale)[: len(x)]
+
+    result = freebench.isolated(layer, torch.randn(4, 32).to(dtype), 3 * torch.randn(12, 32).to(dtype))
+    assert (result.verdict, len(result.findings), result.coverage.failed) == (verdict, verdict == "leaks", {})
+
+
 def test_a_shift_of_the_rounding_is_no_leak():
     def shifted(x, others):
         top = others.max()

@@ -1,3 +1,4 @@
+import copy
 import ctypes
 
 import freebench
@@ -81,6 +82,51 @@ def test_the_first_nan_is_the_only_finding_though_it_spreads_over_the_steps():
     assert model.weight.isnan().any()
     assert {(each.kind, each.stage, each.step) for each in run.findings} == {("nan", "backward", 0)}
     assert all(each.wide_run_shares_it for each in run.findings)
+
+
+def test_a_nan_is_found_though_the_twin_has_others():
+    def program(a, b, c):
+        gap = a + b - c
+        return gap / gap  # culprit
+
+    # In bfloat16 the first gap is zero, and in float64 the second.
+    rows = torch.tensor([[1, 2**-12, 1], [1, 2**-12, 1 + 2**-12], [1, 1, 1]]).repeat(8, 1)
+    operands = rows[:, 0].bfloat16(), rows[:, 1].bfloat16(), rows[:, 2]
+    run, result = watched(program, *operands)
+    exact = program(*(each.double() for each in operands))
+    assert (result.isnan()[:3].tolist(), exact.isnan()[:3].tolist()) == ([True, False, False], [False, True, False])
+    assert [each.error for each in run.findings] == [float("inf")]
+
+
+def test_a_deep_copy_has_the_twin_of_its_original():
+    def program(x):
+        table = (1 / torch.arange(1, 65)).bfloat16()
+        other = copy.deepcopy(table)
+        return x * table - x * other, other
+
+    run, (_, other) = watched(program, torch.randn(64))
+    exact = 1 / torch.arange(1, 65).double()
+    assert (run.findings, run.accuracy[0].lower_bound) == ([], ())
+    run, _ = watched(lambda: (copy.deepcopy((1 / torch.arange(1.0, 65)).bfloat16()) * 4096.0).float().cos())
+    truth = (exact * 4096).cos()
+    assert run.findings[0].error == pytest.approx(float(((other * 4096).float().cos() - truth).norm() / truth.norm()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("size", "is_found"), [(1e-3, True), (1, False)])
+def test_an_eps_that_comes_from_the_dtype_counts_unless_it_guards_zeros(dtype, size, is_found):
+    def program(x):
+        length = x.norm(dim=1, keepdim=True) + torch.finfo(x.dtype).eps  # culprit
+        unit = x / length
+        unit.backward(weights.to(x.dtype))
+        return unit
+
+    x, weights = (size * torch.randn(32, 16)).to(dtype), torch.randn(32, 16)
+    x[3] = 0
+    run, result = watched(program, x.clone().requires_grad_())
+    exact = program(x.double().requires_grad_())
+    assert ((result - exact).norm() > 0.1 * exact.norm()) == is_found
+    assert [each.line for each in run.findings] == [line_of(program)] * is_found
 
 
 def test_a_nan_in_the_data_is_reported_where_it_comes_in():

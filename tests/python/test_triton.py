@@ -55,6 +55,25 @@ def test_a_fault_is_named_at_its_line_within_a_helper_and_its_script_shows_it():
     assert float(python(Path("freebench-out", finding.reproducer)).stdout.split()[-1]) > 0.5
 
 
+@pytest.mark.parametrize(("scale", "kinds"), [(1, []), (300, ["overflow"]), (1e-4, ["underflow"])])
+def test_a_store_into_too_narrow_a_tensor_is_named(scale, kinds):
+    x = rows(scale)
+    y, z = torch.empty_like(x), torch.empty_like(x)
+    with freebench.watch() as run:
+        kernels.square_kernel[(1,)](x, y, z, x.numel())
+    line = line_of(kernels.square_kernel.fn)
+    assert [(each.kind, each.line) for each in run.findings] == [(kind, line) for kind in kinds]
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(torch.float32, 0), (torch.float16, 1)])
+def test_a_cast_to_the_dtype_of_another_value_is_named(dtype, count):
+    x = rows(dtype=dtype)
+    y = torch.empty_like(x)
+    with freebench.watch() as run:
+        kernels.wave_kernel[(1,)](x, y, x.numel())
+    assert [each.line for each in run.findings] == [line_of(kernels.wave_kernel.fn)] * count
+
+
 def test_a_dtype_that_the_source_spells_is_widened():
     x, y = torch.ones(8192, dtype=torch.float16, device=DEVICE), torch.zeros(2, device=DEVICE)
     with freebench.watch() as run:

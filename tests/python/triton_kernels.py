@@ -47,6 +47,23 @@ def sum_kernel(x_ptr, y_ptr, N: tl.constexpr):
 
 
 @triton.jit
+def square_kernel(x_ptr, y_ptr, z_ptr, N: tl.constexpr):
+    places = tl.arange(0, N)
+    x = tl.load(x_ptr + places).to(tl.float32)
+    target = y_ptr + places
+    tl.store(target, x * x)  # culprit
+    tl.store(z_ptr + places, x)
+
+
+@triton.jit
+def wave_kernel(x_ptr, y_ptr, N: tl.constexpr):
+    places = tl.arange(0, N)
+    x = tl.load(x_ptr + places)
+    position = (places + 6001).to(x.dtype)  # culprit
+    tl.store(y_ptr + places, x * tl.cos(position.to(tl.float32)))
+
+
+@triton.jit
 def add_into_kernel(x_ptr, y_ptr, N: tl.constexpr):
     tl.atomic_add(y_ptr + tl.arange(0, N), tl.load(x_ptr + tl.program_id(0) * N + tl.arange(0, N)))  # sum
 

@@ -18,6 +18,13 @@ from .kernel_widening import Change, widened_kernel
 Start = Callable[[Any, list[torch.Tensor], int], None]
 
 
+def _adds_values(node: ast.AST) -> bool:
+    """An address is no value."""
+    address = node.args[:1] if isinstance(node, ast.Call) and called_name(node) in ("load", "store") else []
+    children = (each for each in ast.iter_child_nodes(node) if each not in address)
+    return isinstance(node, ast.Sub | ast.Add) or any(map(_adds_values, children))
+
+
 class LineSearch:
     def __init__(self, kernel: Function, start: Start, tensors: list[torch.Tensor], index: int, bits: int) -> None:
         """The faulty result is written into the tensor at `index`."""
@@ -46,9 +53,6 @@ class LineSearch:
     def _first(self, is_enough: Callable[[int], bool]) -> int:
         return bisect.bisect_left(range(len(self._statements)), True, key=is_enough)
 
-    def _subtracts(self, number: int) -> bool:
-        return any(isinstance(each, ast.Sub | ast.Add) for each in ast.walk(self._statements[number][1]))
-
     def _nan(self) -> Explanation:
         def is_finite(last: int) -> bool:
             result = self._altered(Change(without_nan=last))
@@ -57,16 +61,21 @@ class LineSearch:
         number = self._first(is_finite)
         return self._at(number, "The NaNs are made in this line.") if number < len(self._statements) else Explanation()
 
-    def _sum_in_memory(self) -> Explanation:
-        """Wide arithmetic does not help a total that is kept in a narrow tensor."""
+    def _in_memory(self, pointers: set[str]) -> Explanation:
+        """Wide arithmetic does not help what is kept in a narrow tensor."""
+        dtype = self._tensors[self._index].dtype
         for number, (_, statement) in enumerate(self._statements):
             if any(isinstance(each, ast.Call) and called_name(each) == "atomic_add" for each in ast.walk(statement)):
-                dtype = self._tensors[self._index].dtype
                 return self._at(number, f"Each addition in this line is rounded to {dtype}.", "accumulates")
+        if native.is_jump(self._error(self._exact.to(dtype)), self._error(self._result(self._kernel.jitted))):
+            return Explanation()
+        for number, (function, statement) in reversed(list(enumerate(self._statements))):
+            if function is self._kernel and function.written_in(statement) & pointers:
+                return self._at(number, f"This line stores values that {dtype} cannot hold.")
         return Explanation()
 
-    def fault(self) -> Explanation:
-        """The last statement from which on a wide kernel removes the error."""
+    def fault(self, pointers: set[str]) -> Explanation:
+        """The last statement from which on a wide kernel removes the error. `pointers` are those to the result."""
         if self._exact.isnan().any():
             return self._nan()
         error = self._error(self._result(self._kernel.jitted))
@@ -76,7 +85,7 @@ class LineSearch:
 
         number = self._first(lambda first: not is_mended(Change(first))) - 1
         if number < 0:
-            return self._sum_in_memory()
+            return self._in_memory(pointers)
         evidence = f"The error goes if the kernel computes in float{self._bits} from this line on."
         is_half = ".float16" in self._kernel.text or any(each.dtype == torch.float16 for each in self._tensors)
         own, wide = torch.finfo(torch.float16 if is_half else torch.float32), torch.finfo(WIDE[self._bits])
@@ -99,7 +108,7 @@ class LineSearch:
         if not errors:
             return Explanation()
         number = max(number for number, error in errors.items() if not native.is_jump(error, max(errors.values())))
-        if not self._subtracts(number):
+        if not _adds_values(self._statements[number][1]):
             return self._at(number, "")
         evidence = f"Terms cancel in this line: an error of {came_in:.3g} in them becomes {errors[number]:.3g}."
         return self._at(number, evidence, "cancels")

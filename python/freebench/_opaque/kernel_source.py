@@ -89,8 +89,8 @@ class Function:
         return [call.func] if is_method else call.args[:1] or given
 
     @functools.cached_property
-    def written(self) -> set[str]:
-        """All parameters that it writes through, whatever the values; and maybe some that it does not."""
+    def _sources(self) -> dict[str, set[str]]:
+        """For each name, the parameters of which it may hold an address."""
         sources = {name: {name} for name in self.parameters}
         assignments: list[tuple[ast.AST, ast.AST]] = []
         for node in ast.walk(self.tree):
@@ -105,8 +105,17 @@ class Function:
             for target, value in assignments:
                 for name in (each.id for each in ast.walk(target) if isinstance(each, ast.Name)):
                     sources[name] = sources.get(name, set()) | self._carried(value, sources)
-        calls = (each for each in ast.walk(self.tree) if isinstance(each, ast.Call))
-        return {name for call in calls for each in self._stored_through(call) for name in self._carried(each, sources)}
+        return sources
+
+    def written_in(self, node: ast.AST) -> set[str]:
+        calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
+        pointers = (each for call in calls for each in self._stored_through(call))
+        return {name for each in pointers for name in self._carried(each, self._sources)}
+
+    @functools.cached_property
+    def written(self) -> set[str]:
+        """All parameters that it writes through, whatever the values; and maybe some that it does not."""
+        return self.written_in(self.tree)
 
     def statements(self) -> Iterator[tuple["Function", ast.stmt]]:
         """The simple ones in their order, each followed by those of the functions that it calls."""

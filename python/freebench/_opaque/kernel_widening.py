@@ -28,7 +28,9 @@ def wide_dtype(value: Any, bits: int) -> Any:
 def _widened(value: Any, dtype: Any, _semantic: Any = None) -> Any:
     """It is called within a kernel: by the interpreter, or by the compiler with its `_semantic`."""
     dtype = getattr(dtype, "value", dtype)
-    if not isinstance(value, _language().tensor) or wide_dtype(value.dtype, dtype.primitive_bitwidth) is value.dtype:
+    if not isinstance(value, _language().tensor):
+        return wide_dtype(value, dtype.primitive_bitwidth)  # as in y.to(x.dtype)
+    if wide_dtype(value.dtype, dtype.primitive_bitwidth) is value.dtype:
         return value
     return value.to(dtype) if _semantic is None else value.to(dtype, _semantic=_semantic)
 
@@ -146,6 +148,9 @@ class _Widening(ast.NodeTransformer):
         self.generic_visit(node)
         if name not in ("float", "range", "static_range"):
             node.args = [self._cast(each) for each in node.args]
+        for keyword in node.keywords:
+            if keyword.arg == "dtype":
+                keyword.value = self._cast(keyword.value)
         if name == "dot" and self._is_wide:
             kept = [each for each in node.keywords if each.arg not in ("allow_tf32", "input_precision", "out_dtype")]
             node.keywords = [ast.keyword(each.arg, self._cast(each.value)) for each in kept]

@@ -85,6 +85,9 @@ class Launch:
             return "no kernel"
         return []
 
+    def _pointers_to(self, buffer: int) -> set[str]:
+        return {name for name, value in self.arguments.items() if isinstance(value, Part) and value.buffer == buffer}
+
     def study(self, tensors: list[torch.Tensor], result: int, came_in: float) -> Explain | None:
         if not tensors:
             return None
@@ -93,7 +96,8 @@ class Launch:
         def explain(script: pathlib.Path | None) -> Explanation:
             has_script = script is not None and write_script(self.kernel, self.arguments, kept, result, script)
             search = LineSearch(self.kernel, self._start, kept, result, self._bits)
-            return dataclasses.replace(search.magnifier(came_in) if came_in else search.fault(), has_script=has_script)
+            found = search.magnifier(came_in) if came_in else search.fault(self._pointers_to(result))
+            return dataclasses.replace(found, has_script=has_script)
 
         return explain
 

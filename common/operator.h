@@ -79,6 +79,7 @@ enum class Family : std::uint8_t {
   kRanks,
   kClamps,
   kUniforms,
+  kSamples,
   kCompares,
   kSumsInFloat32,
   kMagnitudes,

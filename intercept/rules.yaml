@@ -146,6 +146,9 @@ clamps: ["aten::@(clamp|clip)?(_min|_max)?(_)"]
 uniforms: ["aten::rand?(_like)"]
 compares: ["aten::@(lt|le|gt|ge)"]
 
+# They draw positions in their first argument.
+samples: ["aten::multinomial"]
+
 # Operators that pack or count by their integer inputs. One flipped choice would shift all that follows it, so their
 # twins take the program's choices. Of the index operators, only a mask packs.
 packs: ["aten::@(nonzero*|masked_select|masked_scatter|*unique*|bincount|histc|repeat_interleave|sort|cumsum)?(_)"]

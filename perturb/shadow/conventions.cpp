@@ -13,6 +13,19 @@ at::Tensor signs_of_columns(const at::Tensor& real, const at::Tensor& twin) {
   return twin.mul(real).sum(-2, /*keepdim=*/true).lt(0).to(twin.scalar_type()).mul_(-2).add_(1);
 }
 
+/// What a wide program would have in place of a small bound that comes from a narrow dtype.
+std::optional<double> wider_floor(double bound, const Precision& own, const at::Tensor& values) {
+  const Precision& wide = compare::precision_of(values.scalar_type());
+  const double eps = 2 * own.roundoff;
+  const double wide_eps = 2 * wide.roundoff;
+  if (bound == eps) return wide_eps;
+  if (bound == 1 - eps) return 1 - wide_eps;
+  // The smaller ones are mostly there to guard exact zeros.
+  if ((bound != eps * eps && bound != own.smallest_normal) || !values.is_cpu() || !values.all().item<bool>())
+    return std::nullopt;
+  return bound == eps * eps ? wide_eps * wide_eps : wide.smallest_normal;
+}
+
 }  // namespace
 
 std::optional<std::vector<at::Tensor>> with_programs_mask(const intercept::Replay& replay,
@@ -42,14 +55,15 @@ void align_order(const intercept::Replay& replay, std::span<const at::Tensor> wi
   if (!replay.op().is(Family::kRanks) || replay.op().writes || wide[0].dim() == 0) return;
   const std::int64_t dim = replay.arguments()[2].toInt();
   const auto sorted = [&](const at::Tensor& indices) { return std::get<0>(indices.sort(dim)); };
-  twins[1] = results[1].where(sorted(results[1]).eq(sorted(twins[1])).all(dim, /*keepdim=*/true), twins[1]);
+  const at::Tensor is_masked =
+      results[0].to(at::kFloat).le(-1 / kFloat32.roundoff);  // no score shows beside it
+  const at::Tensor are_same = sorted(results[1]).eq(sorted(twins[1])).all(dim, /*keepdim=*/true);
+  twins[1] = results[1].where(are_same.logical_or(is_masked.any(dim, /*keepdim=*/true)), twins[1]);
   twins[0] = wide[0].gather(dim, twins[1]);
 }
 
 bool widen_bounds(intercept::Replay& replay, std::span<at::Tensor> wide) {
   const Precision& own = compare::precision_of(replay.operands()[0].tensor.scalar_type());
-  const double eps = 2 * own.roundoff;
-  const double wide_eps = 2 * compare::precision_of(wide[0].scalar_type()).roundoff;
   // An infinity that both runs have is a mask, which such a bound is there to make finite.
   const auto is_masked = [&] { return wide[0].is_cpu() && wide[0].isinf().any().item<bool>(); };
   bool found = false;
@@ -58,8 +72,10 @@ bool widen_bounds(intercept::Replay& replay, std::span<at::Tensor> wide) {
     const auto bound = argument.toScalar().toDouble();
     const bool is_near_largest =
         std::abs(bound) >= own.largest / 2 && std::abs(bound) <= own.largest && !is_masked();
-    if (bound != eps && bound != 1 - eps && !is_near_largest) continue;
-    argument = is_near_largest ? std::copysign(HUGE_VAL, bound) : bound == eps ? wide_eps : 1 - wide_eps;
+    const std::optional<double> wider =
+        is_near_largest ? std::copysign(HUGE_VAL, bound) : wider_floor(bound, own, wide[0]);
+    if (!wider) continue;
+    argument = *wider;
     found = true;
   }
   for (std::size_t i = 1; i < wide.size(); ++i) {

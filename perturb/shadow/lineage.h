@@ -31,8 +31,9 @@ struct Lineage {
     kLevels,         ///< quantised, and not yet scaled back; its twin is not rounded
   };
   Role role = Role::kData;
-  bool is_shifted = false;  ///< since it was scaled, as by a zero point
-  at::Tensor scale;         ///< the range by which it was divided
+  bool is_shifted = false;     ///< since it was scaled, as by a zero point
+  bool has_own_scale = false;  ///< it was divided, or scaled by a range; pixels are only multiplied
+  at::Tensor scale;            ///< the range by which it was divided
   std::shared_ptr<const Undone> undone;
 };
 

@@ -144,6 +144,10 @@ void Quantization::find_bounds() {
     const bool is_signed = from.role == Role::kLevels && !from.is_shifted && bounds.second <= kInt8.largest;
     if (is_signed || !is_integer_range(bounds)) bounds.first = -bounds.second;
   }
+  // Pixels saturate on purpose, so their twins do too. A zero point comes after the rounding.
+  const bool has_zero_point = from.is_shifted && from.undone && from.undone->is_rounded;
+  if (bounds == range_of(at::kByte) && !from.has_own_scale && !has_zero_point)
+    return void(part_ = Part::kMoves);
   const bool is_telling = bounds.second > 1 || (low.isScalar() && high.isScalar());
   if (is_telling && (is_integer_range(bounds) || is_float_range(bounds))) bounds_ = bounds;
 }
@@ -169,6 +173,8 @@ void Quantization::find_role() {
     made_.role = furthest->role == Role::kLevels    ? Role::kData
                  : scale != nullptr || was_by_range ? Role::kScaledByRange
                                                     : Role::kScaled;
+    made_.has_own_scale = made_.role == Role::kScaledByRange ||
+                          (made_.role == Role::kScaled && op.name->starts_with("aten.div"));
     if (made_.role == Role::kScaledByRange && scale != nullptr && scale == &operands.back() &&
         !scale->is_written()) {
       const at::Tensor own = scale->tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
@@ -177,7 +183,10 @@ void Quantization::find_role() {
   } else if (part_ != Part::kNone || op.is(Family::kCompiledResult) ||
              (has_narrow_levels() && op.is(Family::kTakesLevels) && !op.is(Family::kProducts))) {
     if (furthest->role != Role::kRange)
-      made_ = {.role = furthest->role, .is_shifted = furthest->is_shifted, .scale = furthest->scale};
+      made_ = {.role = furthest->role,
+               .is_shifted = furthest->is_shifted,
+               .has_own_scale = furthest->has_own_scale,
+               .scale = furthest->scale};
     made_.is_shifted = made_.is_shifted || part_ == Part::kAdds;
   }
 }

@@ -138,7 +138,7 @@ void Shadow::run(Trial& trial, c10::function_ref<void()> handle) {
 std::optional<Skip> Shadow::ignores(const Operator& op) const {
   const bool touches_twins = op.skip == Skip::kSideEffects || op.skip == Skip::kCollective || op.writes ||
                              op.is(Family::kComputedFactory) || op.is(Family::kUniforms) ||
-                             op.is(Family::kReads) || op.is(Family::kMagnitudes);
+                             op.is(Family::kSamples) || op.is(Family::kReads) || op.is(Family::kMagnitudes);
   return touches_twins ? std::nullopt : op.skip;
 }
 
@@ -223,6 +223,14 @@ std::function<void()> Shadow::skips(const Call& call, Skip reason) {
       if (drawn.itemsize() == 2 && !intercept::skip_reason(drawn))
         exclusively([&] { last_uniform = drawn.storage().getWeakStorageImpl(); });
     };
+  }
+  if (call.op().is(Family::kSamples)) {
+    // The positions mean something only in the program's own order, as that of a sort for top-p.
+    const std::int64_t count = call.values()[0].toTensor().numel();
+    exclusively([&] {
+      twins.drop_if(
+          [&](const Twin& twin) { return twin.real_dtype == at::kLong && twin.values.numel() == count; });
+    });
   }
   const bool escapes = reason == Skip::kFiltered || reason == Skip::kBudget || reason == Skip::kSideEffects;
   if (!escapes && (!call.op().writes || reason == Skip::kView)) return nullptr;

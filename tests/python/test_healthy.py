@@ -95,6 +95,27 @@ def gradients_that_sum_to_zero():
     return [weight.grad.mean().item() for weight in model.parameters()]
 
 
+def images_that_saturate():
+    pixels = torch.randint(256, (4, 3, 16, 16), dtype=torch.uint8)
+    brighter = (pixels * 1.5).clamp(0, 255).to(torch.uint8)
+    noisy = (brighter + 40 * torch.randn(pixels.shape)).clamp(0, 255).round()
+    return noisy, (noisy / 200).mul(255).add_(0.5).clamp_(0, 255).byte()
+
+
+def beams_that_have_all_ended():
+    scores = torch.randn(16, 6).log_softmax(-1) + torch.ones(16, 6) * -1e9
+    return torch.randn(16, 6).gather(1, scores.topk(3).indices)
+
+
+def sampling_from_sorted_logits():
+    logits, order = (torch.randn(64, 32).bfloat16() @ torch.randn(32, 500).bfloat16() / 8).sort(descending=True)
+    return torch.randn(500, 16)[order.gather(1, logits.float().softmax(-1).multinomial(1))]
+
+
+def a_floor_that_guards_zeros():
+    return (torch.rand(64, 8).add(1).half() * (torch.rand(64, 8) < 0.5)).clamp_min(torch.finfo(torch.half).tiny).log()
+
+
 def a_packed_sequence_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         return nn.LSTM(4, 8)(nn.utils.rnn.pack_padded_sequence(torch.randn(5, 3, 4), [5, 3, 2]))
@@ -106,6 +127,10 @@ def a_packed_sequence_under_autocast():
         vectors_of_either_sign,
         experts_that_gather_their_tokens,
         gradients_that_sum_to_zero,
+        images_that_saturate,
+        beams_that_have_all_ended,
+        sampling_from_sorted_logits,
+        a_floor_that_guards_zeros,
         a_packed_sequence_under_autocast,
     ],
 )

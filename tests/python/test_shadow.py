@@ -129,6 +129,18 @@ def test_an_eps_that_comes_from_the_dtype_counts_unless_it_guards_zeros(dtype, s
     assert [each.line for each in run.findings] == [line_of(program)] * is_found
 
 
+@pytest.mark.parametrize("floor", [lambda info: info.eps**2, lambda info: info.tiny], ids=["eps squared", "tiny"])
+@pytest.mark.parametrize(("size", "is_found"), [(3e-7, True), (1, False)])
+def test_a_smaller_floor_from_the_dtype_counts_where_it_binds(floor, size, is_found):
+    def program(x):
+        return x.clamp_min(floor(torch.finfo(x.dtype))).log()  # culprit
+
+    x = (size * (1 + torch.rand(256))).half()
+    run, result = watched(program, x)
+    assert ((result - program(x.double())).abs().max() > 0.1) == is_found
+    assert [each.line for each in run.findings] == [line_of(program)] * is_found
+
+
 def test_a_nan_in_the_data_is_reported_where_it_comes_in():
     x = torch.tensor([1.0, torch.nan])
     run, _ = watched(lambda: (x * 2).exp().sum().item())

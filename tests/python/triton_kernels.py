@@ -60,7 +60,7 @@ def wave_kernel(x_ptr, y_ptr, N: tl.constexpr):
     places = tl.arange(0, N)
     x = tl.load(x_ptr + places)
     position = (places + 6001).to(x.dtype)  # culprit
-    tl.store(y_ptr + places, x * tl.cos(position.to(tl.float32)))
+    tl.store(y_ptr + places, x * tl.cos(position.to(tl.float32)) + x)
 
 
 @triton.jit

@@ -18,13 +18,6 @@ from .kernel_widening import Change, widened_kernel
 Start = Callable[[Any, list[torch.Tensor], int], None]
 
 
-def _adds_values(node: ast.AST) -> bool:
-    """An address is no value."""
-    address = node.args[:1] if isinstance(node, ast.Call) and called_name(node) in ("load", "store") else []
-    children = (each for each in ast.iter_child_nodes(node) if each not in address)
-    return isinstance(node, ast.Sub | ast.Add) or any(map(_adds_values, children))
-
-
 class LineSearch:
     def __init__(self, kernel: Function, start: Start, tensors: list[torch.Tensor], index: int, bits: int) -> None:
         """The faulty result is written into the tensor at `index`."""
@@ -108,7 +101,8 @@ class LineSearch:
         if not errors:
             return Explanation()
         number = max(number for number, error in errors.items() if not native.is_jump(error, max(errors.values())))
-        if not _adds_values(self._statements[number][1]):
+        of_terms = self._error(self._altered(Change(at=number, error=came_in, only_terms=True)))
+        if not native.is_jump(came_in, of_terms):
             return self._at(number, "")
         evidence = f"Terms cancel in this line: an error of {came_in:.3g} in them becomes {errors[number]:.3g}."
         return self._at(number, evidence, "cancels")

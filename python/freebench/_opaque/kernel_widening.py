@@ -61,11 +61,13 @@ class Change(NamedTuple):
     first: int | None = None
     """If given, the tensors are still narrow, and only the statements from this one on are widened."""
     at: int | None = None
-    """The statement to which the next two apply."""
+    """The statement to which the next three apply."""
     shift: int = 0
     """Results are multiplied by this power of 2 and back: they keep their digits, but have a narrower range."""
     error: float = 0.0
     """Operands are off by this much, up and down in turn."""
+    only_terms: bool = False
+    """Only those of sums and differences are."""
     without_nan: int = -1
     """Up to this statement, NaNs become 0."""
 
@@ -100,11 +102,12 @@ class _Widening(ast.NodeTransformer):
         halves = shift // 2, shift - shift // 2
         return self._scaled(node, *(2.0 ** (sign * each) for sign in (1, -1) for each in halves))
 
-    def _cast(self, node: ast.expr) -> ast.expr:
+    def _cast(self, node: ast.expr, operator: ast.operator | None = None) -> ast.expr:
         """An operand."""
         if not self._is_wide or isinstance(node, ast.Constant | ast.List | ast.Starred):
             return node
-        if self._error and self._number == self._change.at:
+        is_chosen = not self._change.only_terms or isinstance(operator, ast.Add | ast.Sub)
+        if self._error and self._number == self._change.at and is_chosen:
             self._error = -self._error * 0.9
             return self._scaled(node, 1 + self._error)
         if self._change.first is None:
@@ -128,10 +131,11 @@ class _Widening(ast.NodeTransformer):
         return node if is_of_dtypes else self.generic_visit(node)  # it chooses what to do for the dtype that it has
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        return self._result(ast.BinOp(self._cast(self.visit(node.left)), node.op, self._cast(self.visit(node.right))))
+        left, right = (self._cast(self.visit(each), node.op) for each in (node.left, node.right))
+        return self._result(ast.BinOp(left, node.op, right))
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
-        node.value = self._cast(self.visit(node.value))
+        node.value = self._cast(self.visit(node.value), node.op)
         return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:

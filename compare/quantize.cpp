@@ -1,5 +1,6 @@
 #include "compare/quantize.h"
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/constant_pad_nd.h>
 
@@ -120,6 +121,23 @@ QuantizationStudy study(const Quantized& done, const Precision& format) {
   if (has_few_binades) add("float8_e4m3fn", kE4M3, quantized(values, {&kE4M3}));
   if (format.largest < kE5M2.largest) add("float8_e5m2", kE5M2, quantized(values, {&kE5M2}));
   return found;
+}
+
+double error_of_wrong_axis(const at::Tensor& levels, const at::Tensor& scale, const at::Tensor& restoring) {
+  if (scale.numel() != restoring.numel() || !at::is_expandable_to(scale.sizes(), levels.sizes()) ||
+      !at::is_expandable_to(restoring.sizes(), levels.sizes()) ||
+      !restoring.flatten().allclose(scale.flatten(), kBFloat16.roundoff, 0))
+    return 0;
+  const at::Tensor values = levels.to(at::kFloat);
+  // The levels may have been transposed since. Where a scale fits, each of its groups reaches the top one.
+  const auto fits = [&](const at::Tensor& each) {
+    at::Tensor tops = values.abs();
+    for (std::int64_t dim = -values.dim(); dim < 0; ++dim) {
+      if (dim < -each.dim() || each.size(dim) == 1) tops = tops.amax(dim, /*keepdim=*/true);
+    }
+    return tops.min().ge(tops.max().mul(1 - (4 * kBFloat16.roundoff))).item<bool>();
+  };
+  return fits(scale) && !fits(restoring) ? distance(values.mul(restoring), values.mul(scale)).relative() : 0;
 }
 
 Effect effect_of(const at::Tensor& change, const at::Tensor& adjoint) {

@@ -28,6 +28,10 @@ struct Quantized {
 /// It makes many passes, and waits for a device.
 QuantizationStudy study(const Quantized& done, const Precision& format);
 
+/// The error of `levels * restoring`, if that is their own scale, but along another axis than the one that it
+/// fits. Else 0. It waits for a device.
+double error_of_wrong_axis(const at::Tensor& levels, const at::Tensor& scale, const at::Tensor& restoring);
+
 /// What a change of a tensor does to a number, to first order.
 struct Effect {
   double sum = 0;

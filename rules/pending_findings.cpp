@@ -62,6 +62,7 @@ void PendingFindings::add_verdict(const Label& label, const Operator& op, const 
        .evidence = verdict.evidence,
        .is_shared = verdict.is_shared,
        .input = verdict.input,
+       .advice = verdict.advice,
        .excuse = verdict.excuse,
        .snapshot = verdict.record ? verdict.record(label) : nullptr,
        .reached = {verdict.reached.empty() ? "result" : verdict.reached.front()},

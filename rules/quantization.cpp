@@ -123,6 +123,16 @@ Cause diagnose_quantizer(const Observation& seen, const Quantizer& quantizer, do
           .is_unsound_quantizer = quantizer.is_unsound || flushes_most(quantizer)};
 }
 
+std::optional<Verdict> assess_axis(double error) {
+  if (!(error > least_quantization_error())) return std::nullopt;
+  return Verdict{.kind = classify({.is_quantized = true}),
+                 .error = error,
+                 .limit = least_quantization_error(),
+                 .evidence = "The values were scaled along one axis, and are scaled back along another.",
+                 .is_shared = true,
+                 .advice = "Give the scale the shape here that it had when the values were quantised."};
+}
+
 void blame_scale(Cause& cause) {
   if (!cause.is_of_range || cause.is_shared ||
       (cause.kind != Kind::kOverflow && cause.kind != Kind::kUnderflow))

@@ -33,6 +33,9 @@ double quantizer_tolerance(double ordinary);
 /// For the kernel that `seen` is of: the quantiser itself, or one that raised its error from `came_in`.
 Cause diagnose_quantizer(const Observation& seen, const Quantizer& quantizer, double error, double came_in);
 
+/// For levels that are scaled back along the wrong axis, with this error. The twin does the same.
+std::optional<Verdict> assess_axis(double error);
+
 /// If a cause that reaches a quantiser lies in the range of its scale's dtype, that is said.
 void blame_scale(Cause& cause);
 

@@ -8,6 +8,7 @@
 #include "intercept/operator_cache.h"
 #include "perturb/shadow/conventions.h"
 #include "rules/probes.h"
+#include "rules/quantization.h"
 
 namespace freebench::handlers {
 
@@ -44,8 +45,15 @@ KernelCheck::KernelCheck(TwinCheck& check, Trial& trial)
   }
   for_shares_ = check.accuracy_.will_run(trial, run_);
   if (check.context_.queue.defers()) return;
+  check_axis();
   watch_increment();
   prepare_probes();
+}
+
+void KernelCheck::check_axis() {
+  if (!run_.quantization) return;
+  if (const auto verdict = rules::assess_axis(run_.quantization->error_of_wrong_axis()))
+    check_.flag(trial_.label, replay_.op(), *trial_.precision, *verdict);
 }
 
 void KernelCheck::watch_increment() {

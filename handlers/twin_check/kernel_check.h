@@ -25,6 +25,7 @@ class KernelCheck {
   void judge_now(ResultPair& pair);
   void study(rules::Cause& cause, std::size_t result) const;
   void check_chance();
+  void check_axis();
   [[nodiscard]] bool follows_near_ties() const;
 
   TwinCheck& check_;

@@ -98,6 +98,20 @@ bool Quantization::widens(std::size_t operand) const {
          !each.argument->name.starts_with("ind") && !each.tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
+double Quantization::error_of_wrong_axis() const {
+  if (part_ != Part::kMultiplies || lineages_.size() != 2) return 0;
+  const std::size_t levels = lineage(0).role == Role::kLevels ? 0 : 1;
+  const at::Tensor& scale = lineage(levels).scale;
+  const at::Tensor& other = replay_.operands()[1 - levels].tensor;
+  if (lineage(levels).role != Role::kLevels || lineage(1 - levels).role != Role::kRange || !scale.defined() ||
+      scale.sizes() == other.sizes() || scale.device() != other.device())
+    return 0;
+  const at::Tensor factor = other.to(at::kFloat);
+  return compare::error_of_wrong_axis(
+      replay_.operands()[levels].tensor, scale,
+      replay_.op().name->starts_with("aten.div") ? factor.reciprocal() : factor);
+}
+
 void Quantization::find_part() {
   const Operator& op = replay_.op();
   const auto operands = replay_.operands();

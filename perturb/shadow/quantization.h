@@ -42,6 +42,9 @@ class Quantization {
   /// Whether its result may yet turn out to be quantised.
   [[nodiscard]] bool is_tentative() const { return undone_.has_value(); }
 
+  /// Before the real call, for one that scales levels back; see compare::error_of_wrong_axis.
+  [[nodiscard]] double error_of_wrong_axis() const;
+
   /// After they are, and before the real call.
   void prepare(std::span<at::Tensor> wide, at::ScalarType dtype);
   /// After the real call, and before the second run.

@@ -179,6 +179,30 @@ def test_an_outlier_gets_the_granularity_that_mends_it(axis, word):
     assert f"one scale for each {word}" in finding.advice
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("levels", [torch.int8, E4M3], ids=str)
+@pytest.mark.parametrize(
+    ("restore", "count"),
+    [
+        (lambda q, scale: q * scale[:, None], 0),
+        (lambda q, scale: (q.T * scale).T, 0),
+        (lambda q, scale: (scale * q.T.contiguous()).T, 0),
+        (lambda q, scale: q * scale, 1),
+        (lambda q, scale: scale[None] * q, 1),
+    ],
+)
+def test_levels_that_are_scaled_back_along_another_axis_are_found(restore, count, levels, dtype):
+    w = (torch.randn(64, 64) * torch.randn(64, 1).exp()).to(dtype)
+    with freebench.watch() as run:
+        scale = w.abs().amax(1) / 120
+        scaled = w / scale[:, None]
+        restored = restore((scaled if levels.is_floating_point else scaled.round()).to(levels).to(dtype), scale)
+    error = distance(restored, w.double())
+    assert (error > 0.1, run.coverage.failed) == (bool(count), {})
+    assert [(each.kind, each.error) for each in run.findings] == [("quantization", pytest.approx(error, 0.05))] * count
+    assert all("shape" in each.advice for each in run.findings)
+
+
 def test_a_scale_on_the_wrong_axis_is_said_to_be():
     def product(x, w):
         scale = x.abs().amax(1) / 127

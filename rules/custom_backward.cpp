@@ -26,13 +26,14 @@ std::optional<Verdict> assess_slopes(const Slopes& slopes, const Precision& prec
   if (!(distance(1) > kSmoothness * slopes.doubt) || error <= limit) return std::nullopt;
 
   const double factor = dot(slopes.claimed, slopes.measured) / (measured * measured);
-  const bool is_multiple = !is_flat && distance(factor) <= kLeastGradientError * claimed;
+  const bool has_pattern = error > kLeastGradientError;  // a smaller error fits any factor near 1
+  const bool is_multiple = !is_flat && has_pattern && distance(factor) <= kLeastGradientError * claimed;
   const std::string how =
       is_flat        ? "is not zero, although the result does not change with it"
       : claimed == 0 ? "is zero, although the result changes with it"
       : is_multiple  ? "is " + brief(factor) + " times the slope of the result"
-                     : "is " + percent(error) +
-                           " off the slope of the result, and no multiple of it: a term is missing or wrong";
+                     : "is " + percent(error) + " off the slope of the result" +
+                           (has_pattern ? ", and no multiple of it: a term is missing or wrong" : "");
   const bool is_on_purpose =
       is_flat || slopes.has_steps || slopes.is_identity || (slopes.passes_through && !is_multiple);
   return Verdict{

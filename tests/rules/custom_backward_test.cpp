@@ -9,9 +9,11 @@ Slopes times(double factor) {
   return {.argument = "x", .claimed = {3 * factor, 4 * factor}, .measured = {3, 4}};
 }
 
-TEST(Slopes, MayDifferByOnePercentOrTheTolerance) {
-  EXPECT_FALSE(assess_slopes(times(1.009), kFloat32, {}));
-  EXPECT_TRUE(assess_slopes(times(1.011), kFloat32, {}));
+TEST(Slopes, MayDifferByTheTolerance) {
+  EXPECT_FALSE(assess_slopes(times(1.0004), kFloat32, {}));
+  EXPECT_TRUE(assess_slopes(times(1.002), kFloat32, {})
+                  .value_or(Verdict())
+                  .evidence.ends_with("0.2% off the slope of the result."));
   EXPECT_FALSE(assess_slopes(times(1.03), kBFloat16, {}));
   EXPECT_FALSE(assess_slopes(times(1.4), kFloat32, 0.5));
 }

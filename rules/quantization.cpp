@@ -72,14 +72,13 @@ Quantizer assess_quantizer(const QuantizerNumbers& numbers, const QuantizationSt
   Quantizer found{.error = distance.relative(), .flushed = static_cast<double>(distance.flushed) / count};
   const double usual = one_rounding(format) * (numbers.truncates ? 2 : 1);
   // An error that is spread evenly over one step has a mean square of 1/12; one from truncation, of 1/3.
-  const double of_grid = format.grid == Precision::Grid::kInteger
-                             ? std::sqrt(count / (numbers.truncates ? 3 : 12)) / distance.reference
-                             : usual;
+  const double of_nearest = std::sqrt(count / 12) / distance.reference;
+  const double of_grid =
+      format.grid == Precision::Grid::kInteger ? of_nearest * (numbers.truncates ? 2 : 1) : usual;
   const bool exceeds_grid = found.error > kUnsound * of_grid;
   const bool wastes_range = found.error > (flushes_most(found) ? kAboveOrdinary : kJump) * usual;
   found.is_unsound = (exceeds_grid || wastes_range) && found.error > least_quantization_error();
   found.explained = !found.is_unsound ? found.error : exceeds_grid ? std::min(of_grid, kJump * usual) : usual;
-  const double of_nearest = std::sqrt(count / 12) / distance.reference;
   if (!found.is_unsound && numbers.is_biased && found.error > kOrdinaryGrowth * of_nearest)
     return as_biased(found, format, of_nearest);
   if (!is_doubtful(found)) return found;

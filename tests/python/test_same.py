@@ -229,7 +229,7 @@ def test_a_leak_is_found_at_the_call_that_mixes(dtype, make):
 def test_a_scale_that_the_batch_shares_is_a_leak(dtype, levels, over, verdict):
     def layer(x, others):
         h = torch.cat([x, others]).tanh() * torch.cat([x, others])
-        scale = h.abs().amax(over, keepdim=True) / 127  # culprit
+        scale = h.abs().amax(over, keepdim=True) / 127
         scaled = h / scale if levels.is_floating_point else (h / scale).round()
         return (scaled.to(levels).to(dtype) * scale)[: len(x)]
 

@@ -95,7 +95,7 @@ def test_a_nan_is_found_though_the_twin_has_others():
     run, result = watched(program, *operands)
     exact = program(*(each.double() for each in operands))
     assert (result.isnan()[:3].tolist(), exact.isnan()[:3].tolist()) == ([True, False, False], [False, True, False])
-    assert [each.error for each in run.findings] == [float("inf")]
+    assert [(each.error, each.path[-1].line) for each in run.findings] == [(float("inf"), line_of(program))]
 
 
 def test_a_deep_copy_has_the_twin_of_its_original():

@@ -54,13 +54,13 @@ class LineSearch:
         number = self._first(is_finite)
         return self._at(number, "The NaNs are made in this line.") if number < len(self._statements) else Explanation()
 
-    def _in_memory(self, pointers: set[str]) -> Explanation:
+    def _in_memory(self, pointers: set[str], error: float) -> Explanation:
         """Wide arithmetic does not help what is kept in a narrow tensor."""
         dtype = self._tensors[self._index].dtype
         for number, (_, statement) in enumerate(self._statements):
             if any(isinstance(each, ast.Call) and called_name(each) == "atomic_add" for each in ast.walk(statement)):
                 return self._at(number, f"Each addition in this line is rounded to {dtype}.", "accumulates")
-        if native.is_jump(self._error(self._exact.to(dtype)), self._error(self._result(self._kernel.jitted))):
+        if native.is_jump(self._error(self._exact.to(dtype)), error):
             return Explanation()
         for number, (function, statement) in reversed(list(enumerate(self._statements))):
             if function is self._kernel and function.written_in(statement) & pointers:
@@ -78,7 +78,7 @@ class LineSearch:
 
         number = self._first(lambda first: not is_mended(Change(first))) - 1
         if number < 0:
-            return self._in_memory(pointers)
+            return self._in_memory(pointers, error)
         evidence = f"The error goes if the kernel computes in float{self._bits} from this line on."
         is_half = ".float16" in self._kernel.text or any(each.dtype == torch.float16 for each in self._tensors)
         own, wide = torch.finfo(torch.float16 if is_half else torch.float32), torch.finfo(WIDE[self._bits])

@@ -1,14 +1,18 @@
 """Lists what programs may be written against. `python surface.py INCLUDE_FOLDER` prints it as JSON."""
 
+import ast
 import contextlib
+import dataclasses
 import importlib
 import inspect
 import io
 import json
 import re
+import subprocess
 import sys
 from pathlib import Path
 
+import freebench
 from freebench._cli import main
 
 MODULES = ["", ".compat", ".testing", ".integrations.lightning", ".integrations.transformers"]
@@ -36,7 +40,17 @@ def python_names():
             for key, member in inspect.getmembers(value, is_ours) if inspect.isclass(value) else ():
                 if not key.startswith("_"):
                     names[f"{path}.{key}"] = parameters_of(member) if callable(member) else []
-    return names
+            for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
+                if not field.name.startswith("_"):
+                    names[f"{path}.{field.name}"] = []
+    return names | {name: [] for name in mindspore_names()}
+
+
+def mindspore_names():
+    """From the source, since MindSpore is optional."""
+    tree = ast.parse(Path(freebench.__file__).with_name("mindspore.py").read_text())
+    listed = next(each for each in tree.body if ast.unparse(each).startswith("__all__"))
+    return [f"freebench.mindspore.{name}" for name in ast.literal_eval(listed.value)]
 
 
 def flags():
@@ -45,10 +59,12 @@ def flags():
             main([*command, "--help"])
         return text.getvalue()
 
-    commands = re.findall(r"^    (\w+)", help_of(), re.MULTILINE)
-    return {
-        name: sorted(set(re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", help_of(name), re.MULTILINE))) for name in commands
-    }
+    listed = re.findall(r"^    (\w+)(?: \(([\w, ]+)\))?", help_of(), re.MULTILINE)
+    helps = {name: help_of(name) for each in listed for name in re.findall(r"\w+", " ".join(each))}
+    found = {name: re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", text, re.MULTILINE) for name, text in helps.items()}
+    plugin = subprocess.run([sys.executable, "-m", "pytest", "--help"], capture_output=True, text=True, check=True)
+    found["pytest"] = re.findall(r"^  (--freebench[\w-]*)", plugin.stdout, re.MULTILINE)
+    return {name: sorted(set(each)) for name, each in found.items()}
 
 
 def cpp_declarations(folder):

@@ -1,0 +1,6 @@
+# What freebench would lower. Try it with freebench.apply.
+format: 2
+modules: []
+lines: []
+lowered:
+  - {name: 0, to: int8}

@@ -20,6 +20,20 @@ inline std::int64_t mismatches(const NonFinite& counts) {
   return counts.nan + counts.infinite + counts.reference_only;
 }
 
+/// What is left of a distance without the values that stand apart. See Note [Huge values].
+struct Rest {
+  std::int64_t count = 0;  ///< 0 if none stand apart
+  double error = 0;
+  double reference = 0;
+  double bound = 0;  ///< the magnitude from which they do
+
+  /// 0 also if the rest is zero but for rounding, as beside the diagonal of a scaled identity: its reference
+  /// is then the wide run's own rounding, which is thousands of times finer.
+  [[nodiscard]] double relative() const {
+    return error == 0 || error > 1000 * reference ? 0 : error / reference;
+  }
+};
+
 /// L2 norms over the finite pairs.
 struct Distance {
   std::int64_t count = 0;
@@ -33,10 +47,20 @@ struct Distance {
   std::int64_t subnormal = 0;  ///< r is below the normal range of a's dtype, but not zero
   std::int64_t flushed = 0;    ///< and a is zero
   NonFinite non_finite;
+  Rest rest;
 
-  /// error / reference; 0 if there is no error.
-  [[nodiscard]] double relative() const { return error == 0 ? 0 : error / reference; }
+  /// error / reference, or the same of the rest if that is larger; 0 if there is no error.
+  [[nodiscard]] double relative() const {
+    const double whole = error == 0 ? 0 : error / reference;
+    return rest.relative() > 0 && !(whole >= rest.relative()) ? rest.relative() : whole;
+  }
+  /// Itself if no values stand apart.
+  [[nodiscard]] Distance of_rest() const {
+    if (rest.count == 0) return *this;
+    return {.count = rest.count, .error = rest.error, .reference = rest.reference, .non_finite = non_finite};
+  }
 };
+
 struct Ratio {
   /// max of A/B and B/A, less 1, with A = max(|a|, floor) and B likewise; infinite if there is a mismatch.
   double excess = 0;

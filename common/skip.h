@@ -96,4 +96,10 @@ inline constexpr auto kSkipNames = std::to_array<std::string_view>({
 });
 static_assert(kSkipNames.size() == static_cast<std::size_t>(Skip::kTransformed) + 1);
 
+/// Keys of Coverage::unseen that the engine both writes and reads.
+namespace unseen {
+inline constexpr const char* kOutsideModel = "tensors that were filled unseen outside a module";
+inline constexpr const char* kBlame = "steps whose blame did not fit twin_memory";
+}  // namespace unseen
+
 }  // namespace freebench

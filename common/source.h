@@ -33,8 +33,13 @@ struct Explanation {
   bool has_script = false;
 };
 
-/// It may write a script that shows the fault at the path that it is given, unless that is empty. It may be
-/// slow.
-using Explain = std::function<Explanation(const std::filesystem::path& script)>;
+/// For a script that shows a fault, with its data in a .safetensors file beside it.
+struct ScriptPlace {
+  std::filesystem::path file;  ///< empty if no script is wanted
+  std::int64_t room = 0;       ///< in bytes, for both
+};
+
+/// It may be slow.
+using Explain = std::function<Explanation(const ScriptPlace& script)>;
 
 }  // namespace freebench

@@ -8,6 +8,7 @@
 #include <limits>
 #include <stdexcept>
 
+#include "common/binades.h"
 #include "compare/chunks.h"
 #include "compare/device/aten_sums.h"
 #include "compare/device/fused_sums.h"
@@ -55,14 +56,19 @@ Lazy<Measures> measure(const at::Tensor& actual, const at::Tensor& reference, Pa
   const auto finish = [count = actual.numel(), floor = wanted.ratio_floor](const PairSums& sums) {
     return measures_of(sums, count, floor);
   };
+  const auto with_rest = [&](const PairSums& sums) {
+    Measures measures = finish(sums);
+    if (sums.largest >= kLeastHuge) measures.distance.rest = *rest_of(actual, reference, nullptr, route);
+    return measures;
+  };
   const Kernels* kernels = kernels_for(actual, route);
   if (kernels == nullptr || kernels_for(reference, route) == nullptr) {
     std::optional<Lazy<PairSums>> sums = fused_pair_sums(actual, reference, wanted, readout);
     if (!sums) sums = pair_sums_in_aten(actual, reference, wanted, readout);
-    if (sums->is_ready()) return finish(**sums);
+    if (sums->is_ready()) return with_rest(**sums);
     return Lazy<Measures>([finish, later = std::move(*sums)] { return finish(*later); });
   }
-  return finish(
+  return with_rest(
       HostChunks(actual, reference).sum<PairSums>([&](Run a, Run r, std::int64_t count, PairSums& sums) {
         kernels->pair(a, r, count, wanted, sums);
       }));

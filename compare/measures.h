@@ -15,6 +15,11 @@ namespace freebench::compare {
 Lazy<Measures> measure(const at::Tensor& actual, const at::Tensor& reference, PairWanted wanted = {},
                        Readout* readout = nullptr, Route route = default_route());
 
+/// A second pass, which measure() makes by itself if it has the first one's result at once and that calls for
+/// it.
+Lazy<Rest> rest_of(const at::Tensor& actual, const at::Tensor& reference, Readout* readout = nullptr,
+                   Route route = default_route());
+
 inline Distance distance(const at::Tensor& actual, const at::Tensor& reference,
                          Route route = default_route()) {
   return measure(actual, reference, {}, nullptr, route)->distance;

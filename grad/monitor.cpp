@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
+#include "common/file_lock.h"
 #include "common/files.h"
 #include "common/patterns.h"
 #include "common/text.h"
@@ -52,6 +54,29 @@ Cells row(const std::string& level, const std::string& name, const at::Tensor& g
   return cells;
 }
 
+/// A monitor's files are known by their names and beginnings: there are too many for a ledger.
+bool is_monitors(const std::filesystem::path& file) {
+  const std::string head = head_of(file, 64);
+  return file.extension() == ".npy" ? grad::is_array_of_directions(head)
+                                    : head.find("param_name,") <= kByteOrderMark.size();
+}
+
+std::vector<std::filesystem::path> files_of_monitor(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> files = entries_of(folder, "grad_summary_+([0-9]).csv");
+  for (const std::filesystem::path& step : entries_of(folder, "step+([0-9])")) {
+    remove_drafts(step);
+    std::ranges::move(entries_of(step, "*.npy"), std::back_inserter(files));
+  }
+  std::erase_if(files, std::not_fn(is_monitors));
+  return files;
+}
+
+void write_over_own(const std::filesystem::path& file, std::string_view content) {
+  if (std::filesystem::exists(file) && !is_monitors(file))
+    throw std::system_error(EEXIST, std::generic_category(), file);
+  write_file(file, content);
+}
+
 /// Writes the gradient's directions into `folder`, and returns its row of the summary.
 Cells record_one(const MonitorOptions& options, const std::string& name, const at::Tensor& given,
                  const std::filesystem::path& folder, std::map<std::string, double>& scalars) {
@@ -63,8 +88,8 @@ Cells record_one(const MonitorOptions& options, const std::string& name, const a
   if (options.level == "L2") wanted.bounds = options.bounds;
   const compare::Statistics statistics = compare::statistics(gradient, wanted);
   if (wanted.directions) {
-    write_file(folder / (as_file_name(name) + ".npy"),
-               grad::encode_array("|b1", gradient.sizes(), statistics.directions));
+    write_over_own(folder / (as_file_name(name) + ".npy"),
+                   grad::encode_array("|b1", gradient.sizes(), statistics.directions));
   }
   const compare::Summary& summary = statistics.summary;
   scalars["gradient_norm/" + name] = summary.norm;
@@ -95,8 +120,7 @@ std::vector<std::string> GradientMonitor::record(const Gradients& gradients, std
   if (!has_begun_->exchange(true)) {
     try {
       const FileLock turn(options_.out, kLockTimeout);
-      set_aside(options_.out, entries_of(folder, "@(grad_summary_+([0-9]).csv|step+([0-9]))"),
-                /*may_join=*/true);
+      set_aside(options_.out, files_of_monitor(folder), /*may_join=*/true);
     } catch (const std::exception& error) {
       problems.push_back(std::string("could not move an earlier run's files (") + error.what() + ')');
     }
@@ -122,7 +146,7 @@ std::vector<std::string> GradientMonitor::record(const Gradients& gradients, std
     }
   }
   try {
-    write_file(folder / ("grad_summary_" + std::to_string(step) + ".csv"), table);
+    write_over_own(folder / ("grad_summary_" + std::to_string(step) + ".csv"), table);
   } catch (const std::exception& error) {
     problems.push_back(std::string("could not write the gradient summary (") + error.what() + ')');
   }

@@ -32,6 +32,11 @@ std::string encode_array(std::string_view dtype, std::span<const std::int64_t> s
   return file.append(header).append(bytes);
 }
 
+bool is_array_of_directions(std::string_view head) {
+  return head.size() >= kNpyPrefix && head.starts_with(kNpyMagic) &&
+         head.substr(kNpyPrefix).starts_with(kNpyHeader);
+}
+
 Directions read_directions(const std::filesystem::path& file) {
   std::ostringstream content;
   content << std::ifstream(file, std::ios::binary).rdbuf();
@@ -40,10 +45,7 @@ Directions read_directions(const std::filesystem::path& file) {
     return std::invalid_argument(file.string() + ' ' + problem +
                                  "; record that step again, or delete the file");
   };
-  if (text.size() < kNpyPrefix || !text.starts_with(kNpyMagic) ||
-      text.compare(kNpyPrefix, kNpyHeader.size(), kNpyHeader) != 0) {
-    throw refuse("is not a NumPy array of booleans in C order");
-  }
+  if (!is_array_of_directions(text)) throw refuse("is not a NumPy array of booleans in C order");
   const auto byte = [&](std::size_t at) {
     return static_cast<std::size_t>(static_cast<unsigned char>(text[at]));
   };

@@ -20,4 +20,7 @@ struct Directions {
 /// Throws std::invalid_argument unless the file is a whole array of booleans. Nothing in it is evaluated.
 Directions read_directions(const std::filesystem::path& file);
 
+/// By the first bytes of its file.
+bool is_array_of_directions(std::string_view head);
+
 }  // namespace freebench::grad

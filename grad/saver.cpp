@@ -38,6 +38,8 @@ class Saver::Hook final : public torch::autograd::FunctionPreHook {
     if (trigger_->held) trigger_->saver->arrive(*trigger_, gradients);
     return gradients;
   }
+  /// Compiled autograd refuses a hook without this, and does not call the hook.
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {}
 
  private:
   std::shared_ptr<Trigger> trigger_;

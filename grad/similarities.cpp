@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "common/files.h"
+#include "common/own_files.h"
 #include "common/text.h"
 #include "grad/monitor_files.h"
 #include "rules/runs.h"
@@ -101,7 +102,7 @@ std::map<int, Similarities> compare_gradients(const fs::path& first, const fs::p
     const std::string folder = "rank" + std::to_string(rank);
     Similarities similarities = compare_rank(first / folder, second / folder);
     if (similarities.steps.empty()) continue;
-    write_file(prepare_folder(out / folder) / "similarities.csv", table_of(similarities));
+    write_own(prepare_folder(out / folder) / "similarities.csv", table_of(similarities));
     ranks.emplace(rank, std::move(similarities));
   }
   if (ranks.empty()) {

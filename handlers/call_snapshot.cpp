@@ -17,6 +17,22 @@ std::string text_of(const Json& json) { return json.dump(-1, ' ', false, Json::e
 
 std::string name_of(at::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
 
+/// What lies between a view's own values is not the call's, and becomes zeros.
+at::Tensor own_stretch(const at::Tensor& tensor) {
+  at::Tensor whole = tensor.as_strided({intercept::extent_of(tensor)}, {1});
+  if (tensor.is_non_overlapping_and_dense()) return whole;
+  const at::Tensor host = whole.cpu().resolve_neg().view(at::kByte);
+  const at::Tensor own = host.new_zeros(host.sizes());
+  std::vector<std::int64_t> sizes{tensor.element_size()};
+  std::vector<std::int64_t> strides{1};
+  for (std::int64_t i = 0; i < tensor.dim(); ++i) {
+    sizes.push_back(tensor.stride(i) == 0 ? 1 : tensor.size(i));
+    strides.push_back(tensor.stride(i) * tensor.element_size());
+  }
+  if (tensor.numel() > 0) own.as_strided(sizes, strides).copy_(host.as_strided(sizes, strides));
+  return own;
+}
+
 /// Every tensor is stored as the bytes of the stretch of storage that it spans, so any strides survive.
 class Packer {
  public:
@@ -32,12 +48,9 @@ class Packer {
 
   Json tensor(const at::Tensor& tensor, bool requires_grad) {
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return plain(tensor.item());
-    return {{"tensor", bytes(tensor.as_strided({intercept::extent_of(tensor)}, {1}))},
-            {"dtype", name_of(tensor.scalar_type())},
-            {"shape", tensor.sizes().vec()},
-            {"strides", tensor.strides().vec()},
-            {"device", tensor.device().str()},
-            {"requires_grad", requires_grad}};
+    return {{"tensor", bytes(own_stretch(tensor))}, {"dtype", name_of(tensor.scalar_type())},
+            {"shape", tensor.sizes().vec()},        {"strides", tensor.strides().vec()},
+            {"device", tensor.device().str()},      {"requires_grad", requires_grad}};
   }
 
   Json value(const c10::IValue& value, std::span<const intercept::Operand>& operands) {

@@ -8,6 +8,7 @@
 #include <set>
 #include <tuple>
 
+#include "common/source.h"
 #include "handlers/call_snapshot.h"
 #include "report/output_folder.h"
 
@@ -23,8 +24,8 @@ class Reproducers {
   std::shared_ptr<const CallSnapshot> record(const Label& label, const intercept::Replay& replay,
                                              std::span<const at::Tensor> cotangents = {});
 
-  /// A path within `out` for a script; empty if there are enough reproducers.
-  std::string name_script(const Label& label);
+  /// `write` is called once, and returns whether it has written a script. Returns its path as write() does.
+  std::string write_script(const Label& label, c10::function_ref<bool(const ScriptPlace&)> write);
 
   /// Returns the file's path within `out`, or nothing if there is none.
   std::string write(const Label& label, const Verdict& verdict);
@@ -39,7 +40,13 @@ class Reproducers {
     return {label.op, label.stage, label.place->file, label.place->line, label.layer};
   }
 
-  [[nodiscard]] std::string path_of(const Label& label) const;
+  /// A path within `out` that no file has yet, without its suffix.
+  [[nodiscard]] std::string stem_of(const std::string& name) const;
+  [[nodiscard]] std::string stem_of(const Label& label) const;
+  /// On the disk, since all processes of a run share the bound.
+  void count_bytes();
+  /// Returns the path, or nothing if there is no room.
+  std::string store(const std::string& stem, const std::string& content);
 
   const Options& options_;
   OutputFolder& output_;

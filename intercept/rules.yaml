@@ -5,7 +5,8 @@ collective: ["c10d::*", "*c10d_functional*::*", "_dtensor::*", "symm_mem::*"]
 
 # Those to which the others come down. Their arguments named input* are sent, output* received, and `tensors` both.
 transfers: ["c10d::!(*barrier*|check_for_nan)"]
-only_sends: ["c10d::send"]
+# FSDP2 copies gradients into the buffer that it sends.
+only_sends: ["c10d::send", "fsdp::chunk_cat*"]
 only_receives: ["c10d::recv*"]
 # Those that combine the ranks' values, with a result on every rank.
 reductions: ["c10d::@(allreduce*|*reduce_scatter*)"]

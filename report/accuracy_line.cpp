@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "common/text.h"
+#include "report/missed.h"
 #include "rules/shares.h"
 
 namespace freebench {
@@ -53,7 +54,8 @@ std::string accuracy_line(const Report& report) {
   std::string line = worst.gradient_error ? "gradients are "
                      : worst.output_error ? "the output is "
                                           : "the loss is ";
-  const bool is_bound = !worst.lower_bound.empty() && std::isfinite(error);
+  const std::vector<std::string> not_followed = not_followed_in(report);
+  const bool is_bound = !not_followed.empty() && std::isfinite(error);
   line += std::isfinite(error)
               ? (is_bound ? "at least " : "") + percent(error) + " from " + worst.wide_dtype + "'s"
               : "not finite";
@@ -68,8 +70,8 @@ std::string accuracy_line(const Report& report) {
   if (!explained.shares.empty() && std::isfinite(error))
     line += (&explained == &worst ? "; " : "; in step " + std::to_string(explained.step) + ", ") +
             source_of(explained);
-  for (std::size_t i = 0; is_bound && i < worst.lower_bound.size(); ++i)
-    line += (i == 0 ? "; the wide run could not follow " : ", ") + worst.lower_bound[i];
+  for (std::size_t i = 0; is_bound && i < not_followed.size(); ++i)
+    line += (i == 0 ? "; the wide run could not follow " : ", ") + not_followed[i];
   return line;
 }
 

@@ -3,11 +3,13 @@
 #include <cmath>
 #include <set>
 
+#include "common/file_lock.h"
 #include "common/files.h"
+#include "common/own_files.h"
 #include "common/text.h"
 #include "report/fields.h"
 #include "report/findings.h"
-#include "report/output_folder.h"
+#include "report/run_files.h"
 #include "rules/exemptions.h"
 
 namespace freebench {
@@ -82,15 +84,20 @@ std::vector<fs::path> process_folders(const fs::path& path) {
   return found;
 }
 
+/// One that is damaged counts, so that it is refused. A file of the user's own does not.
+bool is_report_of_process(const fs::path& folder) {
+  return has_report(folder) || head_of(report_in(folder), 64).find("\"format\":") != std::string::npos;
+}
+
 /// The report that lies in the folder itself counts as that of "main", unless it is an earlier merge.
 std::vector<Process> processes_in(const fs::path& path) {
   std::vector<Process> found;
   for (const fs::path& each : process_folders(path)) {
-    if (fs::is_regular_file(each / "report.json"))
-      found.push_back({each.lexically_relative(path), read_report_file(each / "report.json")});
+    if (is_report_of_process(each))
+      found.push_back({each.lexically_relative(path), read_report_file(report_in(each))});
   }
-  if (!found.empty() && fs::exists(path / "report.json")) {
-    if (Report own = read_report_file(path / "report.json"); own.merged.empty())
+  if (!found.empty() && has_report(path)) {
+    if (Report own = read_report_file(report_in(path)); own.merged.empty())
       found.push_back({"main", std::move(own)});
   }
   std::ranges::sort(found, {}, [](const Process& each) {
@@ -161,11 +168,12 @@ Report merge(std::vector<Process> processes) {
 bool apply_journal(const fs::path& folder, std::chrono::steady_clock::time_point deadline) {
   const auto left =
       std::chrono::duration_cast<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
-  if (FileLock(folder / kJournal, static_cast<int>(left.count())).is_taken_by_another()) return false;
-  const fs::path file = folder / "report.json";
-  if (fs::exists(folder / kJournal) && fs::exists(file)) {
-    write_file(file, to_json(read_report_file(file)));
-    fs::remove(folder / kJournal);
+  const fs::path journal = journal_in(folder);
+  if (FileLock(journal, static_cast<int>(left.count())).is_taken_by_another()) return false;
+  adopt_report(folder);
+  if (fs::exists(journal) && has_report(folder)) {
+    write_own(folder / "report.json", to_json(read_report_file(report_in(folder))));
+    fs::remove(journal);
   }
   return true;
 }
@@ -173,15 +181,15 @@ bool apply_journal(const fs::path& folder, std::chrono::steady_clock::time_point
 }  // namespace
 
 void write_tables(const Report& report, const fs::path& folder) {
-  write_file(folder / "apis.csv", table_of(report.apis));
-  write_file(folder / "modules.csv", table_of(report.modules));
-  write_file(folder / "steps.csv", table_of(report.timeline));
+  write_own(folder / "apis.csv", table_of(report.apis));
+  write_own(folder / "modules.csv", table_of(report.modules));
+  write_own(folder / "steps.csv", table_of(report.timeline));
 }
 
 Report read_report(const fs::path& path) {
   if (!fs::is_directory(path)) return read_report_file(path);
   std::vector<Process> processes = processes_in(path);
-  return processes.empty() ? read_report_file(path / "report.json") : merge(std::move(processes));
+  return processes.empty() ? read_report_file(report_in(path)) : merge(std::move(processes));
 }
 
 void update_reports(const fs::path& folder, double seconds) {
@@ -192,11 +200,10 @@ void update_reports(const fs::path& folder, double seconds) {
   if (!apply_journal(folder, deadline) || others.empty()) return;
   const Report merged = read_report(folder);
   if (merged.merged.empty()) return;
-  if (fs::exists(folder / "report.json") && read_report_file(folder / "report.json").merged.empty()) {
-    fs::create_directories(folder / "main");
-    fs::rename(folder / "report.json", folder / "main" / "report.json");
+  if (has_report(folder) && read_report_file(report_in(folder)).merged.empty()) {
+    write_own(folder / "main" / "report.json", to_json(read_report_file(report_in(folder))));
   }
-  write_file(folder / "report.json", to_json(merged));
+  write_own(folder / "report.json", to_json(merged));
 }
 
 }  // namespace freebench

@@ -8,7 +8,8 @@
 #include "report/accuracy_line.h"
 #include "report/fields.h"
 #include "report/findings.h"
-#include "report/output_folder.h"
+#include "report/missed.h"
+#include "report/run_files.h"
 
 namespace freebench {
 namespace {
@@ -126,6 +127,7 @@ std::string to_json_line(const Report& report) {
 std::string to_json(const Report& report) {
   Json json = encode(report);
   json["headline"] = accuracy_line(report);
+  json["missed"] = missed_in(report);
   return json.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + '\n';
 }
 
@@ -149,8 +151,8 @@ Report read_report_file(const std::filesystem::path& file) {
     if (!json.contains("coverage"))
       throw refuse("is not a freebench report; name a run's `out` folder or its report.json");
     decode(json, report);
-    if (!report.complete && report.merged.empty() && file.filename() == "report.json")
-      add_journal(file.parent_path() / kJournal, report);
+    if (!report.complete && report.merged.empty() && file == report_in(file.parent_path()))
+      add_journal(journal_in(file.parent_path(), /*is_beside_report=*/true), report);
   } catch (const Json::parse_error& error) {
     const bool ends_early = error.byte > text->size();
     throw refuse(ends_early ? "is truncated; copy it again, or repeat the run"

@@ -1,7 +1,10 @@
 #include "report/output_folder.h"
 
 #include "common/files.h"
+#include "common/own_files.h"
+#include "report/earlier_runs.h"
 #include "report/findings.h"
+#include "report/run_files.h"
 
 namespace freebench {
 namespace {
@@ -17,25 +20,22 @@ fs::path folder_for(const fs::path& root, const std::string& rank) {
 
 std::string text_of(std::optional<int> rank) { return rank ? std::to_string(*rank) : ""; }
 
-bool is_in_use(const fs::path& folder) { return FileLock(folder / kJournal).is_taken_by_another(); }
+bool is_in_use(const fs::path& folder) { return FileLock(journal_in(folder)).is_taken_by_another(); }
 
 void add_files_of(const fs::path& root, const std::string& rank, std::vector<fs::path>& paths) {
-  const auto add = [&](const fs::path& folder, const std::string& glob) {
-    std::ranges::move(entries_of(folder, glob), std::back_inserter(paths));
-  };
-  add(folder_for(root, rank), "@(report.json|report.html|apis.csv|modules.csv|steps.csv)");
-  add(folder_for(root, rank), kJournal);
-  if (fs::exists(folder_for(root, rank) / "report.json"))
-    add(root / "reproducers", "rank" + (rank.empty() ? "0" : rank) + "-*");
-  for (const fs::path& step : entries_of(root, "step+([0-9])")) {
-    if (fs::exists(step / ("rank" + rank))) paths.push_back(step / ("rank" + rank));
-  }
+  std::ranges::move(files_of_process(root, rank), std::back_inserter(paths));
 }
 
 bool is_earlier(const fs::path& folder, const std::string& rank) {
   std::error_code absent;
-  const fs::file_time_type written = fs::last_write_time(folder / "report.json", absent);
+  const fs::file_time_type written = fs::last_write_time(report_in(folder), absent);
   return !absent && (rank.empty() || written < kProcessStart) && !is_in_use(folder);
+}
+
+void add_earlier_ranks(const fs::path& root, const std::string& rank, std::vector<fs::path>& paths) {
+  for (const fs::path& other : entries_of(root, "rank+([0-9])")) {
+    if (is_earlier(other, rank)) add_files_of(root, other.filename().string().substr(4), paths);
+  }
 }
 
 /// The ranks of a job start at different times, so a rank touches another's files only if it has found its
@@ -43,20 +43,17 @@ bool is_earlier(const fs::path& folder, const std::string& rank) {
 void set_earlier_runs_aside(const fs::path& root, const std::string& rank) {
   std::vector<fs::path> paths;
   add_files_of(root, rank, paths);
-  if (rank.empty() || !paths.empty()) {
-    for (const fs::path& other : entries_of(root, "rank+([0-9])")) {
-      if (is_earlier(other, rank)) add_files_of(root, other.filename().string().substr(4), paths);
-    }
-  }
+  if (rank.empty() || !paths.empty()) add_earlier_ranks(root, rank, paths);
   if (!rank.empty() && !is_in_use(root)) add_files_of(root, "", paths);  // one process's, or a merge
   if (!paths.empty() || rank.empty()) {
     for (const fs::path& other : entries_of(root, "@(main|process+([0-9]))")) {
-      if (rank.empty() || is_earlier(other, rank)) paths.push_back(other);
+      if (rank.empty() || is_earlier(other, rank)) add_files_of(other, "", paths);
+      add_earlier_ranks(other, rank, paths);
     }
   }
   std::ranges::sort(paths);
   paths.erase(std::ranges::unique(paths).begin(), paths.end());
-  set_aside(root, paths, /*may_join=*/!rank.empty() && !fs::exists(root / "report.json"));
+  set_aside(root, paths, /*may_join=*/!rank.empty() && !has_report(root));
 }
 
 /// Call it with the lock on `out`.
@@ -106,19 +103,23 @@ void OutputFolder::claim(std::optional<int> rank, bool is_prepared) {
     const std::optional<int> before = std::exchange(rank_, rank);
     const FileLock turn(out_, kLockTimeout);
     if (claim_) {
-      for (const char* file : {kJournal, "report.json"})
-        fs::remove(folder_for(root_, text_of(before)) / file);
+      if (is_journal(journal_file_)) fs::remove(journal_file_);
+      remove_own(folder_for(root_, text_of(before)) / "report.json");
       std::error_code not_empty;
       if (root_ != out_) fs::remove(root_, not_empty);
     }
     claim_.reset();
     root_ = free_root(out_, text_of(rank), is_prepared);
-    const fs::path journal = folder_for(root_, text_of(rank)) / kJournal;
-    fs::create_directories(journal.parent_path());
-    journal_ = std::ofstream(journal, std::ios::binary | std::ios::app);
-    fs::resize_file(journal, 0);
-    claim_.emplace(journal);
+    journal_file_ = journal_in(folder_for(root_, text_of(rank)));
+    fs::create_directories(journal_file_.parent_path());
+    journal_ = std::ofstream(journal_file_, std::ios::binary | std::ios::app);
+    fs::resize_file(journal_file_, 0);
+    claim_.emplace(journal_file_);
   });
+}
+
+std::string OutputFolder::shown_report() const {
+  return given_ / report_in(folder()).lexically_relative(out_);
 }
 
 bool OutputFolder::is_stale() const {
@@ -130,15 +131,12 @@ bool OutputFolder::save(const Report& report) {
   saved_sites_ = builder_.site_changes();
   const fs::path target = folder();
   const bool saved = try_writing([&] {
-    write_file(target / "report.json", to_json(report));
-    std::error_code absent;
-    if (report.complete) {
-      journal_.close();
-      fs::remove(target / kJournal);
-      write_tables(report, target);
-    } else {
-      fs::resize_file(target / kJournal, 0, absent);
-    }
+    write_own(target / "report.json", to_json(report));
+    if (report.complete || !is_journal(journal_file_))
+      journal_.close();  // the program may have taken its name
+    if (is_journal(journal_file_))
+      report.complete ? void(fs::remove(journal_file_)) : fs::resize_file(journal_file_, 0);
+    if (report.complete) write_tables(report, target);
   });
   if (report.complete) claim_.reset();
   return saved;
@@ -146,6 +144,7 @@ bool OutputFolder::save(const Report& report) {
 
 void OutputFolder::add_to_journal(const Report& progress) {
   try_writing([&] {
+    if (!is_journal(journal_file_)) return expire();
     journal_.clear();
     if (!(journal_ << to_json_line(progress) << std::flush))
       throw std::system_error(errno, std::generic_category());

@@ -9,14 +9,10 @@
 #include <mutex>
 #include <optional>
 
-#include "report/earlier_runs.h"
+#include "common/file_lock.h"
 #include "report/report_builder.h"
 
 namespace freebench {
-
-/// What each checked step has changed since report.json was saved, a line for each. It exists, and is locked,
-/// while its run lasts.
-inline constexpr const char* kJournal = "journal.jsonl";
 
 /// Nothing but its constructor throws: all that cannot be written is one warning.
 class OutputFolder {
@@ -36,10 +32,8 @@ class OutputFolder {
   /// For the files of one step, as msprobe lays them out.
   [[nodiscard]] std::filesystem::path folder_of_step(std::int64_t step) const;
 
-  /// A file of folder(), spelt as the options spell `out`.
-  [[nodiscard]] std::string shown(const char* file) const {
-    return given_ / (folder() / file).lexically_relative(out_);
-  }
+  /// The report's file, spelt as the options spell `out`.
+  [[nodiscard]] std::string shown_report() const;
 
   /// Whether report.json lacks a site or is old. The journal has the rest, but for the statistics.
   [[nodiscard]] bool is_stale() const;
@@ -60,6 +54,7 @@ class OutputFolder {
   std::optional<int> rank_;
   ReportBuilder& builder_;
   std::optional<FileLock> claim_;
+  std::filesystem::path journal_file_;
   std::ofstream journal_;
   std::int64_t saved_sites_ = 0;
   std::chrono::steady_clock::time_point next_save_;

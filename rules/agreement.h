@@ -12,7 +12,8 @@ namespace freebench::rules {
 struct ResultGap {
   Distance of_twins;
   Distance of_programs;
-  double own_error = 0;  ///< the norm of the larger of their distances from their twins
+  double own_error = 0;       ///< the norm of the larger of their distances from their twins
+  double own_rest_error = 0;  ///< the same without the values that stand apart
 };
 
 /// The relative distance within which the twins of one computation lie.
@@ -35,11 +36,12 @@ inline Gap gap_of(std::span<const ResultGap> results, const Precision& program, 
   double squares = 0;
   double count = 0;
   for (const ResultGap& each : results) {
-    squares += each.of_twins.reference * each.of_twins.reference;
-    count += static_cast<double>(each.of_twins.count);
+    const Distance rest = each.of_twins.of_rest();
+    squares += rest.reference * rest.reference;
+    count += static_cast<double>(rest.count);
   }
   Gap gap;
-  for (const ResultGap& each : results) {
+  const auto include = [&](const ResultGap& each, std::size_t result) {
     const double size =
         std::max(each.of_twins.reference,
                  kNextToNothing * std::sqrt(squares * static_cast<double>(each.of_twins.count) / count));
@@ -50,8 +52,12 @@ inline Gap gap_of(std::span<const ResultGap> results, const Precision& program, 
     const double apart = relative(each.of_twins);
     const bool is_noise = std::isfinite(apart) &&
                           each.of_twins.error <= each.own_error * std::sqrt(wide.roundoff / program.roundoff);
-    if (!is_noise && apart > gap.of_twins)
-      std::tie(gap.of_twins, gap.result) = std::pair(apart, &each - results.data());
+    if (!is_noise && apart > gap.of_twins) std::tie(gap.of_twins, gap.result) = std::pair(apart, result);
+  };
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const auto& [of_twins, of_programs, own_error, own_rest_error] = results[i];
+    include(results[i], i);
+    if (of_twins.rest.count > 0) include({of_twins.of_rest(), of_programs.of_rest(), own_rest_error}, i);
   }
   gap.is_mismatch = gap.of_twins > least;
   return gap;

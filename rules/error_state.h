@@ -100,8 +100,9 @@ struct ErrorState {
   Status status = Status::kTracked;
   Skip lost_by = Skip::kOutsideDomain;
   double error = 0;  ///< relative to the twin, over the finite values; for integers, the share that differs
-  double absolute = 0;  ///< the norm of the difference
-  double norm = 0;      ///< of the twin
+  double absolute = 0;    ///< the norm of the difference
+  double norm = 0;        ///< of the twin
+  double rest_error = 0;  ///< relative; see Note [Huge values]
   std::int64_t count = 0;
   /// The largest error on the way here that plain rounding explains.
   double ordinary = 0;

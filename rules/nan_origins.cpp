@@ -160,10 +160,14 @@ void NanOrigins::reach(const StorageState& storage, Reach what) {
                                  (!is_computed && storage.held == Finiteness::kMinusInfinity)))
     return;
   // Programs keep and read infinities and NaNs of their own making, such as the best loss so far.
+  // An output may hold masks that have overflowed in their sum.
+  const bool is_overflow =
+      is_computed && !origin.op->is(Family::kPoles) &&
+      (what == Reach::kRead || std::max(storage.held, origin.held) == Finiteness::kInfinity);
   if ((what == Reach::kRead || what == Reach::kOutput) &&
       !(storage.held == Finiteness::kNan
             ? is_computed || origin.source == NanSource::kBatch || origin.source == NanSource::kWeight
-            : is_computed && storage.held == Finiteness::kInfinity && !origin.op->is(Family::kPoles)))
+            : is_overflow))
     return;
   if (what == Reach::kNothing || !origin.reached.insert(what).second) return;
   if (what == Reach::kModelInput || origin.is_entered || std::ranges::count(due_, storage.origin) > 0) return;

@@ -255,6 +255,7 @@ ErrorState propagate(const Observation& seen, PendingFindings& pending) {
   ErrorState state{.error = finite_error(distance),
                    .absolute = distance.error,
                    .norm = distance.reference,
+                   .rest_error = distance.rest.relative(),
                    .count = distance.count,
                    .ordinary = sources.ordinary,
                    .precision = coarser(sources.precision, seen.kernel->precision),

@@ -145,6 +145,7 @@ class CallFrame final : public intercept::Listener {
                 .only_weights = selection_.only_weights};
     std::optional<intercept::Replay> replay;
     std::optional<intercept::SideEffects> effects;
+    std::function<bool()> has_changed_state;
     std::optional<Skip> skip;
     bool is_sound = guarded([&] {
       if (!pipeline_.type_.traits.runs_again) return void(skip = pipeline_.handler_->before(trial));
@@ -156,6 +157,7 @@ class CallFrame final : public intercept::Listener {
                       [&] { guarded([&] { runner_.forget(written_by(*replay)); }); });
       // Its own kernels may call NCCL, which no operator shows.
       if (!replay->device().is_cpu() && context_.host->rank()) replay->forbid_repeat(Skip::kMayCommunicate);
+      if (call.opaque() == nullptr) has_changed_state = context_.host->note_state();
     });
     SavedCopies copies(*this);
     const bool may_save_copy = pipeline_.carries_errors_ && call.op().writes && !call.op().custom &&
@@ -165,12 +167,16 @@ class CallFrame final : public intercept::Listener {
       const auto at_end = c10::make_scope_exit([&] { is_within_custom_call = outer; });
       call.proceed(effects ? static_cast<Listener*>(&*effects) : may_save_copy ? &copies : nullptr);
     }
+    if (has_changed_state)
+      is_sound = guarded([&] {
+        if (has_changed_state()) replay->forbid_repeat(Skip::kSideEffects);
+      });
     if (effects && effects->has_only_launched() &&
         !call.op().reference->is_set()) {  // they were checked by themselves
       outcome_->skipped(Skip::kView);
       return void(guarded([&] { pipeline_.handler_->passed(call); }));
     }
-    if (effects)
+    if (effects && is_sound)
       is_sound = guarded([&] {
         if (const std::optional<Skip> found = effects->found()) replay->forbid_repeat(*found);
       });

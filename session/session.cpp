@@ -20,9 +20,12 @@ class Session::State {
       : context_(std::make_shared<SessionContext>(options, std::move(host), std::move(where))),
         pipeline_(std::make_shared<Pipeline>(context_)),
         scanning_(context_->scans() ? std::make_shared<ScanningListener>(context_, pipeline_) : nullptr) {
+    if (const auto outer = outer_.lock(); outer && outer->step_is_selected && intercept::is_listening())
+      outer->report.unseen("nested watches");
     claim(context_->host->rank());
     begin_step();
     resume();
+    newest = context_;
     context_->output.save(report());
     pipeline_->on_late_check([this] {
       if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) update_hook();
@@ -94,6 +97,7 @@ class Session::State {
     const auto lock = locked();
     if (!pipeline_) return report();
     pause(/*is_last=*/true);
+    if (newest.lock() == context_) newest = outer_;
     judge_step(/*is_last=*/true);
     scanning_.reset();
     ask_for_unseen();
@@ -109,7 +113,7 @@ class Session::State {
     if (!context_->options.quiet)
       attempt(dropped, "the summary", [&] {
         context_->host->print(summary(result) +
-                              (saved ? "  report: " + context_->output.shown("report.json") + '\n' : ""));
+                              (saved ? "  report: " + context_->output.shown_report() + '\n' : ""));
       });
     return result;
   }
@@ -193,7 +197,10 @@ class Session::State {
     begin_step();
   }
 
+  static inline thread_local std::weak_ptr<SessionContext> newest;  // of those that have not finished
+
   pid_t process_ = getpid();
+  std::weak_ptr<SessionContext> outer_ = newest;
   std::shared_ptr<SessionContext> context_;
   mutable std::recursive_mutex mutex_;  // for all below: an optimizer may step on any thread
   std::shared_ptr<Pipeline> pipeline_;

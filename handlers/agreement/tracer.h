@@ -84,6 +84,7 @@ class Tracer final : public Handler, private perturb::TwinObserver {
   void not_followed(perturb::Twin& /*choices*/) override { trace_.sets_choices_aside = true; }
   void loses_levels() override { doubt("quantised values are packed", rules::kAllNoise); }
   void unchecked() override;
+  void was_written_unseen() override { unchecked(); }
   void dropped(std::int64_t twins) override;
 
   perturb::Shadow& shadow_;

@@ -26,9 +26,11 @@ TracePair::TracePair(const Trace& first, const Trace& second, bool shares_consta
     const Trace::Result& b = second.results[i];
     const at::Tensor real_a = a.real.to(at::kDouble);
     const at::Tensor real_b = b.real.to(at::kDouble);
-    gaps.push_back(
-        {compare::distance(b.wide, a.wide), compare::distance(real_b, real_a),
-         std::max(compare::distance(real_a, a.wide).error, compare::distance(real_b, b.wide).error)});
+    const Distance own_a = compare::distance(real_a, a.wide);
+    const Distance own_b = compare::distance(real_b, b.wide);
+    gaps.push_back({compare::distance(b.wide, a.wide), compare::distance(real_b, real_a),
+                    std::max(own_a.error, own_b.error),
+                    std::max(own_a.of_rest().error, own_b.of_rest().error)});
     is_identical = is_identical && have_same_bits(a.real, b.real);
   }
   gap = rules::gap_of(gaps, precision, coarsest(first.wide, second.wide), least);

@@ -16,19 +16,12 @@ namespace {
 
 /// Sums over the pairs in which both values are finite.
 struct Sums {
-  void add(const at::Tensor& all_a, const at::Tensor& all_b, double mask_from) {
+  void add(const at::Tensor& all_a, const at::Tensor& all_b) {
     const Distance distance = compare::distance(all_a, all_b);
     mismatches += freebench::mismatches(distance.non_finite);
     error2 += distance.error * distance.error;
     b2 += distance.reference * distance.reference;
     along += distance.along;
-    const bool has_masks = distance.largest >= mask_from;
-    const at::Tensor is_mask = has_masks ? all_a.abs().minimum(all_b.abs()).ge(mask_from) : at::Tensor();
-    const Distance unmasked =
-        has_masks ? compare::distance(all_a.masked_fill(is_mask, 0), all_b.masked_fill(is_mask, 0))
-                  : distance;
-    unmasked_error2 += unmasked.error * unmasked.error;
-    unmasked_b2 += unmasked.reference * unmasked.reference;
     if (distance.error == 0) return;
     const at::Tensor gap = all_a.sub(all_b).abs_().nan_to_num_(0, 0, 0);
     // msprobe divides by the reference, and by float64's epsilon where that is zero.
@@ -41,7 +34,6 @@ struct Sums {
   }
 
   double error2 = 0, b2 = 0, along = 0, worst = 0, worst_relative = 0;
-  double unmasked_error2 = 0, unmasked_b2 = 0;
   std::int64_t mismatches = 0, over_one = 0, over_five = 0;
 };
 
@@ -58,12 +50,8 @@ Difference difference(const at::Tensor& a, const at::Tensor& b) {
     throw std::invalid_argument(
         c10::str("expected two tensors of one shape, got ", a.sizes(), " and ", b.sizes()));
   const intercept::InternalOpsGuard internal;
-  // A mask of the lowest finite number would hide every other value.
-  const Precision* precision = compare::find_precision(a.scalar_type());
-  const double mask_from = precision != nullptr ? rules::least_mask(*precision) : HUGE_VAL;
   Sums sums;
-  compare::for_each_device_chunk(
-      a, b, [&](const at::Tensor& x, const at::Tensor& y) { sums.add(x, y, mask_from); });
+  compare::for_each_device_chunk(a, b, [&](const at::Tensor& x, const at::Tensor& y) { sums.add(x, y); });
 
   const double a2 = sums.b2 + (2 * sums.along) + sums.error2;
   const double norms = std::sqrt(std::max(a2, 0.0) * sums.b2);
@@ -73,10 +61,9 @@ Difference difference(const at::Tensor& a, const at::Tensor& b) {
     return 1 - (static_cast<double>(over + sums.mismatches) /
                 static_cast<double>(std::max<std::int64_t>(a.numel(), 1)));
   };
-  const double error = sums.unmasked_error2 == 0
-                           ? 0
-                           : std::sqrt(sums.unmasked_error2 /
-                                       (sums.unmasked_b2 > 0 ? sums.unmasked_b2 : sums.unmasked_error2));
+  const Distance distance = compare::distance(
+      a, compare::find_precision(b.scalar_type()) != nullptr ? b : b.to(compare::widest_dtype(b.device())));
+  const double error = distance.reference == 0 && distance.error > 0 ? 1 : distance.relative();
   const double worst = sums.mismatches > 0 ? HUGE_VAL : sums.worst;
   return {.error = sums.mismatches > 0 ? HUGE_VAL : error,
           .fails = rules::tensors_differ(cosine, worst),

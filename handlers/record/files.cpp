@@ -4,6 +4,7 @@
 
 #include "common/files.h"
 #include "grad/monitor_files.h"
+#include "report/run_files.h"
 
 namespace freebench::record {
 namespace {
@@ -68,9 +69,19 @@ Json Files::head() const {
           {"data", Json::object()}};
 }
 
+std::filesystem::path Files::folder_of(std::int64_t step) {
+  std::filesystem::path folder = output_.folder_of_step(step);
+  const std::scoped_lock lock(begun_mutex_);
+  if (!begun_.contains(folder) &&
+      !entries_of(folder, kRecordFiles).empty())  // an earlier record has been moved
+    throw std::system_error(EEXIST, std::generic_category(), folder);
+  begun_.insert(folder);
+  return folder;
+}
+
 void Files::write(Entry entry, std::int64_t step) {
   const std::scoped_lock lock(mutex_);
-  if (!folder_) folder_ = output_.folder_of_step(step);
+  if (!folder_) folder_ = folder_of(step);
   std::optional<GrowingFile>& file = entry.is_saved ? debug_ : dump_;
   if (!file) file.emplace(*folder_ / (entry.is_saved ? "debug.json" : "dump.json"), head(), 2);
   file->add(entry.name, std::move(entry.value));
@@ -143,7 +154,7 @@ bool Files::write_tensor(const at::Tensor& own, const std::string& file, std::in
     return false;
   }
   const std::string archive = is_mindspore ? as_numpy_file(own) : as_torch_file(own);
-  const auto write_it = [&] { write_file(output_.folder_of_step(step) / kTensorFolder / file, archive); };
+  const auto write_it = [&] { write_file(folder_of(step) / kTensorFolder / file, archive); };
   if (output_.try_writing(write_it)) return true;
   is_full_ = true;
   return false;

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "compare/deferred_queue.h"
 #include "handlers/record/json.h"
@@ -67,6 +68,8 @@ class Files {
   void flush(bool close);
 
  private:
+  /// Throws std::system_error if the user has files there with the names of a record's.
+  std::filesystem::path folder_of(std::int64_t step);
   void write(Entry entry, std::int64_t step);
   bool write_tensor(const at::Tensor& own, const std::string& file, std::int64_t step);
   /// Writes or drops the tensors that are held for an entry.
@@ -81,6 +84,8 @@ class Files {
   std::atomic<std::int64_t> long_names_ = 0;
   std::atomic<bool> is_full_ = false;
   std::atomic<std::int64_t> overflows_ = 0;
+  std::mutex begun_mutex_;
+  std::set<std::filesystem::path> begun_;
   std::mutex mutex_;
   std::map<std::string, at::Tensor> held_;  // by file, until it is known whether their call has overflowed
   std::optional<std::filesystem::path> folder_;

@@ -53,6 +53,11 @@ class Gradients::Tapping : public std::enable_shared_from_this<Tapping> {
     });
   }
 
+  void miss() {
+    const std::scoped_lock lock(mutex_);
+    if (reader_) counter_.skipped(Skip::kNoBackward);
+  }
+
   void flush(bool disarm) {
     const std::scoped_lock lock(mutex_);
     if (reader_ && entered_ + exited_ > 0) finish();
@@ -107,6 +112,8 @@ struct EntryHook final : autograd::FunctionPreHook {
     tapping->enter(taps, gradients);
     return gradients;
   }
+  /// Compiled autograd refuses a hook without this, and does not call the hook.
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override { tapping->miss(); }
   std::shared_ptr<Tapping> tapping;
   std::vector<grad::Tap> taps;
 };
@@ -120,6 +127,7 @@ struct ExitHook final : autograd::FunctionPostHook {
     tapping->leave(exits, gradients);
     return gradients;
   }
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {}
   std::shared_ptr<Tapping> tapping;
   Tapping::Exits exits;
 };

@@ -24,13 +24,14 @@ void StepAccuracy::Error::add(double distance, double norm) {
 }
 
 void StepAccuracy::Error::add(const rules::ErrorState& state) {
-  if (state.status == rules::ErrorState::Status::kTracked)
-    add(std::isinf(state.reported_error()) ? HUGE_VAL : state.absolute, state.norm);
+  if (state.status != rules::ErrorState::Status::kTracked) return;
+  add(std::isinf(state.reported_error()) ? HUGE_VAL : state.absolute, state.norm);
+  of_rest = std::max(of_rest, state.rest_error);
 }
 
 std::optional<double> StepAccuracy::Error::relative() const {
   if (!is_measured) return std::nullopt;
-  return squares == 0 ? 0 : std::sqrt(squares / reference);
+  return std::max(of_rest, squares == 0 ? 0 : std::sqrt(squares / reference));
 }
 
 StepAccuracy::StepAccuracy(Context& context, perturb::Shadow& shadow, rules::PendingFindings& pending)
@@ -44,7 +45,7 @@ std::optional<std::vector<grad::WideKernel::Input>> StepAccuracy::will_run(const
   if (shadow_.twins.has_room_for(graph_->bytes(), trial.replay->device()))
     return graph_->inputs_of(trial, run);
   graph_.reset();
-  explained_error_ = explained_parameter_error_ = HUGE_VAL;  // it would not fit next time either
+  graph_did_not_fit_ = true;
   if (context_.options.explain)
     context_.report.warn(
         "explain: a step's wide run does not fit twin_memory; raise that, or use a smaller batch");
@@ -69,6 +70,7 @@ void StepAccuracy::note_results(const perturb::Trial& trial) {
   const bool is_in_module = trial.label.place != nullptr && trial.label.place->is_in_module;
   has_seen_module_ = has_seen_module_ || is_in_module;
   if (twin->is_loss) {
+    note_if_infinite(loss_.state);
     loss_ = {twin, state_of(*twin)};
   } else if (trial.pairs.front().actual.dim() > 0 && twin->lineage.role != perturb::Lineage::Role::kLevels &&
              !twin->is_state &&
@@ -86,20 +88,51 @@ void StepAccuracy::settle_output() {
   of_last_call_.clear();
 }
 
+/// A program may skip such a step, and then neither keeps nor reads its loss. But the number may also be no
+/// loss, and turn out harmless.
+void StepAccuracy::note_if_infinite(std::shared_ptr<const rules::ErrorState> loss) {
+  if (!loss) return;
+  context_.queue.then(kAccuracy, [this, loss = std::move(loss)] {
+    if (loss->has_infinity && loss->cause)
+      step_.infinite_losses.try_emplace(loss->cause->origin->label.place, loss);
+  });
+}
+
+/// A step that defers has made no second pass.
+void StepAccuracy::measure_rest_of_output() {
+  const perturb::TwinRef twin = output_.twin.lock();
+  const c10::Storage storage = twin ? c10::Storage(twin->real.lock()) : c10::Storage();
+  if (!storage || compare::find_precision(twin->real_dtype) == nullptr) return;
+  const at::Tensor real = compare::flat_view(storage, twin->real_dtype);
+  if (real.numel() != twin->values.numel()) return;
+  context_.queue.then(kAccuracy,
+                      [this, rest = compare::rest_of(real, twin->values, context_.queue.readout())] {
+                        step_.output.of_rest = std::max(step_.output.of_rest, rest->relative());
+                      });
+}
+
 void StepAccuracy::end_forward() {
   settle_output();
   if (!loss_.state && !output_.state) return;
+  if (context_.queue.defers()) measure_rest_of_output();
   context_.queue.then(
       kAccuracy, [this, loss = std::exchange(loss_, {}).state, output = std::exchange(output_, {}).state] {
         if (loss) step_.loss.add(*loss);
+        if (loss && loss->has_infinity) pending_.reach(*loss, "loss");
         if (output) step_.output.add(*output);
       });
 }
 
 void StepAccuracy::is_lower_bound(std::string_view why) { new_gaps_.insert(why); }
 
+void StepAccuracy::stays_lower_bound(std::string_view why) {
+  is_lower_bound(why);
+  if (context_.queue.may_defer()) lasting_gaps_.insert(why);
+}
+
 void StepAccuracy::twins_were_dropped() {
   is_lower_bound("tensors beyond twin_memory");
+  graph_did_not_fit_ = graph_did_not_fit_ || graph_.has_value();
   graph_.reset();
 }
 
@@ -154,7 +187,11 @@ void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
                 (module.empty() ? "" : module + '.').append(name));
       });
   if (measured.empty()) {
-    for (const perturb::TwinRef& twin : gradients) measure(measured.emplace_back(twin), nullptr, "");
+    // What comes back of gradients that were sent is exact as far as this rank knows, and would dilute them.
+    const bool were_sent = by_storage.size() < gradients.size();
+    for (const perturb::TwinRef& twin : gradients) {
+      if (!were_sent || !twin->values.defined()) measure(measured.emplace_back(twin), nullptr, "");
+    }
   }
   if (!graph_ || context_.queue.defers()) return;
   const std::optional<double> error = whole_gradient().relative();
@@ -268,23 +305,30 @@ void StepAccuracy::end_step() {
     step_.gaps.merge(new_gaps_);
     if (last[0]) explain(last, (step_.output.is_measured ? step_.output : step_.loss).relative());
   }
+  for (const auto& [place, loss] : step_.infinite_losses) {
+    if (!loss->cause->may_be_deliberate) pending_.reach(*loss, "loss");
+  }
   loss_ = output_ = {};  // of a forward pass after the last backward one
   if (step_.precision != nullptr) {
     const Accuracy made = entry();
     const std::optional<double> error = made.gradient_error ? made.gradient_error : made.output_error;
     if (error || made.loss_error) {
       context_.report.add(made);
-      context_.wants_shares =
-          context_.options.explain || calls_for_shares(error) || far_off_gradient() != nullptr;
+      const bool needs_blame = calls_for_shares(error) || far_off_gradient() != nullptr;
+      if (needs_blame && graph_did_not_fit_) context_.report.unseen(unseen::kBlame);
+      context_.wants_shares = context_.options.explain || (needs_blame && !graph_did_not_fit_);
     }
   }
   graph_.reset();
-  if (context_.wants_shares || !context_.report.has_accuracy()) graph_.emplace();
+  if (context_.wants_shares || !context_.report.has_accuracy()) {
+    graph_.emplace();
+    graph_did_not_fit_ = false;
+  }
   if (const double norm = std::sqrt(whole_gradient().reference); std::isfinite(norm))
     usual_gradient_.add(norm);
   usual_gradient_.begin(usual_gradient_.step() + 1);
   step_ = {};
-  new_gaps_.clear();
+  new_gaps_ = lasting_gaps_;
 }
 
 }  // namespace freebench::handlers

@@ -25,6 +25,8 @@ class StepAccuracy {
 
   /// The twins could not follow the program, so the errors may be larger than they say. `why` is static text.
   void is_lower_bound(std::string_view why);
+  /// The same, for what the later steps on a device have no time to look for.
+  void stays_lower_bound(std::string_view why);
   /// Memory is short, so the run that is kept for shares goes too.
   void twins_were_dropped();
   void gradients_done(std::span<const perturb::TwinRef> gradients);
@@ -36,6 +38,7 @@ class StepAccuracy {
   struct Error {
     double squares = 0;    // of its distance from the twin
     double reference = 0;  // the twin's own squares
+    double of_rest = 0;    // relative; see Note [Huge values]
     bool is_measured = false;
 
     void add(double distance, double norm);
@@ -65,11 +68,14 @@ class StepAccuracy {
     std::vector<rules::SiteShare> shares;
     const Precision* format = nullptr;  // the coarsest on the way to a gradient, which may be a quantised one
     const Precision* wide = nullptr;
+    std::map<const Place*, std::shared_ptr<const rules::ErrorState>> infinite_losses;  // by their origin
     bool has_run_backward = false;
   };
 
   void note_results(const perturb::Trial& trial);
   void settle_output();
+  void note_if_infinite(std::shared_ptr<const rules::ErrorState> loss);
+  void measure_rest_of_output();
   void end_forward();
   void measure(const perturb::TwinRef& twin, const void* parameter, std::string name);
   [[nodiscard]] Error whole_gradient() const;
@@ -92,10 +98,12 @@ class StepAccuracy {
   std::vector<Latest> of_last_call_;  // whether the program gets them shows only when the call has ended
   std::pair<const std::string*, std::int64_t> last_call_;
   std::set<std::string_view> new_gaps_;  // an optimizer's do not count
+  std::set<std::string_view> lasting_gaps_;
   bool has_seen_module_ = false;
   bool has_seen_backward_ = false;
 
   std::optional<grad::WideGraph> graph_;
+  bool graph_did_not_fit_ = false;  // then it would not next time either
   rules::UsualSize usual_gradient_;
   double explained_error_ = 0;
   double explained_parameter_error_ = 0;

@@ -146,6 +146,7 @@ void TwinCheck::is_read(const at::Tensor& tensor, perturb::Twin* twin) {
   for (const auto& function : functions_)
     function->record([&](grad::ForwardTape& tape) { tape.is_read(tensor); });
   if (twin == nullptr) return;
+  if (tensor.is_floating_point()) detours_.is_read(tensor);
   context_.queue.then(kWork, [this, state = state_of(*twin), is_loss = twin->is_loss] {
     pending_.reach(*state, is_loss ? "loss" : "value read");
   });
@@ -233,6 +234,7 @@ void TwinCheck::end_step() {
     if (twin->lineage.role != perturb::Lineage::Role::kData)
       state_of(*twin)->update.reset();  // it may outlast the step
   });
+  detours_.end_step();
   history_.end_step();
   sampler_.end_step();
   pending_.flush();
@@ -243,9 +245,13 @@ void TwinCheck::explain(const rules::Cause& cause, Label& label, Verdict& verdic
   const std::pair site(opaque.op, opaque.place);
   if (cause.explain && verdict.excuse.empty() && !explained_.contains(site)) {
     auto& [explanation, script] = explained_[site];
-    if (cause.origin == cause.grew) script = context_.reproducers.name_script(opaque);
-    attempt(context_.report, "the explanation of " + *opaque.op,
-            [&] { explanation = cause.explain(script.empty() ? "" : context_.output.root() / script); });
+    const auto explain_it = [&](const ScriptPlace& place) {
+      attempt(context_.report, "the explanation of " + *opaque.op,
+              [&] { explanation = cause.explain(place); });
+      return explanation.has_script;
+    };
+    cause.origin == cause.grew ? void(script = context_.reproducers.write_script(opaque, explain_it))
+                               : void(explain_it({}));
   }
   const auto known = explained_.find(site);
   if (known == explained_.end()) return;
@@ -269,7 +275,7 @@ void TwinCheck::explain(const rules::Cause& cause, Label& label, Verdict& verdic
     verdict.kind = *explanation.kind;
   if (!explanation.evidence.empty())
     verdict.evidence += (verdict.evidence.empty() ? "" : " ") + explanation.evidence;
-  if (explanation.has_script) verdict.script = script;
+  if (!script.empty()) verdict.script = script;
 }
 
 /// Without experiments, the same fault may be blamed on another call. It must not become a second finding.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "handlers/handler.h"
+#include "handlers/twin_check/detours.h"
 #include "handlers/twin_check/error_states.h"
 #include "handlers/twin_check/function_check.h"
 #include "handlers/twin_check/kernel_errors.h"
@@ -56,6 +57,9 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   void copied(perturb::Twin& source, perturb::Twin& target) override;
   void unpacked(perturb::Twin& twin, const perturb::PackedValues::Match& match) override;
   void unchecked() override;
+  void was_written_unseen() override { detours_.was_written_unseen(); }
+  void is_given(const at::Tensor& tensor) override { detours_.is_given(tensor); }
+  void is_sent() override { accuracy_.is_lower_bound("values that went to other ranks"); }
   void lose_track();
   /// Lets an opaque call say where within it the fault lies.
   void explain(const rules::Cause& cause, Label& label, Verdict& verdict);
@@ -64,6 +68,7 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   bool substitutes_;
   rules::PendingFindings pending_;
   StepAccuracy accuracy_;
+  Detours detours_{context_, accuracy_};
   Updates updates_;
   History history_;
   QuantizerCheck quantizers_;

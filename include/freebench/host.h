@@ -112,6 +112,10 @@ class FREEBENCH_API Host {
 
   /// For handler "record": "pytorch" or "mindspore", in whose spelling the record is written.
   virtual std::string framework() { return "pytorch"; }
+
+  /// Before a custom operator, which may be written in the host's language. The result is asked after it,
+  /// unless it is null, whether the operator has changed any state there. It is then not run again.
+  virtual std::function<bool()> note_state() { return nullptr; }
 };
 
 /// An interrupt, such as Ctrl-C, is the program's even when it arises within freebench's work: it is thrown

@@ -1,4 +1,5 @@
-// The tensors that the program has had from empty(), and that no operator has written since.
+// The tensors that the program has had from empty(), zeros() and their like, and that no operator has written
+// since.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,10 +15,10 @@ namespace freebench::perturb {
 /// It keeps the last few, and waits for a device.
 class EmptyTensors {
  public:
-  void add(const at::Tensor& tensor) {
+  void add(const at::Tensor& tensor, bool is_uninitialised) {
     constexpr std::size_t kMost = 32;
     if (entries_.size() == kMost) entries_.pop_front();
-    entries_.push_back({tensor.storage().getWeakStorageImpl()});
+    entries_.push_back({tensor.storage().getWeakStorageImpl(), version_of(tensor), is_uninitialised});
     entries_.back().checksum.renew(compare::flat_view(tensor.storage(), tensor.scalar_type()), nullptr);
   }
   void is_written(const at::Tensor& tensor) {
@@ -25,26 +26,41 @@ class EmptyTensors {
   }
   void clear() { entries_.clear(); }
 
-  [[nodiscard]] bool is_uninitialised(const at::Tensor& tensor) const { return has_changed(tensor) == false; }
+  [[nodiscard]] bool is_uninitialised(const at::Tensor& tensor) const {
+    const Entry* entry = find(tensor);
+    return entry != nullptr && entry->is_uninitialised && !entry->has_changed(tensor);
+  }
   /// By a kernel that bypasses the dispatcher.
-  [[nodiscard]] bool was_filled_unseen(const at::Tensor& tensor) const { return has_changed(tensor) == true; }
+  [[nodiscard]] bool was_filled_unseen(const at::Tensor& tensor) const {
+    const Entry* entry = find(tensor);
+    return entry != nullptr && entry->version == version_of(tensor) && entry->has_changed(tensor);
+  }
 
  private:
   struct Entry {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    std::int64_t version;
+    bool is_uninitialised;
     StorageChecksum checksum;
 
     [[nodiscard]] bool is_of(const at::Tensor& tensor) const {
       return storage._unsafe_get_target() == intercept::storage_of(tensor);
     }
+    [[nodiscard]] bool has_changed(const at::Tensor& tensor) const {
+      const at::Tensor flat = compare::flat_view(tensor.storage(), tensor.scalar_type());
+      return StorageChecksum(checksum).refresh(flat, flat.new_empty(flat.sizes()), nullptr) !=
+             StorageChecksum::Change::kNone;
+    }
   };
 
-  [[nodiscard]] std::optional<bool> has_changed(const at::Tensor& tensor) const {
+  /// It shows the writes of operators that were filtered out.
+  static std::int64_t version_of(const at::Tensor& tensor) {
+    return tensor.is_inference() ? 0 : tensor._version();
+  }
+
+  [[nodiscard]] const Entry* find(const at::Tensor& tensor) const {
     const auto entry = std::ranges::find_if(entries_, [&](const Entry& each) { return each.is_of(tensor); });
-    if (entry == entries_.end()) return std::nullopt;
-    const at::Tensor flat = compare::flat_view(tensor.storage(), tensor.scalar_type());
-    return StorageChecksum(entry->checksum).refresh(flat, flat.new_empty(flat.sizes()), nullptr) !=
-           StorageChecksum::Change::kNone;
+    return entry == entries_.end() ? nullptr : &*entry;
   }
 
   std::deque<Entry> entries_;

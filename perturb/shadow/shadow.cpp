@@ -138,7 +138,8 @@ void Shadow::run(Trial& trial, c10::function_ref<void()> handle) {
 std::optional<Skip> Shadow::ignores(const Operator& op) const {
   const bool touches_twins = op.skip == Skip::kSideEffects || op.skip == Skip::kCollective || op.writes ||
                              op.is(Family::kComputedFactory) || op.is(Family::kUniforms) ||
-                             op.is(Family::kSamples) || op.is(Family::kReads) || op.is(Family::kMagnitudes);
+                             op.is(Family::kSamples) || op.is(Family::kReads) || op.is(Family::kMagnitudes) ||
+                             op.is(Family::kLiftsLiteral);
   return touches_twins ? std::nullopt : op.skip;
 }
 
@@ -187,12 +188,16 @@ void Shadow::sees(const Call& call) {
     });
   }
   // A collective that is no transfer itself sends copies, which have no twins.
-  const bool sends = call.op().skip == Skip::kCollective && !call.op().is(Family::kTransfers);
+  const bool sends = (call.op().skip == Skip::kCollective || call.op().is(Family::kOnlySends)) &&
+                     !call.op().is(Family::kTransfers);
+  if (call.op().is(Family::kLiftsLiteral))
+    exclusively([&] { observer->is_given(call.values()[0].toTensor()); });
   const bool measures = call.op().is(Family::kMagnitudes);
   if (!sends && !measures && !call.op().is(Family::kReads)) return;
   exclusively([&] {
-    for_each_operand(call, [&](const Argument& /*argument*/, const at::Tensor& each) {
-      if (sends) return send(each);
+    for_each_operand(call, [&](const Argument& argument, const at::Tensor& each) {
+      if (sends)
+        return argument.use != Argument::Use::kRead && call.op().is(Family::kOnlySends) ? void() : send(each);
       Twin* twin = twins.peek(each);
       if (!measures) return observer->is_read(each, twin);
       if (twin != nullptr) observer->is_measured(*twin);
@@ -209,19 +214,21 @@ void Shadow::bypass(const Argument& argument, const at::Tensor& tensor, bool esc
 }
 
 std::function<void()> Shadow::skips(const Call& call, Skip reason) {
-  if (call.op().is(Family::kUninitialised) && !call.op().writes && !context.queue.defers() &&
-      !context.handler.substitutes) {
-    return [this, &call] {
-      const at::Tensor& made = call.values()[0].toTensor();
-      if (made.is_floating_point() && !intercept::skip_reason(made) && made.numel() > 0)
-        exclusively([&] { empty_tensors.add(made); });
-    };
-  }
   if (call.op().is(Family::kUniforms) && !call.op().writes) {
     return [this, &call] {
       const at::Tensor& drawn = call.values()[0].toTensor();
       if (drawn.itemsize() == 2 && !intercept::skip_reason(drawn))
         exclusively([&] { last_uniform = drawn.storage().getWeakStorageImpl(); });
+    };
+  }
+  const bool is_uninitialised = call.op().is(Family::kUninitialised);
+  if ((is_uninitialised || call.op().skip == Skip::kFactory) && !call.op().writes &&
+      !context.queue.defers() && !context.handler.substitutes) {
+    return [this, &call, is_uninitialised] {
+      if (!call.values()[0].isTensor()) return;
+      const at::Tensor& made = call.values()[0].toTensor();
+      if (made.is_floating_point() && !intercept::skip_reason(made) && made.numel() > 0)
+        exclusively([&] { empty_tensors.add(made, is_uninitialised); });
     };
   }
   if (call.op().is(Family::kSamples)) {
@@ -263,14 +270,20 @@ void Shadow::forget(std::span<const at::Tensor> tensors) {
 void Shadow::send(const at::Tensor& tensor) {
   Twin* twin = twins.peek(tensor);
   if (twin == nullptr) return;
-  if (!twin->is_gradient) return observer->escapes(*twin);
+  if (!twin->is_gradient) {
+    if (tensor.numel() > 1) observer->is_sent();
+    return observer->escapes(*twin);
+  }
   sent_gradients_.push_back(std::make_shared<Twin>(Twin{.real = twin->real, .state = twin->state}));
 }
 
 void Shadow::transfers(const intercept::Transfer& transfer) {
   exclusively([&] {
     for (const at::Tensor& tensor : transfer.sent) send(tensor);
-    for (const at::Tensor& tensor : transfer.received) twins.drop(tensor);
+    for (const at::Tensor& tensor : transfer.received) {
+      twins.drop(tensor);
+      empty_tensors.is_written(tensor);
+    }
     if (transfer.sums && in_backward_) observer->gradients_summed_over_ranks();
   });
 }

@@ -44,6 +44,12 @@ class TwinObserver {
   virtual void may_be_stale(Twin& /*twin*/, const compare::Lazy<bool>& /*is_stale*/) {}
   /// A kernel that computes has run only once.
   virtual void unchecked() {}
+  /// A kernel is about to read what was written behind the dispatcher's back.
+  virtual void was_written_unseen() {}
+  /// The program has made the tensor from an array or a list.
+  virtual void is_given(const at::Tensor& /*tensor*/) {}
+  /// Values that are no gradient go to other ranks, and their twin does not.
+  virtual void is_sent() {}
   /// A backward pass has given these. They start afresh, so the optimizer answers for its own arithmetic
   /// alone.
   virtual void gradients_done(std::span<const TwinRef> /*gradients*/) {}

@@ -124,7 +124,12 @@ void TwinRun::gather(std::size_t index) {
     wide.push_back(real.new_empty(real.sizes(), own));
     return;
   }
+  const std::int64_t hidden_writes = shadow_.twins.hidden_writes;
   find_twin(index, input);
+  if (!input.is_overwritten &&
+      (shadow_.twins.hidden_writes > hidden_writes ||
+       (!twin && rows == nullptr && !Part(real).is_small() && shadow_.empty_tensors.was_filled_unseen(real))))
+    shadow_.observer->was_written_unseen();
   const bool uses_weight = operand.required_grad && !is_backward() && is_weight(real);
   if (uses_weight && replay_.records_graph())
     shadow_.owners.try_emplace(intercept::storage_of(real), trial_.label.place);

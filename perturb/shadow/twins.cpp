@@ -93,7 +93,9 @@ TwinRef Twins::current(const Part& part, bool is_copy) {
     twin->checksum = {};
     part.is_small() ? twin->checksum.invalidate(tensor) : void(twin->values.copy_(whole_storage(tensor)));
   }
+  const bool was_whole = fits && !is_copy && !twin->checksum.has_gaps() && !twin->checksum.is_open();
   const StorageChecksum::Change change = fits ? refresh(*twin, part) : StorageChecksum::Change::kAll;
+  if (was_whole && change != StorageChecksum::Change::kNone) ++hidden_writes;
   if (change == StorageChecksum::Change::kAll) {
     drop(tensor);
     return nullptr;

@@ -68,6 +68,9 @@ class Twins {
   /// mended.
   std::function<void(Twin&, compare::Lazy<bool>)> on_checksum;
 
+  /// How often a twin was found to be behind its tensor.
+  std::int64_t hidden_writes = 0;
+
   /// Null if there is none. Whatever of `part` was written behind the dispatcher's back is refreshed.
   TwinRef find(const Part& part);
 

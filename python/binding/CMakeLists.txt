@@ -1,4 +1,4 @@
-file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp ../guard/*.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${binding_sources})
 freebench_unite_folders(_native)
 target_link_libraries(_native PRIVATE freebench freebench_rules ${TORCH_PYTHON_LIB}/libtorch_python.so)

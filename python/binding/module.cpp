@@ -136,6 +136,13 @@ class PythonHost final : public Host {
     return with_python([&] { return host_.attr("may_unhook")().cast<bool>(); });
   }
 
+  std::function<bool()> note_state() override {
+    const py::gil_scoped_acquire lock;
+    return [asked = share<py::object>(host_.attr("note_state")())] {
+      return with_python([&] { return (*asked)().cast<bool>(); });
+    };
+  }
+
  private:
   void count_call() {
     ++calls_;
@@ -244,13 +251,12 @@ PYBIND11_MODULE(_native, module) {
   module.def("is_empty_config", &is_empty_config);
   module.def("prepare_out", &prepare_out);
   module.def("update_reports", &update_reports, Unlocked());
-  module.def("watch_main_thread",
-             [] { Py_AddPendingCall([](void*) { return watch_this_thread(), 0; }, nullptr); });
+  bind_files(module);
+  bind_scope(module);
   bind_options<MonitorOptions>(module, "MonitorOptions");
   module.def("load_options", &load_options);
   module.def("is_msprobe_config", &is_msprobe_config);
   module.def("load_msprobe_config", &load_msprobe_config);
-  module.def("watch_this_thread", &watch_this_thread);
   module.def("call_watched", &call_watched);
   bind_comparison(module);
   bind_verification(module);

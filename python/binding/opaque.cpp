@@ -49,9 +49,9 @@ class PythonCode final : public intercept::OpaqueCode {
     const py::gil_scoped_acquire lock;
     const py::object later = code_->attr("study")(list_of(tensors), result, came_in);
     if (later.is_none()) return nullptr;
-    return [held = share<py::object>(later)](const std::filesystem::path& script) {
+    return [held = share<py::object>(later)](const ScriptPlace& script) {
       const py::gil_scoped_acquire again;
-      const py::object found = (*held)(script.empty() ? py::none() : py::cast(script));
+      const py::object found = (*held)(script.file.empty() ? py::none() : py::cast(script.file), script.room);
       const auto symptom = found.attr("symptom").cast<std::string>();
       const Kind kind = rules::classify({.exceeds_range = symptom == "overflows",
                                          .underflows = symptom == "underflows",

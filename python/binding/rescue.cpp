@@ -4,6 +4,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "binding.h"
+#include "compare/verification.h"
 #include "rules/runs.h"
 
 namespace freebench::python {
@@ -14,7 +15,7 @@ using Texts = std::vector<std::string>;
 using PlanTuple = std::tuple<std::vector<std::tuple<std::string, std::string, Texts>>, Texts,
                              std::vector<std::pair<std::string, std::string>>>;
 
-/// `values` is a freebench._rescue.trials.Values.
+/// `values` is a freebench._rescue.trials.Outcome.
 StepValues step_values(py::handle values) {
   const auto tensors = [&](const char* field) {
     std::vector<at::Tensor> list;
@@ -50,6 +51,10 @@ void bind_rescue(py::module_& module) {
     const Deviation found = deviation(step_values(actual), step_values(wide));
     return std::tuple(found.outputs, found.gradients, found.updates, !found.absorbs, found.identical);
   });
+  module.def("distance", [](py::handle actual, py::handle reference) {
+    return compare::relative_distance(unwrap(actual), unwrap(reference));
+  });
+  module.def("stands_apart", [](py::handle tensor) { return wrap(compare::stands_apart(unwrap(tensor))); });
   module.def("ordinary_deviation", &ordinary_deviation);
   module.def("rescue_tolerance", &rules::rescue_tolerance);
 }

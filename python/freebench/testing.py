@@ -1,26 +1,26 @@
 """Assertions for test suites."""
 
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 from ._agreement.agreement import Agreement, isolated, same
+from ._scratch import scratch_folder
 from ._watch.check import checked_run
 
 __all__ = ["assert_isolated", "assert_same", "assert_stable"]
 
 
 def assert_stable(function: Callable[..., object], *args: Any, **options: Any) -> None:
-    """Fail, with the summary, if `freebench.check` finds anything or could check nothing."""
+    """Fail, with the summary, if `freebench.check` finds anything, checks nothing, or misses a part."""
     __tracebackhide__ = True
     run = checked_run(function, args, options)
-    if run.findings or run.coverage.checked == 0:
+    if run.findings or run.coverage.checked == 0 or run._report()["missed"]:
         name = getattr(function, "__qualname__", type(function).__name__)
         raise AssertionError(f"{name} is not shown to be numerically stable\n{run.summary()}")
 
 
 def _agreement(judge: Callable[..., Agreement], *args: Any, **options: Any) -> Agreement:
-    with tempfile.TemporaryDirectory() as out:
+    with scratch_folder() as out:
         return judge(*args, **{"out": out, "quiet": True, **options})
 
 

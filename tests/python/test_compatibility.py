@@ -7,8 +7,8 @@ from pathlib import Path
 
 import freebench
 import pytest
-import surface
 import safetensors
+import surface
 import torch
 from freebench._cli import main
 from helpers import ROOT, python
@@ -156,7 +156,11 @@ class TestSecondRelease:
         assert (ended.returncode, "1 have findings that do not fail" in ended.stdout) == (0, True)
 
     def test_json_keeps_its_fields(self, capfd):
-        Path("train.py").write_text("import torch\n" "model = torch.nn.Linear(2, 2, bias=False).half()\n" "model(torch.tensor([[1.0, 2.0]]).half()).exp().sum().backward()")
+        Path("train.py").write_text(
+            "import torch\n"
+            "model = torch.nn.Linear(2, 2, bias=False).half()\n"
+            "model(torch.tensor([[1.0, 2.0]]).half()).exp().sum().backward()"
+        )
         main(["run", "--json", "train.py"])
         new, old = json.loads(capfd.readouterr().out), json.loads(Path("run.json").read_text())
         old["result"]["coverage"]["skipped"] = {}  # its keys are data

@@ -14,6 +14,7 @@ from .._report import page
 from .._rescue.plan import Plan
 from .._rescue.rescue import require_tolerance, writable_folder
 from .._rescue.steps import ModelStep, Step
+from .._rescue.trials import Outcome
 from .._watch.host import print_text
 from .._watch.options import Path
 from .products import format_named
@@ -25,12 +26,11 @@ _MOST_CONFIRMATIONS = 4
 _FORMAT = 1
 
 
-def _distance(run: ForwardPass, survey: Survey) -> float:
-    if [each.shape for each in run.outputs] != [each.shape for each in survey.outputs]:
+def _distance(run: Outcome, survey: Outcome) -> float:
+    ours, exact = ([each for each in one.outputs if each is not None] for one in (run, survey))
+    if [each.shape for each in ours] != [each.shape for each in exact]:
         return math.inf
-    ours, exact = (torch.cat([each.flatten().cpu() for each in one.outputs]) for one in (run, survey))
-    error = native.compare_tensors(ours, exact).error
-    return math.inf if math.isnan(error) else error
+    return native.distance(*(torch.cat([each.flatten() for each in one]) for one in (ours, exact)))
 
 
 def _curve(candidates: list[tuple[float, float]], order: Sequence[int]) -> list[tuple[float, float]]:
@@ -40,7 +40,7 @@ def _curve(candidates: list[tuple[float, float]], order: Sequence[int]) -> list[
     ]
 
 
-def _write(advice: Advice, in_order: Sequence[ModuleAdvice]) -> None:
+def _write(advice: Advice, in_order: Sequence[ModuleAdvice]) -> Advice:
     candidates = [(each.error, each.work) for each in in_order]
     data = {key: getattr(advice, key) for key in ("to", "tolerance", "work", "predicted_error", "error", "remarks")}
     data |= {
@@ -51,42 +51,44 @@ def _write(advice: Advice, in_order: Sequence[ModuleAdvice]) -> None:
         "layer_order": _curve(candidates, range(len(candidates))),
     }
     data = json.loads(json.dumps(data), parse_constant=lambda _: "inf")
-    (advice.folder / "advice.json").write_text(json.dumps(data, indent=1), "utf-8")
-    page.write(data, advice.folder, "advice")
+    native.write_own(advice.folder / "advice.json", json.dumps(data, indent=1).encode())
     file = advice.folder / "lowering.yaml"
-    advice.plan.save(file) if advice.plan.lowered else file.unlink(missing_ok=True)
+    if not advice.plan.lowered:
+        native.remove_own(file)
+    written = advice.plan._publish(file) if advice.plan.lowered else None
+    return dataclasses.replace(advice, file=written, page=page.write(data, advice.folder, "advice"))
 
 
 def advise_step(step: Step, to: object, tolerance: float, out: Path, quiet: bool) -> Advice:
     require_tolerance(tolerance)
     name, folder = format_named(to), writable_folder(out)
     with tqdm(desc="freebench advise", unit=" runs", leave=False, disable=quiet or None) as progress:
-        step.run(survey := Survey(name))
-        candidates, aim = [(each.error, each.work) for each in survey.modules], tolerance
+        survey = step.run(Survey, to=name)
+        in_order = [ModuleAdvice(**each) for each in survey.survey["modules"]]
+        candidates, aim = [(each.error, each.work) for each in in_order], tolerance
         for runs_left in reversed(range(_MOST_CONFIRMATIONS + 1)):
             progress.update()
             chosen = native.choose_lowered(candidates, aim) if runs_left else []
-            plan = Plan(lowered=tuple((survey.modules[i].module, name) for i in chosen))
+            plan = Plan(lowered=tuple((in_order[i].module, name) for i in chosen))
             predicted = error = native.joint_error(candidates, chosen)
             if chosen:
-                step.run(run := ForwardPass(plan))
-                error = _distance(run, survey)
+                error = _distance(step.run(ForwardPass, plan=dataclasses.astuple(plan)), survey)
             if error <= tolerance:
                 break
             aim = predicted * max(0.95 * tolerance / error, 0.25)
-    remarks = survey.remarks
-    if survey.left_out:
-        remarks.append(f"not considered: {len(survey.left_out)} other weight matrices, such as {survey.left_out[0]}")
-    if spoilt := [survey.modules[i] for i in chosen if (survey.modules[i].gradient_error or 0) > tolerance]:
+    remarks, left_out = survey.survey["remarks"], survey.survey["left_out"]
+    if left_out:
+        remarks.append(f"not considered: {len(left_out)} other weight matrices, such as {left_out[0]}")
+    if spoilt := [in_order[i] for i in chosen if (in_order[i].gradient_error or 0) > tolerance]:
         worst = max(spoilt, key=lambda each: each.gradient_error or 0)
         remarks.append(
             f"before you train so: the tolerance is the output's, and {len(spoilt)} of those modules would leave the "
             f"gradient further off, {worst.module} by {worst.gradient_error:.0%}"
         )
-    modules = tuple(sorted(survey.modules, key=lambda each: -each.error))
-    work = sum(survey.modules[i].work for i in chosen)
+    modules = tuple(sorted(in_order, key=lambda each: -each.error))
+    work = sum(in_order[i].work for i in chosen)
     advice = Advice(name, tolerance, modules, plan, work, predicted, error, tuple(remarks), folder)
-    _write(advice, survey.modules)
+    advice = _write(advice, in_order)
     if not quiet:
         print_text(advice.summary())
     return advice

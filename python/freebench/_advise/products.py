@@ -1,12 +1,14 @@
 """The modules that can be lowered: those that multiply their input by one weight."""
 
 import difflib
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, cast
 
 import torch
 
 from .._engine import native
+from .._rescue.stand_ins import StandIn, with_weights
 
 Role = Literal["input", "weight", "gradient"]
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
@@ -34,23 +36,13 @@ def is_product(module: torch.nn.Module) -> bool:
     return is_plain and (isinstance(module, (torch.nn.Linear, *_CONVOLUTIONS)) or _is_transposed(module))
 
 
-class ProductForward:
+class ProductForward(StandIn):
     """Stands in for such a module's forward, and hands its tensors to the two methods that a subclass has."""
 
     def __init__(self, module: torch.nn.Module, to: str) -> None:
-        self.module, self.to = module, to
-        self.__wrapped__ = module.forward  # inspect.signature follows this
-        self._had_own = "forward" in vars(module)
-
-    def install(self) -> Callable[[], None]:
-        self.module.forward = self
-        return self._remove
-
-    def _remove(self) -> None:
-        if self._had_own:
-            self.module.forward = self.__wrapped__
-        else:
-            del self.module.forward
+        super().__init__(module)
+        self.to = to
+        self._holds_rounded_weight = False
 
     def rows(self, tensor: torch.Tensor, role: Role) -> torch.Tensor:
         """With the dimension that the product sums over last."""
@@ -70,16 +62,24 @@ class ProductForward:
     def result(self, tensor: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
+    @contextmanager
+    def holding_rounded_weight(self) -> Iterator[None]:
+        if self._holds_rounded_weight:
+            yield
+            return
+        with with_weights(self.module, {"weight": self.operand(cast(torch.Tensor, self.module.weight), "weight")}):
+            self._holds_rounded_weight = True
+            try:
+                yield
+            finally:
+                self._holds_rounded_weight = False
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        table: dict[str, Any] = self.module._parameters
-        weight, given = table["weight"], args[0] if args else kwargs.pop(next(iter(kwargs)))
+        given = args[0] if args else kwargs.pop(next(iter(kwargs)))
         if native.is_lowered(self.to, "input"):
             given = self.operand(given, "input")
-        table["weight"] = self.operand(weight, "weight")
-        try:
+        with self.holding_rounded_weight():
             return self.result(self.__wrapped__(given, *args[1:], **kwargs))
-        finally:
-            table["weight"] = weight
 
 
 class _StraightThrough(torch.autograd.Function):

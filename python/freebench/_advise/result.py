@@ -47,6 +47,9 @@ class Advice:
     """Of the output, in a run with the plan."""
     remarks: tuple[str, ...]
     folder: pathlib.Path
+    file: pathlib.Path | None = None
+    """The plan's."""
+    page: pathlib.Path | None = None
 
     def summary(self) -> str:
         count, limit = len(self.plan.lowered), _percent(self.tolerance)
@@ -64,7 +67,7 @@ class Advice:
         width = max(len(row[0]) for row in rows)
         lines += [f"  {name:{width}}" + "".join(f"{cell:>10}" for cell in cells) for name, *cells in rows]
         lines += [f"  {remark}" for remark in self.remarks]
-        lines.append(f"  page: {self.folder / 'advice.html'}")
+        lines.append(f"  page: {self.page}")
         if count:
-            lines.append(f"  try it: freebench.apply(model, {str(self.folder / 'lowering.yaml')!r})")
+            lines.append(f"  try it: freebench.apply(model, {str(self.file)!r})")
         return "\n".join(lines) + "\n"

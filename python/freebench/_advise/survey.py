@@ -8,16 +8,18 @@ whose square has the vector's squared norm as its mean.
 
 import contextlib
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, astuple, dataclass
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._engine import native
-from .._rescue.casts import apply, floating_tensors
+from .._nests import floating_tensors
+from .._rescue.casts import apply
 from .._rescue.plan import WHOLE_MODEL, Plan, PlannedModule, named_modules
-from .._rescue.trials import StepEnded, Trial
+from .._rescue.trials import Trial
 from .products import HALVES, ProductForward, Role, is_product
 from .result import ModuleAdvice
 
@@ -27,19 +29,19 @@ _OUTPUT_PROBES = 2
 class ForwardPass(Trial):
     """Runs a step in float32 up to its first backward pass, with `plan` applied."""
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(casts=Plan((PlannedModule(WHOLE_MODEL),)))
-        self._plan = plan
+    def __init__(self, plan: Any = ((), (), ())) -> None:
+        super().__init__(casts=astuple(Plan((PlannedModule(WHOLE_MODEL),))))
+        self._plan = Plan._of(plan)
         self.outputs: list[torch.Tensor] = []
         self.loss: torch.Tensor | None = None
 
-    def begin(self, model: torch.nn.Module, note_returns: bool) -> None:
+    def begin(self, model: torch.nn.Module) -> None:
         self._stack.enter_context(torch.compiler.set_stance("force_eager"))
-        self._stack.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
+        self._stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         self._stack.enter_context(model.register_forward_hook(lambda _module, _given, made: self._keep(made)))
         self._only_infers = not torch.is_grad_enabled()
         self._prepare(model)
-        super().begin(model, note_returns)
+        super().begin(model)
 
     def _prepare(self, model: torch.nn.Module) -> None:
         self._stack.callback(apply(model, self._plan))
@@ -59,12 +61,14 @@ class ForwardPass(Trial):
 
     def keep_gradients(self, weights: Iterable[torch.Tensor]) -> None:
         self.outputs = self.outputs or ([] if self.loss is None else [self.loss])
-        if not self.outputs:
-            raise ValueError("step: it gave no floating tensor; return the model's output or the loss")
-        self._conclude()
-        self.outputs = [each.detach() for each in self.outputs]
-        self.loss = None if self.loss is None else self.loss.detach()
-        raise StepEnded
+        try:
+            if not self.outputs:
+                raise ValueError("step: it gave no floating tensor; return the model's output or the loss")
+            self._conclude()
+            self.values.outputs = self._copies(self.outputs)
+        except Exception as error:
+            self.stop(error)
+        self.stop()
 
     def _conclude(self) -> None:
         pass
@@ -81,9 +85,9 @@ class _Tap:
 
 
 class _TappedForward(ProductForward):
-    def __init__(self, module: torch.nn.Module, to: str, taps: list[_Tap]) -> None:
+    def __init__(self, module: torch.nn.Module, to: str, taps: list[_Tap], stop: Callable[..., Any]) -> None:
         super().__init__(module, to)
-        self._taps = taps
+        self._taps, self._stop = taps, stop
         self.results: list[torch.Tensor] = []
         self.work = 0
         self.overflow = self.underflow = self.loss_change = 0.0
@@ -96,8 +100,8 @@ class _TappedForward(ProductForward):
 
     def operand(self, tensor: torch.Tensor, role: Role) -> torch.Tensor:
         if torch.is_inference_mode_enabled():
-            raise ValueError("step: advice needs gradients, which inference mode forbids; use torch.no_grad() instead")
-        torch._C._set_grad_enabled(True)
+            self._stop(ValueError("step: advice needs gradients, which inference mode forbids; use torch.no_grad()"))
+        torch.set_grad_enabled(True)
         own = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_().view_as(tensor)
         self._taps.append(self.tap(own, role))
         return own
@@ -113,7 +117,7 @@ class _TappedForward(ProductForward):
 
 class Survey(ForwardPass):
     def __init__(self, to: str) -> None:
-        super().__init__(Plan())
+        super().__init__()
         self._to = to
         self._taps: list[_Tap] = []
         self._products: dict[str, _TappedForward] = {}
@@ -128,7 +132,7 @@ class Survey(ForwardPass):
         self._stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the others have no second derivative
         for path, module in named_modules([("", model)]).items():
             if is_product(module):
-                self._products[path or WHOLE_MODEL] = product = _TappedForward(module, self._to, self._taps)
+                self._products[path or WHOLE_MODEL] = product = _TappedForward(module, self._to, self._taps, self.stop)
                 self._stack.callback(product.install())
 
     def _signs(self, like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -150,11 +154,12 @@ class Survey(ForwardPass):
                     tap.product.squares[name] += squares / scale
 
     def _probe_output(self) -> None:
-        outputs = [each for each in self.outputs if each.requires_grad]
-        if not outputs:
+        if not any(each.requires_grad for each in self.outputs):
             raise ValueError("step: its result does not depend on the model's products; do not detach it")
+        judged = [each.masked_fill(native.stands_apart(each.detach()), 0) for each in self.outputs]
+        outputs = [each for each in judged if each.requires_grad]
         size = math.hypot(
-            *(float(each.detach().norm(dtype=torch.float32 if each.itemsize < 8 else None)) for each in self.outputs)
+            *(float(each.detach().norm(dtype=torch.float32 if each.itemsize < 8 else None)) for each in judged)
         )
         if not 0 < size < math.inf:
             raise ValueError("step: its output is zero or not finite before anything is lowered; try freebench run")
@@ -218,5 +223,7 @@ class Survey(ForwardPass):
             if (path or WHOLE_MODEL) not in used and not isinstance(module, torch.nn.Embedding):
                 own = module.named_parameters(path, recurse=False)
                 self.left_out += [name for name, weight in own if sum(size > 1 for size in weight.shape) > 1]
+        modules = [asdict(each) for each in self.modules]
+        self.values.survey = {"modules": modules, "left_out": self.left_out, "remarks": self.remarks}
         self._taps.clear()
         self._products.clear()

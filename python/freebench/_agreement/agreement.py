@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from .._engine import native
+from .._nests import fresh_copies
 from .._report.results import Coverage, Finding
 from .._watch.host import Host, Models, print_text
 from .._watch.options import Path, updated
@@ -31,10 +31,12 @@ class Agreement:
     remarks: tuple[str, ...]
     coverage: Coverage
     _summary: str = field(repr=False)
+    _missed: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def holds(self) -> bool:
-        return self.verdict in ("identical", "rounding", "isolated")
+        """Where the twins could not follow, only equal bits show that it does."""
+        return self.verdict in ("identical", "rounding", "isolated") and not (self._missed and self.distance)
 
     def summary(self) -> str:
         return self._summary
@@ -50,10 +52,15 @@ def _judged(
         run._session.pause()
         work(run._session, Programs(run._session))
     page = run._write_page()
-    found = run._report()["agreement"]
+    report = run._report()
+    found = report["agreement"]
     distances = float(found["distance"]), float(found["wide_distance"])
+    missed = tuple(report["missed"])
+    summary = run.summary() + f"  this is not certain, since the check lacks {', '.join(missed)}\n" * bool(
+        missed and distances[0]
+    )
     result = Agreement(
-        found["verdict"], *distances, run.findings, run.notes, tuple(found["remarks"]), run.coverage, run.summary()
+        found["verdict"], *distances, run.findings, run.notes, tuple(found["remarks"]), run.coverage, summary, missed
     )
     if not quiet:
         print_text(result.summary() + (f"  page: {page}\n" if page else ""))
@@ -109,10 +116,7 @@ def isolated(
     def work(session: native.Session, programs: Programs) -> None:
         def program(*arguments: object) -> Callable[[], list[torch.Tensor]]:
             def call() -> list[torch.Tensor]:
-                copies = tree_map_only(
-                    torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), arguments
-                )
-                return programs.of("fn", functools.partial(fn, *copies))()
+                return programs.of("fn", functools.partial(fn, *fresh_copies(arguments)))()
 
             return call
 

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._nests import leaves_of, map_tensors
 
 SIZES = (1.0, 4.0, 0.25)
 """Relative to the given values. A leak through a maximum or a threshold shows only with some."""
 
 
 def tensors_of(nest: object) -> list[torch.Tensor]:
-    return [each.detach() for each in tree_leaves(nest) if isinstance(each, torch.Tensor) and each.numel()]
+    return [each.detach() for each in leaves_of(nest) if isinstance(each, torch.Tensor) and each.numel()]
 
 
 def _floats(given: torch.Tensor, beside: Sequence[torch.Tensor], size: float, chance: torch.Generator) -> torch.Tensor:
@@ -48,4 +49,4 @@ def changed(nest: object, beside: object, size: float, chance: torch.Generator) 
         drawn = _floats(given, near, size, chance) if given.is_floating_point() else _integers(given, near, chance)
         return torch.empty_like(tensor).copy_(drawn).requires_grad_(tensor.requires_grad)
 
-    return tree_map_only(torch.Tensor, draw, nest)
+    return map_tensors(draw, nest, looks_into_objects=True)

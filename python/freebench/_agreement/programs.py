@@ -1,15 +1,18 @@
 """Runs the user's callables for the engine: each from the same random state, and with results of the same shapes."""
 
+import enum
+import types
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from .._engine import native
-from .._rescue.steps import generators_kept
+from .._nests import named_leaves
+from .._state import generators_kept
 from .._watch.patches import patched
 
 
@@ -24,13 +27,27 @@ def _with_exact_twin(original: Callable[..., torch.Tensor], *args: Any, **kwargs
     return made
 
 
-def _tensors_in(result: object) -> dict[str, torch.Tensor]:
-    leaves = {keystr(path): leaf for path, leaf in tree_flatten_with_path(result)[0]}
-    return {
-        path: leaf if isinstance(leaf, torch.Tensor) else torch.from_numpy(numpy.array(leaf))
-        for path, leaf in sorted(leaves.items())
-        if isinstance(leaf, torch.Tensor | int | float | numpy.ndarray | numpy.number)
-    }
+_NO_RESULTS = (type(None), type, torch.dtype, torch.device, torch.nn.Module, types.FunctionType, types.ModuleType)
+
+
+def _as_tensor(leaf: object) -> torch.Tensor:
+    """A text is compared by its checksum. Raises TypeError."""
+    if isinstance(leaf, str | bytes | range | enum.Enum):
+        return torch.tensor(list(zlib.crc32(ascii(leaf).encode()).to_bytes(4, "little")))
+    return leaf if isinstance(leaf, torch.Tensor) else torch.from_numpy(numpy.array(leaf))
+
+
+def _tensors_in(name: str, result: object) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for path, leaf in sorted(dict(named_leaves(result)).items()):
+        try:
+            tensors |= {} if isinstance(leaf, _NO_RESULTS) else {path: _as_tensor(leaf)}
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{name}: its result{path} is a {type(leaf).__name__}, whose values cannot be read; "
+                "return the tensors within it"
+            ) from None
+    return tensors
 
 
 class Programs:
@@ -47,7 +64,7 @@ class Programs:
                     result = function()
                 finally:
                     self._session.pause()
-            tensors = _tensors_in(result)
+            tensors = _tensors_in(name, result)
             if not any(each.numel() for each in tensors.values()):
                 raise ValueError(
                     f"{name}: it returned {type(result).__name__} with no values; return the tensors to compare"

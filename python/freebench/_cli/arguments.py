@@ -35,6 +35,11 @@ def _takes_program(parser: Parser, first: str = "script.py") -> None:
     parser.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
+def _stops_program(parser: Parser, first: str = "script.py") -> None:
+    _takes_program(parser, first)
+    parser.add_argument("--allow-writes", action="store_true", help="let the script change files, as a plain run does")
+
+
 def _takes_device(parser: Parser, default: str = "the accelerator, if there is one") -> None:
     parser.add_argument("--device", help=f"such as cpu or cuda:1 (default: {default})")
     parser.add_argument(
@@ -62,20 +67,21 @@ def _run(parser: Parser) -> None:
     gate.add_argument(
         "--fail-on",
         choices=SEVERITIES,
-        help="exit 3 on a finding of this severity or above; 4 if nothing was checked or a rank left no report",
+        help="exit 3 on a finding of this severity or above; 4 if something was not seen or did not fit",
     )
     gate.add_argument("--baseline", metavar="REPORT", help="an earlier report or its folder; its findings do not fail")
+    gate.add_argument("--allow-unseen", action="store_true", help="pass although something was not seen or did not fit")
 
 
 def _rescue(parser: Parser) -> None:
-    _takes_program(parser)
+    _stops_program(parser)
     parser.add_argument("--step", type=int, default=0, help="the optimizer step to rescue, counted from 0 (default: 0)")
     parser.add_argument("--tolerance", type=_share, help="the relative error allowed (default: by the dtype)")
     parser.add_argument("--out", default="freebench-out", help="the folder for plan.yaml (default: freebench-out)")
 
 
 def _advise(parser: Parser) -> None:
-    _takes_program(parser)
+    _stops_program(parser)
     parser.add_argument(
         "--to", default="float8_e4m3fn", metavar="FORMAT", help=f"one of {', '.join(FORMATS)} (default: float8_e4m3fn)"
     )
@@ -103,7 +109,7 @@ def _invariances(parser: Parser) -> None:
 
 
 def _verify(parser: Parser) -> None:
-    _takes_program(parser, "record | dump | script.py")
+    _stops_program(parser, "record | dump | script.py")
     _takes_device(parser)
     parser.add_argument(
         "--steps", help="the steps of a script to verify, such as 0,4-6; it stops after them (default: 0)"

@@ -6,7 +6,6 @@ import json
 import os
 import pathlib
 import sys
-import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,9 +21,12 @@ from .._report.changes import changes, findings_in
 from .._report.folder import publish
 from .._report.results import SEVERITIES
 from .._rescue.rescue import rescue_step
-from .._rescue.steps import ScriptStep
+from .._rescue.script_step import ScriptStep
+from .._scratch import scratch_folder
+from .._script.trial import Script
+from .._verify.script import verify_script
 from .._verify.tables import Verification
-from .._verify.verify import Settings, verify_record, verify_script
+from .._verify.verify import Settings, verify_record
 from .._watch.host import Host, current_rank, print_text
 from .._watch.options import load, updated
 from . import gate, launch
@@ -35,7 +37,7 @@ Result = tuple[object, int]
 def _open_files(options: native.Options) -> None:
     """A bad plan or file of limits must be refused before the program starts."""
     out = options.out
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         host = Host(None)
         host.is_silent = True
         native.Session(updated(options, {"out": scratch}), host).finish()
@@ -44,10 +46,10 @@ def _open_files(options: native.Options) -> None:
 
 def run(
     program: list[str],
-    as_module: bool,
     may_replace_process: bool,
     baseline: str | None,
     fail_on: str | None,
+    allow_unseen: bool,
     config: str | None,
     **flags: Any,
 ) -> Result:
@@ -58,14 +60,14 @@ def run(
     if isinstance(options, native.Options) and (options.plan or options.limits):
         _open_files(options)
     out, lock = launch.claim(options.out, current_rank())
-    settings = launch.Settings(config, flags, out, os.getcwd(), ["-m"] * as_module + program, current_rank())
+    settings = launch.Settings(config, flags, out, os.getcwd(), program, current_rank())
     has_gate = bool(fail_on or baseline)
     if may_replace_process and not has_gate:
         launch.become(settings)
     try:
         status = launch.supervise(settings)
         if has_gate and not status:
-            status, reason = gate.verdict(settings, fail_on or SEVERITIES[0], known)
+            status, reason = gate.verdict(settings, fail_on or SEVERITIES[0], known, allow_unseen)
             print_text(f"freebench: failing {reason}\n" * bool(status))
         with contextlib.suppress(OSError, ValueError):
             return json.loads(native.read_report(settings.report)[0]), status
@@ -99,7 +101,7 @@ def replay(file: str, device: str | None, modules: Sequence[str], source: str | 
     replayed = reproducer.replay()
     print_text(replayed.summary())
     if source:
-        pathlib.Path(source).write_text(reproducer.script(), "utf-8")
+        print_text(f"  script: {native.write_own(pathlib.Path(source), reproducer.script().encode())}\n")
     return replayed, gate.FAULT_REMAINS * replayed.is_still_there
 
 
@@ -110,7 +112,7 @@ def compare(a: pathlib.Path, b: pathlib.Path, mapping: pathlib.Path | None, out:
         return changed, 0
     comparison, out = Comparison((a, b), mapping), out or pathlib.Path("freebench-comparison")
     comparison.run(out)
-    print_text(comparison.summary() + f"  table: {out / 'comparison.csv'}\n  page: {out / 'comparison.html'}\n")
+    print_text(comparison.summary() + f"  table: {comparison.table}\n  page: {comparison.page}\n")
     return comparison.data(), 0
 
 
@@ -129,12 +131,13 @@ def invariances(
 
 def _verified(result: Verification) -> Result:
     print_text(result.summary())
-    return result.data(), gate.FAULT_REMAINS if result.counts["error"] else 0 if result.verified else gate.NOT_CHECKED
+    if result.counts["error"]:
+        return result.data(), gate.FAULT_REMAINS
+    return result.data(), 0 if result.verified and result.is_whole else gate.NOT_CHECKED
 
 
 def verify(
     program: list[str],
-    as_module: bool,
     is_record: bool,
     device: str | None,
     modules: Sequence[str],
@@ -142,6 +145,7 @@ def verify(
     ops: str,
     without: str,
     save_inputs: bool,
+    allow_writes: bool,
     out: pathlib.Path,
 ) -> Result:
     _import(modules)
@@ -152,7 +156,7 @@ def verify(
     return _verified(
         verify_record(pathlib.Path(program[0]), settings)
         if is_record
-        else verify_script(program, as_module, steps or "0", settings)
+        else verify_script(Script(program, allow_writes), modules, steps or "0", settings)
     )
 
 
@@ -172,16 +176,12 @@ def run_ut(
     )
 
 
-def _script_step(program: Sequence[str], as_module: bool, step: int) -> ScriptStep:
-    if step < 0:
-        raise ValueError(f"step: expected a number from 0 up, got {step}")
-    return ScriptStep(program, as_module, step)
+def advise(program: list[str], allow_writes: bool, step: int, to: str, tolerance: float, out: str) -> Result:
+    return advise_step(ScriptStep(Script(program, allow_writes), step), to, tolerance, out, quiet=False), 0
 
 
-def advise(program: list[str], as_module: bool, step: int, to: str, tolerance: float, out: str) -> Result:
-    return advise_step(_script_step(program, as_module, step), to, tolerance, out, quiet=False), 0
-
-
-def rescue(program: list[str], as_module: bool, step: int, tolerance: float | None, out: str) -> Result:
-    result = rescue_step(_script_step(program, as_module, step), tolerance, out, quiet=False)
+def rescue(program: list[str], allow_writes: bool, step: int, tolerance: float | None, out: str) -> Result:
+    result = rescue_step(ScriptStep(Script(program, allow_writes), step), tolerance, out, quiet=False)
+    if result.missed:
+        return result, gate.NOT_CHECKED
     return result, gate.FAULT_REMAINS * (result.outcome not in ("rescued", "not needed"))

@@ -13,7 +13,9 @@ FAULT_REMAINS = 3
 NOT_CHECKED = 4
 
 
-def verdict(settings: Settings, severity: str, baseline: Sequence[Finding] | None) -> tuple[int, str]:
+def verdict(
+    settings: Settings, severity: str, baseline: Sequence[Finding] | None, allows_unseen: bool
+) -> tuple[int, str]:
     """The exit code, and its reason."""
     try:
         native.update_reports(settings.report, SECONDS_FOR_LAST_RANK)
@@ -25,6 +27,8 @@ def verdict(settings: Settings, severity: str, baseline: Sequence[Finding] | Non
         return FAULT_REMAINS, f"on {which}, first {shown_path(failed[0].file)}:{failed[0].line}"
     if report["gaps"] or not report["complete"]:
         return NOT_CHECKED, f"since {next(iter(report['gaps']), 'the program did not end its report')}"
+    if (missed := report["missed"]) and not allows_unseen:
+        return NOT_CHECKED, f"since the check lacks {', '.join(missed)}; pass --allow-unseen to accept that"
     options = settings.options()
     is_left_out = isinstance(options, native.Options) and not options.selects_rank(settings.rank or 0)
     if report["coverage"]["checked"] == 0 and not (is_left_out and settings.rank is not None):

@@ -1,24 +1,19 @@
 """`freebench run`: starts the program in an interpreter of its own, as `python` would."""
 
-import contextlib
-import ctypes
 import dataclasses
 import fcntl
 import itertools
-import json
 import os
 import pathlib
 import signal
-import subprocess
 import sys
 from typing import Any
 
 from .._engine import native
+from .._script import interpreter, supervisor
 from .._watch.options import AnyOptions, load, updated
 
 SECONDS_FOR_LAST_RANK = 30
-_FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,44 +68,17 @@ def claim(out: str, rank: int | None) -> tuple[str, int]:
 
 
 def _command(settings: Settings) -> tuple[list[str], dict[str, str]]:
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    flags = [each for each in flags if each not in ("-E", "-I")] + ["-u"] * ("-u" in sys.orig_argv[: -len(sys.argv)])
-    paths = [str(pathlib.Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "FREEBENCH_RUN": f"-\n{sys.prefix}\n{json.dumps(dataclasses.asdict(settings))}",
-    }
-    return [sys.executable, *flags, *settings.program], environment
+    environment = interpreter.environment("freebench._cli.launched", dataclasses.asdict(settings))
+    return interpreter.command(settings.program), environment
 
 
 def become(settings: Settings) -> None:
     """The program takes this process's place, with its number, its signals and its exit status."""
-    command, environment = _command(settings)
-    os.execve(sys.executable, command, environment)
-
-
-def _hears_the_terminal() -> bool:
-    with contextlib.suppress(OSError), open("/dev/tty", "rb") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+    os.execve(sys.executable, *_command(settings))
 
 
 def supervise(settings: Settings) -> int:
-    """Runs the program as a child, which cannot outlive this process. Returns its status as Popen does."""
-    command, environment = _command(settings)
-    prctl = ctypes.CDLL(None).prctl
-    child = subprocess.Popen(
-        command, env=environment, close_fds=False, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    )
-
-    def forward(number: int, _frame: object) -> None:
-        if number not in (signal.SIGINT, signal.SIGQUIT) or not _hears_the_terminal():  # or it has had it too
-            child.send_signal(number)
-
-    with contextlib.ExitStack() as handlers:
-        for number in (signal.Signals[name] for name in _FORWARDED):
-            handlers.callback(signal.signal, number, signal.signal(number, forward))
-        return child.wait()
+    return supervisor.supervise(*_command(settings))
 
 
 def exit_like(status: int) -> None:

@@ -1,8 +1,9 @@
 """Within each process of a program that `freebench run` has started, from when it has imported torch."""
 
 import contextlib
+import itertools
 import json
-import multiprocessing.util
+import multiprocessing
 import os
 import pathlib
 import threading
@@ -12,45 +13,55 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .. import _torch
 from .._engine import native
 from .._gradients.monitor import GradientMonitor
 from .._report.folder import publish
 from .._rescue.plan import Plan, named_modules, require_modules
 from .._watch.host import current_rank, print_text, warn
 from .._watch.models import ModelFinder
+from .._watch.options import AnyOptions
 from .._watch.patches import patched
 from .._watch.run import Run, observer
+from .._watch.scope import let_higher_order_operators_pass
 from .launch import SECONDS_FOR_LAST_RANK, Settings
+from .workers import end_with_worker
 
 
 class Process:
-    """The main process is watched at once. Any other is from when it shows that it trains: it joins a process
-    group, makes an optimizer or runs a backward pass. So workers and helpers run as they would without freebench."""
+    """The main process is watched at once. Any other is from when it joins a process group, makes an optimizer or
+    computes with floating tensors, unless it is a DataLoader's worker."""
 
     def __init__(self, settings: str, main: int) -> None:
         self._settings, self._main = Settings(**json.loads(settings)), main
         self._watch, self._signs = contextlib.ExitStack(), contextlib.ExitStack()
         self._inherited: list[contextlib.ExitStack] = []
         self._observer: Run | GradientMonitor | None = None
-        if torch.distributed.is_available():
-            self._joining = contextlib.ExitStack()
-            self._joining.enter_context(patched(torch.distributed.distributed_c10d, "_update_default_pg", self._join))
-        os.register_at_fork(after_in_child=self._wait_for_training)
+        self._joining = contextlib.ExitStack()
+        self._joining.enter_context(_torch.patch("_update_default_pg", self._join))
+        os.register_at_fork(after_in_child=self._wait_for_work)
         if os.getpid() == main:
             self._begin()
         else:
-            self._wait_for_training()
+            self._wait_for_work()
 
-    def _wait_for_training(self) -> None:
+    def _wait_for_work(self) -> None:
         def begin_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             self._begin()
             return original(*args, **kwargs)
+
+        def begin_unless_starting() -> None:
+            # A spawned child runs its parent's top level before it knows what it is for.
+            if not hasattr(multiprocessing.current_process(), "_inheriting"):
+                self._begin()
 
         self._inherited.append(self._watch.pop_all())  # a forked child must not end its parent's watch
         self._observer = None
         self._signs.close()
         self._signs.enter_context(patched(torch.optim.Optimizer, "__init__", begin_first))
-        self._signs.enter_context(patched(torch.autograd, "_engine_run_backward", begin_first))
+        let_higher_order_operators_pass()
+        native.before_first_computation(begin_unless_starting)
+        self._signs.callback(native.before_first_computation, None)
 
     def _join(self, original: Callable[[Any], None], group: Any) -> None:
         original(group)
@@ -60,19 +71,27 @@ class Process:
         if isinstance(self._observer, Run):  # the group may be gone by the time that the engine asks
             self._observer._host.job = group.rank(), group.size()
 
+    def _options(self) -> AnyOptions:
+        """A child has a folder of its own, and so has a process in its next life after `exec`."""
+        options, rank = self._settings.options(), current_rank()
+        if not isinstance(options, native.Options):
+            return options
+        if os.getpid() == self._main and not _has_report(self._settings.report):
+            return options
+        if rank is not None and not pathlib.Path(options.out, f"rank{rank}").exists():
+            return self._settings.options(quiet=True)
+        folders = (os.path.join(options.out, f"process{os.getpid()}{'0' * life}") for life in itertools.count())
+        return self._settings.options(quiet=True, out=next(each for each in folders if not os.path.exists(each)))
+
     def _begin(self) -> None:
         self._signs.close()
         if self._observer is not None or torch.utils.data.get_worker_info() is not None:
             return
-        settings, is_main = self._settings, os.getpid() == self._main
+        settings = self._settings
         try:
-            options = settings.options()
-            if not is_main and isinstance(options, native.Options):
-                rank = current_rank()
-                has_folder = rank is not None and not pathlib.Path(options.out, f"rank{rank}").exists()
-                out = options.out if has_folder else os.path.join(options.out, f"process{os.getpid()}")
-                options = settings.options(quiet=True, out=out)
-            self._observer = watched = observer(None, options, settings.config and settings.path(settings.config))
+            self._observer = watched = observer(
+                None, self._options(), settings.config and settings.path(settings.config)
+            )
             if isinstance(watched, Run):
                 watched._program, watched._host.has_prepared_out = settings.program, True
                 if watched._options.plan:
@@ -82,11 +101,12 @@ class Process:
             return warn(f"this process is not watched ({error})")
         if threading.current_thread() is not threading.main_thread():
             native.watch_main_thread()
-        if not is_main:  # multiprocessing's forked children skip atexit
-            multiprocessing.util.Finalize(None, self.end, exitpriority=-1000)
+        if os.getpid() != self._main:
+            end_with_worker(self.end)
 
     def end(self) -> None:
         run = self._observer
+        self._signs.close()
         children = _children(self._settings) if os.getpid() == self._main and isinstance(run, Run) else []
         if children and isinstance(run, Run):
             run._host.is_silent = True  # one summary speaks for all
@@ -115,9 +135,13 @@ def _check_plan_before_first_update(file: str, stack: contextlib.ExitStack) -> N
     stack.enter_context(register_optimizer_step_pre_hook(check))
 
 
+def _has_report(folder: pathlib.Path) -> bool:
+    return bool(native.own_versions(folder / "report.json"))
+
+
 def _children(settings: Settings) -> list[pathlib.Path]:
     folders = [each for name in ("rank", "process") for each in settings.report.glob(f"{name}[0-9]*")]
-    return [each for each in folders if any(each.rglob("report.json"))]
+    return [each for each in folders if any(map(_has_report, [each, *each.glob("rank[0-9]*")]))]
 
 
 def _conclude(settings: Settings) -> None:
@@ -133,7 +157,7 @@ def _conclude(settings: Settings) -> None:
 def conclude_unwatched(text: str) -> None:
     """For a main process that never imported torch."""
     settings = Settings(**json.loads(text))
-    if _children(settings):
+    if _children(settings) or _has_report(settings.report):
         return _conclude(settings)
     with observer(None, settings.options(), None):
         pass

@@ -12,7 +12,8 @@ from typing import Any
 
 from .. import _builds
 from .._build import VERSION
-from .._report.tables import finite
+from .._report.results import finite
+from .._script import ScriptError
 from .arguments import parsers
 
 _BAD_USAGE = 2
@@ -46,7 +47,7 @@ def _take_program(options: dict[str, Any], parser: argparse.ArgumentParser, may_
         parser.error("name a script, or a module after -m")
     if not module and not os.path.exists(program[0]):
         parser.error(f"there is no script {'or record ' * may_be_record}{program[0]!r}")
-    options |= {"program": program, "as_module": bool(module)}
+    options["program"] = ["-m"] * bool(module) + program
 
 
 def _is_record(path: str) -> bool:
@@ -68,7 +69,7 @@ def _execute(
     if "script" in options:
         _take_program(options, parser, name == "verify")
     if name == "verify":
-        options["is_record"] = not options["as_module"] and _is_record(options["program"][0])
+        options["is_record"] = _is_record(options["program"][0])
     return getattr(importlib.import_module("freebench._cli.commands"), name)(**options)  # type: ignore[no-any-return]
 
 
@@ -86,6 +87,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with _stdout_to_stderr() if known.json else contextlib.nullcontext():
             result, status = _execute(name, options, unknown, commands[name])
+    except ScriptError as error:
+        print(f"{error.errors}freebench: {error}", file=sys.stderr)
+        result, status = {"error": str(error)}, error.status
     except (ValueError, OSError, ImportError, RuntimeError) as error:
         print(
             f"freebench: {''.join(each if each.isprintable() or each == chr(10) else '?' for each in str(error))}",

@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from .._engine import native
 from .._report import page
-from .._report.tables import finite, write_table
+from .._report.results import finite
+from .._report.tables import write_table
 from . import dumps as records
 from . import kernel_dumps
 from .alignment import Renames, align, pair_tensors
@@ -67,13 +68,13 @@ class Comparison:
 
     def run(self, out: pathlib.Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
-        write_table(out / "comparison.csv", _COLUMNS, self._all_rows())
+        self.table = write_table(out / "comparison.csv", _COLUMNS, self._all_rows())
         for side, files in zip("AB", self._files, strict=True):
             if alone := sorted(files.keys() - set(self._shared)):
                 others = f", and {len(alone) - 1} more like it" if len(alone) > 1 else ""
                 self.warnings.append(f"only {side} has {files[alone[0]]}{others}")
         self.warnings += [f"mapping: '{name}' matched nothing in A" for name in sorted(self._renamed.unused)]
-        page.write(self.data(), out, "comparison")
+        self.page = page.write(self.data(), out, "comparison")
 
     @property
     def first(self) -> Event | None:

@@ -3,7 +3,6 @@
 import functools
 import platform
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from contextlib import contextmanager
 import torch
 
 from .._engine import __version__, native
+from .._scratch import scratch_folder
 from .._watch.run import Run, watch
 from .subjects import FAULTS, Fault, Training
 
@@ -30,7 +30,7 @@ def find_device(name: str | None) -> torch.device:
 
 @contextmanager
 def _watching(model: torch.nn.Module | None = None) -> Iterator[Run]:
-    with tempfile.TemporaryDirectory() as out, watch(model, out=out, quiet=True) as run:
+    with scratch_folder() as out, watch(model, out=out, quiet=True) as run:
         yield run
 
 

@@ -35,9 +35,9 @@ def plot(similarities: Similarities, parameter: str | None, folder: pathlib.Path
     axes.set_title(parameter or "All parameters (each in grey)", parse_math=False)
     axes.set(xlabel="step", ylabel="share of gradient signs that agree")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    pictures = folder / "similarities_picture"
-    pictures.mkdir(exist_ok=True)
-    figure.savefig(pictures / f"{parameter or 'summary'}_similarities.png")
+    file = folder / "similarities_picture" / f"{parameter or 'summary'}_similarities.png"
+    figure.savefig(draft := native.draft_for(file), format="png")
+    native.keep_own(draft, file)
 
 
 def compare_gradients(first: Path, second: Path, out: Path) -> dict[int, Similarities]:

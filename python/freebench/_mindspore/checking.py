@@ -13,9 +13,9 @@ from typing import Any
 
 import mindspore
 import torch
-from torch.utils._pytree import tree_map
 
 from .._engine import native
+from .._nests import map_items
 from .._opaque.code import Frame, counting_failure, unseen
 from .._watch.host import users_lines
 from . import mirrors
@@ -34,7 +34,7 @@ def _with_tensors(value: Any, tensors: Sequence[Any], bits: int = 0) -> Any:
             return next(remaining)
         return WIDE[bits] if bits and isinstance(each, mindspore.Type) and each in FLOATING else each
 
-    return tree_map(given, value)
+    return map_items(given, value)
 
 
 class _Forward:

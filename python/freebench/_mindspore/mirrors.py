@@ -6,16 +6,16 @@ from typing import Any
 
 import mindspore
 import torch
-from torch.utils._pytree import tree_leaves
 
 from .._engine import native
+from .._nests import items_in
 
 WIDE = {32: mindspore.float32, 64: mindspore.float64}
 FLOATING = (mindspore.float16, mindspore.bfloat16, *WIDE.values())
 
 
 def tensors_in(value: object) -> list[Any]:
-    return [each for each in tree_leaves(value) if isinstance(each, mindspore.Tensor)]
+    return [each for each in items_in(value) if isinstance(each, mindspore.Tensor)]
 
 
 def is_floating(value: Any) -> bool:

@@ -10,9 +10,9 @@ from typing import Any
 
 import mindspore
 import torch
-from torch.utils._pytree import tree_map_only
 
 from .._engine import native
+from .._nests import map_items
 from .._opaque.code import counting_failure
 from .._watch.module_hooks import plain, records_modules, save
 from .host import CellHost
@@ -35,7 +35,7 @@ def _leaves(tensors: Sequence[Any]) -> list[torch.Tensor]:
 
 def _replaced(value: object, tensors: Sequence[torch.Tensor]) -> Any:
     remaining = iter(tensors)
-    return tree_map_only(mindspore.Tensor, lambda _: next(remaining), value)
+    return map_items(lambda _: next(remaining), value, mindspore.Tensor)
 
 
 class _Node(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """A host that names calls as msprobe does and writes its free_benchmark.csv."""
 
 import csv
+import itertools
 import pathlib
 import sys
 
@@ -9,6 +10,19 @@ from .._watch.host import Host, Models, current_rank
 from .names import Names
 
 _COLUMNS = ["rank", "pert_mode", "stage", "step", "api_name", "max_rel", "dtype", "shape", "output_index"]
+
+
+def _ours(table: pathlib.Path) -> pathlib.Path:
+    """Another's file of that name is passed over."""
+    head = ",".join(_COLUMNS[:2]).encode()
+    for number in itertools.count():
+        file = table.with_suffix(f".{number}.csv") if number else table
+        if not file.exists():
+            return file
+        with file.open("rb") as stream:
+            if stream.read(len(head)) == head:
+                return file
+    raise AssertionError("unreachable")
 
 
 class MsprobeHost(Host):
@@ -36,7 +50,7 @@ class MsprobeHost(Host):
     def flagged(
         self, call: str, step: int, index: int, error: float, sign_flipped: bool, dtype: str, shape: list[int]
     ) -> None:
-        file = self.table(step)
+        file = _ours(self.table(step))
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("a", newline="") as stream:
             table = csv.writer(stream)

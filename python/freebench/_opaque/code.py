@@ -34,7 +34,8 @@ class Explanation:
     has_script: bool = False
 
 
-Explain = Callable[[pathlib.Path | None], Explanation]
+Explain = Callable[[pathlib.Path | None, int], Explanation]
+"""It gets where to write a script, and how many bytes that may take with its data."""
 
 
 class Code(Protocol):

@@ -31,10 +31,10 @@ def _describe(function: Any) -> _Described | None:
     backward = function.vjp if function.backward is torch.autograd.Function.backward else function.backward
     name, names = f"autograd.{function.__name__}", list(inspect.signature(function.forward).parameters)
     names = names[function.setup_context is torch.autograd.Function.setup_context :]
-    if function.__name__.startswith("GeneratedBackwardFor_"):  # by register_autograd
+    if str(getattr(backward, "__module__", "")).startswith("torch._library"):  # by register_autograd
         around = inspect.getclosurevars(backward).nonlocals
-        backward, op = getattr(around.get("info"), "_backward_fn", None), around.get("op")
-        if backward is None or op is None:
+        backward, op = around["info"]._backward_fn, around["op"]
+        if backward is None:
             return None
         name, names = f"{op.namespace}.{op._opname}", [each.name for each in op._schema.arguments]
     code = getattr(inspect.unwrap(backward), "__code__", None)
@@ -53,6 +53,12 @@ def _tensors(values: Sequence[Any]) -> list[torch.Tensor | None]:
     return [each if isinstance(each, torch.Tensor) else None for each in values]
 
 
+def _unless_compiled(tell: Callable[[Any], None], tensors: Any) -> None:
+    """Compiled autograd traces a node's hooks."""
+    if not torch.compiler.is_compiling():
+        tell(tensors)
+
+
 def _begin(described: _Described, context: Any, args: Sequence[Any]) -> native.BackwardCheck | None:
     needs = context.needs_input_grad
     args = args[len(args) - len(needs) :]
@@ -63,8 +69,8 @@ def _begin(described: _Described, context: Any, args: Sequence[Any]) -> native.B
     inputs, wanted = [args[index] for index in places], [needs[index] for index in places]
     check = native.check_backward(described.name, described.backward, inputs, names, wanted)
     if check is not None:
-        context.register_prehook(check.backward_begins)
-        context.register_hook(lambda gradients, _: check.backward_ended(gradients))
+        context.register_prehook(lambda cotangents: _unless_compiled(check.backward_begins, cotangents))
+        context.register_hook(lambda gradients, _: _unless_compiled(check.backward_ended, gradients))
     return check
 
 
@@ -79,8 +85,8 @@ def _wrap_forward(function: Any, described: _Described) -> None:
         if function.forward is wrapper:
             delattr(function, "forward") if own is None else setattr(function, "forward", own)
         check, context = None, vars(_next).pop("context", lambda: None)()
-        if context is not None and context._forward_cls is function:
-            with counting_failure("autograd Functions"):
+        with counting_failure("autograd Functions"):
+            if context is not None and context._forward_cls is function:
                 check = _begin(described, context, args)
         outputs = []
         try:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import torch
 
+from .. import _torch
 from .._watch.markers import stack_markers
 from .code import Frame, counting_failure
 
@@ -84,7 +85,7 @@ def _text_of(value: Any) -> str:
 
 def _function_of(node: torch.fx.Node) -> str:
     target: Any = node.target
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, _torch.require("OpOverload")):
         module = str(getattr(target, "__module__", "")).lstrip("_")
         if module in ("operator", "math") or (module == "torch" and target.__name__.startswith("sym_")):
             return f"{module}.{target.__name__}"
@@ -132,9 +133,7 @@ def _add(node: torch.fx.Node, graph: Graph) -> None:
 
 
 def _donated_inputs() -> list[int]:
-    from torch._inductor.utils import get_donated_idxs
-
-    return get_donated_idxs() or []
+    return _torch.require("get_donated_idxs")() or []
 
 
 def keep_graph(original: Callable[..., Any], module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

@@ -6,17 +6,18 @@ import importlib.util
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
 import torch
-import torch._functorch.config
 
+from .. import _torch
 from .._engine import native
 from .._watch.patches import patched
-from . import functions, graphs, launches, regions
-from .code import counting_failure
+from .._watch.processes import children_counted
+from .._watch.scope import has_compiled_functions
+from . import functions, graphs, launches, recompiles, regions
 
 
 def _unseen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -24,17 +25,19 @@ def _unseen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return native.run_ignored(lambda: original(*args, **kwargs))
 
 
-_PATCHES: dict[str, list[tuple[str, Callable[..., Any]]]] = {
-    "torch._dynamo.convert_frame": [("_compile", _unseen)],
-    "torch._inductor.codecache": [("FxGraphHashDetails.__init__", graphs.key_by_source_lines)],
-    "torch._inductor.compile_fx": [("fx_codegen_and_compile", graphs.keep_graph), ("_compile_fx_inner", _unseen)],
-    "torch._inductor.output_code": [("CompiledFxGraph.__call__", regions.call_region)],
-    "torch.autograd.function": [("BackwardCFunction.__init__", functions.before_forward)],
-    "torch.cuda.graphs": [("CUDAGraph.replay", regions.count_replay)],
-    "triton.runtime.autotuner": [("Autotuner._bench", _unseen)],
-    "triton.runtime.interpreter": [("InterpretedFunction.run", launches.launch)],
-    "triton.runtime.jit": [("JITFunction.run", launches.launch)],
+_PATCHES: dict[str, Callable[..., Any]] = {
+    "_compile": recompiles.compile_unseen,
+    "FxGraphHashDetails.__init__": graphs.key_by_source_lines,
+    "fx_codegen_and_compile": graphs.keep_graph,
+    "_compile_fx_inner": _unseen,
+    "CompiledFxGraph.__call__": regions.call_region,
+    "BackwardCFunction.__init__": functions.before_forward,
+    "CUDAGraph.replay": regions.count_replay,
+    "Autotuner._bench": _unseen,
+    "InterpretedFunction.run": launches.launch,
+    "JITFunction.run": launches.launch,
 }
+_MODULES = {_torch.NAMES[name].module for name in _PATCHES}
 
 
 class _Patches(importlib.abc.MetaPathFinder):
@@ -46,7 +49,10 @@ class _Patches(importlib.abc.MetaPathFinder):
 
     def begin(self) -> None:
         sys.meta_path.insert(0, self)
-        for name in _PATCHES.keys() & sys.modules.keys():
+        self._undo.enter_context(children_counted())
+        if has_compiled_functions():
+            self._undo.enter_context(_torch.patch("_callback_from_stance", recompiles.allow_compiling))
+        for name in _MODULES & sys.modules.keys():
             self._patch(sys.modules[name])
 
     def end(self) -> None:
@@ -55,15 +61,15 @@ class _Patches(importlib.abc.MetaPathFinder):
         self._undo.close()
 
     def _patch(self, module: ModuleType) -> None:
-        for path, around in _PATCHES[module.__name__] if self.watches else ():
-            with counting_failure("libraries"):  # these names are private
-                owner, _, name = path.rpartition(".")
-                self._undo.enter_context(patched(getattr(module, owner) if owner else module, name, around))
+        for name, around in _PATCHES.items() if self.watches else ():
+            if _torch.NAMES[name].module == module.__name__:
+                self._undo.enter_context(_torch.patch(name, around))
+        recompiles.count_versions_apart()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in _PATCHES or name in self._finding:
+        if name not in _MODULES or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -95,7 +101,9 @@ def opaque_code_watched(keeps_inputs: bool = False) -> Iterator[None]:
     try:
         with ExitStack() as stack:
             if keeps_inputs and not torch.accelerator.is_available():
-                stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
+                with suppress(ImportError, AttributeError):  # it is then among the missing names
+                    config = importlib.import_module(_torch.NAMES["donated_buffer"].module)
+                    stack.enter_context(config.patch(donated_buffer=False))
             yield
     finally:
         with _patches.lock:

@@ -2,15 +2,16 @@
 
 import ast
 import inspect
-import pathlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from .._nests import items_in
 from .kernel_source import Function
 from .kernel_widening import wide_dtype, widened_sources
-from .narrowing import save
+from .narrowing import distinct
 
 _SCRIPT = """\
 # Runs one Triton kernel on its recorded inputs, and again in float64. Without a GPU, set TRITON_INTERPRET=1.
@@ -26,7 +27,9 @@ from safetensors.torch import load_file
 
 def buffers(wide):
     data = load_file(pathlib.Path(__file__).with_suffix(".safetensors"))
-    return [each.double() if wide and each.is_floating_point() else each.clone() for each in [{buffers}]]
+    buffer = [{buffers}]
+{fills}
+    return [each.double() if wide and each.is_floating_point() else each for each in buffer]
 
 
 buffer = ours = buffers(wide=False)
@@ -45,6 +48,9 @@ class Part:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+
+    def of(self, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
+        return buffers[self.buffer].as_strided(self.shape, self.strides, self.offset)
 
 
 def _text_of(value: Any) -> str:
@@ -80,20 +86,30 @@ def _definitions(kernel: Function) -> str:
     return "\n\n\n".join(["\n".join(sorted(filter(None, lines.values()))), *(f"@triton.jit\n{x}" for x in sources)])
 
 
-def write_script(
-    kernel: Function, arguments: dict[str, Any], buffers: list[torch.Tensor], result: int, script: pathlib.Path
-) -> bool:
+def parts_in(arguments: dict[str, Any], buffers: Sequence[torch.Tensor]) -> list[Part]:
+    """Each once, and with each of its values once."""
+    parts = dict.fromkeys(each for each in items_in(arguments) if isinstance(each, Part))
+    return [replace(each, shape=tuple(distinct(each.of(buffers)).shape)) for each in parts]
+
+
+def script_of(
+    kernel: Function, arguments: dict[str, Any], buffers: list[torch.Tensor], result: int
+) -> tuple[str, dict[str, torch.Tensor]] | None:
+    """With its data, which are the arguments' own values. The rest of each buffer is zeros."""
     given = {name: each for name, each in arguments.items() if name not in ("grid", "warmup")}
     grid = arguments["grid"](given) if callable(arguments["grid"]) else arguments["grid"]
     try:
-        parts = {
+        texts = {
             "definitions": _definitions(kernel),
             "narrow": ", ".join(f"{name}={_text_of(each)}" for name, each in given.items()),
             "wide": ", ".join(f"{name}={_text_of(wide_dtype(each, 64))}" for name, each in given.items()),
         }
     except TypeError:
-        return False
-    saved = save({str(index): each for index, each in enumerate(buffers)}, script.with_suffix(".safetensors"))
-    parts |= {"buffers": ", ".join(saved.values()), "name": kernel.tree.name, "grid": repr(tuple(grid))}
-    script.write_text(_SCRIPT.format(result=result, **parts), "utf-8")
-    return True
+        return None
+    parts = {str(index): each for index, each in enumerate(parts_in(given, buffers))}
+    texts["buffers"] = ", ".join(
+        f"torch.zeros({each.numel()}, dtype={each.dtype}, device={str(each.device)!r})" for each in buffers
+    )
+    texts["fills"] = "\n".join(f"    {_text_of(each)}.copy_(data[{name!r}])" for name, each in parts.items())
+    data = {name: each.of(buffers).to("cpu", copy=True).contiguous() for name, each in parts.items()}
+    return _SCRIPT.format(result=result, name=kernel.tree.name, grid=tuple(grid), **texts), data

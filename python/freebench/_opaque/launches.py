@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from .._engine import native
+from .._nests import items_in, map_items
 from .code import Explain, Explanation, counting_failure, source_at
 from .kernel_lines import LineSearch
-from .kernel_script import Part, write_script
+from .kernel_script import Part, parts_in, script_of
 from .kernel_source import Function, function_of
 from .kernel_widening import wide_dtype, widened_kernel
+from .narrowing import write_script
 
 _refused: set[tuple[Function, int]] = set()
 """Kernels that do not compile with so many bits."""
@@ -35,7 +36,7 @@ class Launch:
     def __init__(self, run: Callable[..., Any], jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.kernel, self._run, self._bits = function_of(jitted), run, 64
         given = dict(zip(self.kernel.parameters, args, strict=False)) | kwargs
-        leaves = [(name, each) for name, value in given.items() for each in tree_leaves(value)]
+        leaves = [(name, each) for name, value in given.items() for each in items_in(value)]
         tensors = [(name in self.kernel.written, each) for name, each in leaves if isinstance(each, torch.Tensor)]
         buffers: dict[int, torch.Tensor] = {}
         for _, each in sorted(tensors, key=lambda pair: not pair[0]):
@@ -49,7 +50,7 @@ class Launch:
             index = list(buffers).index(value.untyped_storage()._cdata)
             return Part(index, tuple(value.shape), value.stride(), int(value.storage_offset()))
 
-        self.arguments = {name: tree_map(part, value) for name, value in given.items()}
+        self.arguments = {name: map_items(part, value) for name, value in given.items()}
         is_retyped = any(buffers[each.untyped_storage()._cdata].dtype != each.dtype for _, each in tensors)
         has_wrapper = any(isinstance(getattr(each, "base", None), torch.Tensor) for _, each in leaves)
         self.skip = "side effects" if self.kernel.communicates else "no kernel" if is_retyped or has_wrapper else None
@@ -65,11 +66,9 @@ class Launch:
 
     def _start(self, jitted: Any, buffers: Sequence[torch.Tensor], bits: int = 0) -> None:
         def given(value: Any) -> Any:
-            if isinstance(value, Part):
-                return buffers[value.buffer].as_strided(value.shape, value.strides, value.offset)
-            return wide_dtype(value, bits)
+            return value.of(buffers) if isinstance(value, Part) else wide_dtype(value, bits)
 
-        self._run(jitted, **{name: tree_map(given, value) for name, value in self.arguments.items()})
+        self._run(jitted, **{name: map_items(given, value) for name, value in self.arguments.items()})
 
     def run(self, tensors: list[torch.Tensor], bits: int) -> list[torch.Tensor] | str:
         if not bits:
@@ -88,13 +87,31 @@ class Launch:
     def _pointers_to(self, buffer: int) -> set[str]:
         return {name for name, value in self.arguments.items() if isinstance(value, Part) and value.buffer == buffer}
 
+    def _stays_within_arguments(self, buffers: list[torch.Tensor], result: int) -> bool:
+        """Whether it gives the same where the rest of its arguments' storage is zeros."""
+        parts, own = parts_in(self.arguments, buffers), [torch.zeros_like(each) for each in buffers]
+        for part in parts:
+            part.of(own).copy_(part.of(buffers))
+        if all(map(torch.equal, own, buffers)):
+            return True
+        whole = [each.clone() for each in buffers]
+        for each in (own, whole):
+            self._start(self.kernel.jitted, each)
+        return not any(
+            native.compare_tensors(each.of(own), each.of(whole)).fails for each in parts if each.buffer == result
+        )
+
+    def _write_script(self, script: pathlib.Path, room: int, buffers: list[torch.Tensor], result: int) -> bool:
+        made = script_of(self.kernel, self.arguments, buffers, result)
+        return made is not None and self._stays_within_arguments(buffers, result) and write_script(script, *made, room)
+
     def study(self, tensors: list[torch.Tensor], result: int, came_in: float) -> Explain | None:
         if not tensors:
             return None
         kept = [each.clone() for each in tensors]
 
-        def explain(script: pathlib.Path | None) -> Explanation:
-            has_script = script is not None and write_script(self.kernel, self.arguments, kept, result, script)
+        def explain(script: pathlib.Path | None, room: int) -> Explanation:
+            has_script = script is not None and self._write_script(script, room, kept, result)
             search = LineSearch(self.kernel, self._start, kept, result, self._bits)
             found = search.magnifier(came_in) if came_in else search.fault(self._pointers_to(result))
             return dataclasses.replace(found, has_script=has_script)

@@ -9,14 +9,15 @@ import os
 import pathlib
 import subprocess
 import sys
-import tempfile
 from collections.abc import Container, Sequence
 from typing import Any
 
 import safetensors.torch
 import torch
 
+from .. import _torch
 from .._engine import native
+from .._scratch import scratch_folder
 from .code import Explain, Explanation, source_at
 from .eager import IMPORTS, function_of, source_of, widening
 from .graphs import Statement
@@ -58,36 +59,58 @@ def _ancestors(statements: Sequence[Statement], results: Sequence[str]) -> tuple
     return kept[::-1], list(needed)
 
 
-def save(values: dict[str, Any], file: pathlib.Path) -> dict[str, str]:
-    """Returns for each value an expression that restores it from `data`."""
-    tensors, texts = {}, {}
-    for name, value in values.items():
-        if torch.is_tensor(value):
-            span = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-            tensors[name] = value.detach().as_strided([span * bool(value.numel())], [1]).to("cpu", copy=True)
-            geometry = f"{list(value.shape)}, {list(value.stride())}"
-            texts[name] = f"data[{name!r}].to({str(value.device)!r}).as_strided({geometry})"
-        else:
-            texts[name] = repr(value)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    safetensors.torch.save_file(tensors, file)
-    return texts
+def distinct(tensor: torch.Tensor) -> torch.Tensor:
+    """Without what an expanded dimension repeats."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+def _own_stretch(value: torch.Tensor) -> torch.Tensor:
+    """The storage that it spans, with zeros between its own values."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    stretch = torch.zeros(span * bool(value.numel()), dtype=value.dtype, device="cpu")
+    distinct(stretch.as_strided(value.shape, value.stride())).copy_(distinct(value.detach()))
+    return stretch
+
+
+def packed(values: dict[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The `data` to store, and for each value an expression that restores it from there."""
+    tensors = {name: _own_stretch(each) for name, each in values.items() if torch.is_tensor(each)}
+    return tensors, {
+        name: f"data[{name!r}].to({str(each.device)!r}).as_strided({list(each.shape)}, {list(each.stride())})"
+        if name in tensors
+        else repr(each)
+        for name, each in values.items()
+    }
+
+
+def write_script(script: pathlib.Path, text: str, data: dict[str, torch.Tensor], room: int) -> bool:
+    """Returns whether the two fit."""
+    if sum(each.nbytes for each in data.values()) > room:
+        return False
+    content = safetensors.torch.save(data)
+    if len(content) + len(text.encode()) > room:
+        return False
+    script.parent.mkdir(parents=True, exist_ok=True)
+    script.with_suffix(".safetensors").write_bytes(content)
+    script.write_text(text, "utf-8")
+    return True
 
 
 def later(statements: Sequence[Statement], values: dict[str, Any], result: str) -> Explain:
     """Copies the values now."""
     statements, needed = _ancestors(statements, [result])
     kept = dict(zip(needed, copies([values[name] for name in needed], range(len(needed))), strict=True))
-    settings = sys.modules["torch._inductor.config"].codegen_config()
+    settings = _torch.require("codegen_config")()
 
-    def explain(script: pathlib.Path | None) -> Explanation:
-        with tempfile.TemporaryDirectory() as name:
-            folder = pathlib.Path(name)
-            task: dict[str, object] = {"statements": statements, "values": save(kept, folder / "values.safetensors")}
-            task |= {"settings": settings, "script": script and str(script)}
+    def explain(script: pathlib.Path | None, room: int) -> Explanation:
+        with scratch_folder() as folder:
+            data, texts = packed(kept)
+            safetensors.torch.save_file(data, folder / "values.safetensors")
+            task: dict[str, object] = {"statements": statements, "values": texts}
+            task |= {"settings": settings, "script": script and str(script), "room": room}
             (folder / "task.json").write_text(json.dumps(task))
             environment = {key: each for key, each in os.environ.items() if key != "FREEBENCH_RUN"}
-            command = [sys.executable, "-m", __name__, name]
+            command = [sys.executable, "-m", __name__, str(folder)]
             subprocess.run(command, env=environment, capture_output=True, timeout=_SECONDS, check=True)
             fewest = [Statement(*each) for each in json.loads((folder / "fewest.json").read_text())]
         if not fewest:
@@ -95,7 +118,8 @@ def later(statements: Sequence[Statement], values: dict[str, Any], result: str) 
         names = [each.expression.partition("(")[0] for each in fewest]
         blamed = next((each for each in reversed(fewest) if each.frames), fewest[-1])
         shown = ", ".join(names) if len(names) < 6 else f"{len(names)} operators, of which the last is {names[-1]}"
-        return Explanation(source_at(blamed.frames), f"It shows in {shown}, compiled alone.", has_script=bool(script))
+        has_script = script is not None and script.exists()
+        return Explanation(source_at(blamed.frames), f"It shows in {shown}, compiled alone.", has_script=has_script)
 
     return explain
 
@@ -115,7 +139,7 @@ class _Search:
         statements, needed = _ancestors(statements, results)
         source, inputs = source_of(statements, needed, results, marks=False), [self.values[each] for each in needed]
         wide = [self.values[each].double() if self._is_floating(each) else self.values[each] for each in needed]
-        torch._dynamo.reset()
+        torch.compiler.reset()
         compiled = torch.compile(function_of(source, torch.ops.prims), dynamic=False)(*inputs)
         exact = function_of(source)(*wide, dtype=widening(torch.float64))
         for name, ours, true in zip(results, compiled, exact, strict=True):
@@ -165,12 +189,11 @@ def _main(folder: pathlib.Path) -> None:
     (folder / "fewest.json").write_text(json.dumps(fewest))
     if fewest and task["script"]:
         script, needed = pathlib.Path(task["script"]), _ancestors(fewest, [fewest[-1].name])[1]
-        values = {name: search.values[name] for name in needed}
-
-        inputs = ", ".join(save(values, script.with_suffix(".safetensors")).values())
+        data, texts = packed({name: search.values[name] for name in needed})
+        inputs = ", ".join(texts.values())
         graph = source_of(fewest, needed, [fewest[-1].name], marks=False)
         parts = {"version": torch.__version__, "imports": IMPORTS, "settings": settings, "inputs": inputs}
-        script.write_text(_SCRIPT.format(graph=graph, **parts))
+        write_script(script, _SCRIPT.format(graph=graph, **parts), data, task["room"])
 
 
 if __name__ == "__main__":

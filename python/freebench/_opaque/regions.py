@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from .._engine import native
 from . import narrowing
 from .code import WIDE, Explain, counting_failure, source_at, unseen
@@ -42,7 +43,7 @@ class Region:
 
     def run(self, inputs: Sequence[Any], draws: Draws, **options: Any) -> list[Any]:
         try:
-            with torch._C.DisableTorchFunction(), torch.no_grad(), torch._C._DisableAutocast():
+            with _torch.require("DisableTorchFunction")(), torch.no_grad(), _torch.require("_DisableAutocast")():
                 values = [*inputs, *self.graph["constants"].values()]
                 return self._function(*values, draws=draws, **{"at": lambda _: None, **options})
         finally:
@@ -171,8 +172,9 @@ def _region_of(compiled: Any) -> Region | None:
 def _scanned(compiled: Any, run: Compiled, inputs: list[Any]) -> Any:
     """One call under catch_nan. Only after a result that is not finite does the graph run eagerly, to find the line."""
     graph: Graph | None = getattr(compiled, ATTRIBUTE, None)
-    region, made = None, []
+    region, made, is_backward = None, [], True
     with counting_failure("compiled regions"):
+        is_backward = graph["is_backward"] if graph else bool(compiled.fx_kwargs.get("is_backward"))
         if graph and not (graph["refusal"] or graph["reuses_inputs"] or _is_cuda_graph(compiled)):
             region = _region_of(compiled)
     kept, draws = list(inputs), Draws(uses_own_generator=region is not None and region.draws)
@@ -183,7 +185,6 @@ def _scanned(compiled: Any, run: Compiled, inputs: list[Any]) -> Any:
         made.append(run(inputs))
         return [each for each in made[0] if isinstance(each, torch.Tensor)]
 
-    is_backward = bool(compiled.fx_kwargs.get("is_backward"))
     may_reuse = graph["reuses_inputs"] if graph else is_backward
     tensors = (written, [], others) if may_reuse else (written, others, [])
     found = native.call_opaque(_NAMES[is_backward], native.Sort.REGION, tensors, None, proceed, None, "")

@@ -6,9 +6,7 @@ import inspect
 import os
 import pathlib
 import re
-import shutil
 import sys
-import tempfile
 import zlib
 from collections.abc import Generator, Iterator
 from types import FrameType
@@ -19,6 +17,7 @@ import pytest
 from .._engine import native
 from .._report.changes import failing
 from .._report.results import read_finding
+from .._scratch import scratch_folder
 from .._watch.options import load, updated
 from .._watch.run import Run, watch
 from . import baseline
@@ -76,7 +75,7 @@ class Watcher:
             pytest.fail("freebench: its marker takes keywords, such as enabled=False or ignore='op=log'", pytrace=False)
         if not options.pop("enabled", True):
             return (yield)
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             run = watch(config=self._config, **{"quiet": True, **options, "out": scratch})
             run._writes_page = False
             with _variables_kept(getattr(item, "function", None)), run:
@@ -94,14 +93,16 @@ class Watcher:
         """A baseline is committed, so it holds no stack, and no path of one checkout."""
         return finding | {"file": finding["file"].removeprefix(self._root), "stack": [], "path": [], "reproducer": ""}
 
-    def _kept(self, run: Run, scratch: str, test: str) -> pathlib.Path:
+    def _kept(self, run: Run, scratch: pathlib.Path, test: str) -> pathlib.Path:
         folder = (
             self._out / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', test)[-100:].strip('-.')}-{zlib.crc32(test.encode()):08x}"
         )
         run._write_page()
         with contextlib.suppress(OSError):
-            shutil.copytree(scratch, folder, dirs_exist_ok=True)
-        return folder / "report.html"
+            for file in scratch.rglob("[!.]*"):
+                if file.is_file():
+                    native.write_own(folder / file.relative_to(scratch), file.read_bytes())
+        return native.find_own(folder / "report.html")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -113,9 +114,13 @@ class Watcher:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if seen := getattr(report, "freebench", None):
             coverage = seen["coverage"]
-            self._counts.update(tests=1, calls=coverage["checked"], idle=not coverage["checked"], failed=seen["fails"])
+            self._counts.update(
+                tests=1, calls=coverage["checked"], idle=int(not coverage["checked"]), failed=int(seen["fails"])
+            )
             self._counts["excused"] += bool(seen["findings"]) and not seen["fails"]
-            self._unchecked.update(coverage["skipped"] | coverage["unseen"])
+            for counts in (coverage["skipped"], coverage["failed"], coverage["unseen"]):
+                self._unchecked.update(counts)
+            self._unchecked += collections.Counter({"twins dropped": coverage["twins_dropped"]})
             if self._updates:
                 self._known[report.nodeid] = seen["findings"]
 

@@ -3,7 +3,6 @@
 import json
 import pathlib
 import re
-import tempfile
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ import safetensors
 import torch
 
 from .._report.results import Finding
+from .._scratch import scratch_folder
 from .._watch.options import Path
 from .._watch.run import watch
 
@@ -168,7 +168,7 @@ class Reproducer:
             else:
                 positional.append(value)
         accelerators = [] if self._device.type == "cpu" else [self._device]
-        with torch.random.fork_rng(accelerators, device_type=self._device.type), tempfile.TemporaryDirectory() as out:
+        with torch.random.fork_rng(accelerators, device_type=self._device.type), scratch_folder() as out:
             for generator in self._call["generators"]:
                 if generator["device"] == "cpu":
                     torch.set_rng_state(self._data[generator["state"]].clone())

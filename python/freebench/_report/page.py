@@ -6,6 +6,8 @@ import pathlib
 from importlib import resources
 from typing import Any
 
+from .._engine import native
+
 _SOURCE_SUFFIXES = {".py", ".cpp", ".cc", ".cu", ".h", ".hpp"}
 _CONTEXT_LINES = 3
 
@@ -34,6 +36,4 @@ def render(data: dict[str, Any], kind: str = "report") -> str:
 
 
 def write(data: dict[str, Any], folder: pathlib.Path, kind: str = "report") -> pathlib.Path:
-    file = folder / f"{kind}.html"
-    file.write_text(render(data, kind), "utf-8")
-    return file
+    return native.write_own(folder / f"{kind}.html", render(data, kind).encode())

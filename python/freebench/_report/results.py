@@ -123,3 +123,12 @@ def read_accuracy(record: dict[str, Any]) -> Accuracy:
         "lower_bound": tuple(record["lower_bound"]),
     }
     return Accuracy(**record | converted)
+
+
+def finite(value: Any) -> Any:
+    """JSON has no infinity and no NaN. Each becomes "inf", within lists and dicts too."""
+    if isinstance(value, dict):
+        return {key: finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(each) for each in value]
+    return "inf" if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,10 +1,10 @@
-"""What the tables and the pages' data have in common."""
+"""Tables that a spreadsheet opens as they are."""
 
 import csv
-import math
 import pathlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+
+from .._engine import native
 
 
 def _as_text(cell: object) -> object:
@@ -12,17 +12,11 @@ def _as_text(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
-def write_table(file: pathlib.Path, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    with file.open("w", newline="", encoding="utf-8-sig", errors="replace") as stream:
+def write_table(file: pathlib.Path, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> pathlib.Path:
+    """Returns the file, which has another name if the user has one of this."""
+    draft = native.draft_for(file)
+    with draft.open("w", newline="", encoding="utf-8-sig", errors="replace") as stream:
         table = csv.writer(stream)
         table.writerow(columns)
         table.writerows(map(_as_text, row) for row in rows)
-
-
-def finite(value: Any) -> Any:
-    """JSON has no infinity and no NaN. Each becomes "inf", within lists and dicts too."""
-    if isinstance(value, dict):
-        return {key: finite(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [finite(each) for each in value]
-    return "inf" if isinstance(value, float) and not math.isfinite(value) else value
+    return native.keep_own(draft, file)

@@ -1,13 +1,16 @@
 """Plans. docs/rescue.md describes the file."""
 
 import difflib
+import pathlib
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import torch
 
 from .._engine import native
+from .._scratch import scratch_folder
 from .._watch.options import Path
 
 WHOLE_MODEL = "*"
@@ -45,13 +48,23 @@ class Plan:
 
     @staticmethod
     def load(file: Path) -> "Plan":
-        modules, lines, lowered = native.load_plan(file)
+        return Plan._of(native.load_plan(file))
+
+    @staticmethod
+    def _of(plain: Any) -> "Plan":
+        """The inverse of `dataclasses.astuple`, also after a trip through JSON."""
+        modules, lines, lowered = plain
         wide = tuple(PlannedModule(name, dtype, tuple(returns)) for name, dtype, returns in modules)
-        return Plan(wide, tuple(lines), tuple(lowered))
+        return Plan(wide, tuple(lines), tuple(map(tuple, lowered)))
 
     def save(self, file: Path) -> None:
-        wide = [(each.name, each.dtype, list(each.returns)) for each in self.modules]
-        native.save_plan((wide, list(self.lines), list(self.lowered)), file)
+        native.save_plan(astuple(self), file)
+
+    def _publish(self, file: pathlib.Path) -> pathlib.Path:
+        """Unlike `save`, it replaces no plan that was edited. Returns the file that it wrote."""
+        with scratch_folder() as scratch:
+            self.save(scratch / file.name)
+            return native.write_own(file, (scratch / file.name).read_bytes())
 
 
 def named_modules(models: Iterable[tuple[str, torch.nn.Module]]) -> dict[str, torch.nn.Module]:

@@ -13,18 +13,20 @@ import torch
 from tqdm.auto import tqdm
 
 from .._engine import native
-from .._report.results import Finding
+from .._report.results import Finding, read_accuracy, read_finding
+from .._scratch import scratch_folder
+from .._script import ScriptError
 from .._watch.host import print_text
 from .._watch.options import Path
-from .plan import WHOLE_MODEL, Plan, PlannedModule, named_modules
+from .plan import WHOLE_MODEL, Plan, PlannedModule
 from .result import Errors, Rescue
 from .search import Unit, Units, narrow, shrink, source_line, widening_sets, with_consumers
 from .steps import ModelStep, Step
-from .trials import Trial
+from .trials import Outcome, Trial
 
 _NOT_REPEATABLE = (
     "rescue: two runs of the step from the same weights, buffers and generator state differ ({}), so trials cannot "
-    "be compared. Look for a generator of the program's own, state outside parameters and buffers, or a "
+    "be compared. Look for a generator without a seed, an iterator that the step draws from, or a "
     "nondeterministic kernel: torch.use_deterministic_algorithms(True) names those"
 )
 
@@ -37,26 +39,32 @@ class _Search:
         self._step, self.scratch, self._progress = step, scratch, progress
         self._known: dict[frozenset[Unit], Errors] = {}
         self.trials = 0
+        self._seconds_to_start = 0.0
 
-    def run(self, what: str, note_returns: bool = False, casts: Plan | None = None, **settings: object) -> Trial:
+    def _trial(self, casts: Plan | None, settings: dict[str, object], notes_returns: bool = False) -> Outcome:
+        with scratch_folder(self.scratch) as out:
+            engine = {"out": str(out), "reproducer_size": 1, **settings} if settings else None
+            plan = casts and dataclasses.astuple(casts)
+            return self._step.run(Trial, settings=engine, casts=plan, notes_returns=notes_returns)
+
+    def run(self, what: str, notes_returns: bool = False, casts: Plan | None = None, **settings: object) -> Outcome:
         self._progress.set_postfix_str(what)
-        trial = Trial({"out": self.scratch, **settings} if settings else None, casts)
-        self._step.run(trial, note_returns)
+        began = time.perf_counter()
+        outcome = self._trial(casts, settings, notes_returns)
+        self._seconds_to_start = time.perf_counter() - began - outcome.seconds
         self.trials += 1
         self._progress.update()
-        return trial
+        return outcome
 
-    def seconds(self, first: Trial, casts: Plan | None = None, **settings: object) -> float:
+    def seconds(self, first: Outcome, casts: Plan | None = None, **settings: object) -> float:
         """The best of `first` and of as many repeats as are quickly had; those are for the clock alone."""
-        times, deadline = [first.seconds], time.perf_counter() + _SECONDS_FOR_TIMING
+        times, deadline = [first.seconds], time.perf_counter() + _SECONDS_FOR_TIMING - self._seconds_to_start
         while len(times) < _MOST_TIMINGS and time.perf_counter() + first.seconds < deadline:
-            trial = Trial({"out": self.scratch, **settings} if settings else None, casts)
-            self._step.run(trial)
-            times.append(trial.seconds)
+            times.append(self._trial(casts, settings).seconds)
         return min(times)
 
-    def errors(self, trial: Trial) -> Errors:
-        return Errors(*native.deviation(trial.values, self.wide.values)[:-1])
+    def errors(self, trial: Outcome) -> Errors:
+        return Errors(*native.deviation(trial, self.wide)[:-1])
 
     def errors_with(self, units: Units) -> Errors:
         if frozenset(units) not in self._known:
@@ -69,13 +77,13 @@ class _Search:
         return self._known[frozenset(units)]
 
     def survey(self) -> None:
-        self.checked = self.run("checking", note_returns=True, handler="check", explain=True)
+        self.checked = self.run("checking", notes_returns=True, handler="check", explain=True)
         self.plain = self.run("repeating")
-        apart = native.deviation(self.plain.values, self.checked.values)
+        apart = native.deviation(self.plain, self.checked)
         is_identical = apart[-1]
         if not is_identical:
             raise ValueError(_NOT_REPEATABLE.format(Errors(*apart[:-1])))
-        if not self.plain.values.outputs:
+        if not self.plain.outputs:
             raise ValueError("rescue: the step gave no floating tensor to compare; let `step` return the loss")
         self.wide = self.run("all wide", handler="fix")
 
@@ -88,8 +96,8 @@ class _Search:
         extra = (
             () if before.keeps_updates else tuple(source_line(file, line) for file, line in self.checked.update_sites)
         )
-        assert self.checked.run is not None
-        shares = next((step.shares for step in self.checked.run.accuracy), ()) if before.worst > tolerance else ()
+        steps = map(read_accuracy, self.checked.report["accuracy"])
+        shares = next((step.shares for step in steps), ()) if before.worst > tolerance else ()
         candidates = [extra + candidate for candidate in widening_sets(suspects, shares) if candidate + extra]
         ordinary = tolerance
         for candidate in [*candidates, (*extra, Unit(WHOLE_MODEL))]:
@@ -100,7 +108,7 @@ class _Search:
                 break
         else:
             return (), tolerance
-        paths = list(named_modules(("", model) for model in self.checked.models))
+        paths = self.checked.paths
         return narrow(shrink(candidate, is_enough), paths, candidates[0] if candidates else (), is_enough), tolerance
 
     def plan_for(self, units: Units, dtype: str, handed_on: Units = ()) -> Plan:
@@ -113,13 +121,15 @@ class _Search:
             tuple(unit.name for unit in units if unit.is_line),
         )
 
-    def cast(self, plan: Plan) -> Trial | None:
+    def cast(self, plan: Plan) -> Outcome | None:
         try:
             return self.run(f"casts to {plan.modules[0].dtype}", casts=plan)
-        except (RuntimeError, TypeError, ValueError, SystemExit):  # the module mixes in tensors that casts miss
+        except (RuntimeError, TypeError, ValueError, ScriptError) as error:  # it mixes in tensors that casts miss
+            if isinstance(error.__cause__, KeyboardInterrupt):
+                raise
             return None
 
-    def with_casts(self, units: Units, tolerance: float) -> tuple[Plan, Trial | None]:
+    def with_casts(self, units: Units, tolerance: float) -> tuple[Plan, Outcome | None]:
         """The smallest plan, in the narrowest dtype, by which casts rescue the step, and the trial that shows it."""
         is_castable = not any(unit.is_line for unit in units)
         for handed_on, rounded in [((), units), *with_consumers(units, list(self.checked.returns))] * is_castable:
@@ -136,40 +146,42 @@ class _Search:
 
 def _conclude(search: _Search, tolerance: float | None, out: pathlib.Path) -> Rescue:
     search.survey()
-    run = search.checked.run
-    assert run is not None
+    report = search.checked.report
+    findings, notes = (tuple(map(read_finding, report[each])) for each in ("findings", "notes"))
+    wide_findings = map(read_finding, search.wide.report["findings"])
     before = search.errors(search.plain)
-    shared = tuple(finding for finding in run.findings if finding.wide_run_shares_it)
-    limit = tolerance or native.ordinary_deviation(run._report()["dtype"] or "float32")
+    shared = tuple(finding for finding in findings if finding.wide_run_shares_it)
+    limit = tolerance or native.ordinary_deviation(report["dtype"] or "float32")
     result = Rescue("not needed", None, before, before, limit, search.trials, shared)
-    assert search.wide.run is not None
-    if shared or (lasting := tuple(each for each in search.wide.run.findings if math.isinf(each.error))):
+    if shared or (lasting := tuple(each for each in wide_findings if math.isinf(each.error))):
         return dataclasses.replace(result, outcome="beyond precision", findings=shared or lasting)
     if before.within(limit):
-        return dataclasses.replace(result, findings=tuple(run.findings))
+        missed = tuple(report["missed"] or search.wide.report["missed"])
+        return dataclasses.replace(
+            result, outcome="not confirmed" if missed else "not needed", findings=findings, missed=missed
+        )
 
-    suspects = run.findings or [note for note in run.notes if not note.wide_run_shares_it]
+    suspects = findings or [note for note in notes if not note.wide_run_shares_it]
     units, limit = search.smallest(suspects, before, limit, is_chosen=tolerance is not None)
-    result = dataclasses.replace(result, outcome="not confirmed", tolerance=limit, findings=tuple(run.findings))
+    result = dataclasses.replace(result, outcome="not confirmed", tolerance=limit, findings=findings)
     if not units:
         return dataclasses.replace(result, trials=search.trials)
 
     plan, cast = search.with_casts(units, limit)
-    plan.save(search.scratch / "plan.yaml")
-    confirming = search.run("confirming", plan=search.scratch / "plan.yaml")
+    plan.save(draft := str(search.scratch / "plan.yaml"))
+    confirming = search.run("confirming", plan=draft)
     result = dataclasses.replace(result, after=search.errors(confirming), trials=search.trials)
     if not result.after.within(limit):
         return result
-    plan.save(out / "plan.yaml")
+    file = plan._publish(out / "plan.yaml")
     plain_seconds = search.seconds(search.plain)
-    assert confirming.run is not None
     return dataclasses.replace(
         result,
         outcome="rescued",
         plan=plan,
-        file=out / "plan.yaml",
-        widened_calls=confirming.run.coverage.checked / search.wide.run.coverage.checked,
-        engine_cost=search.seconds(confirming, plan=out / "plan.yaml") / plain_seconds,
+        file=file,
+        widened_calls=confirming.report["coverage"]["checked"] / search.wide.report["coverage"]["checked"],
+        engine_cost=search.seconds(confirming, plan=draft) / plain_seconds,
         casts_cost=None if cast is None else search.seconds(cast, casts=plan) / plain_seconds,
     )
 
@@ -193,10 +205,10 @@ def rescue_step(step: Step, tolerance: float | None, out: Path, quiet: bool) -> 
         require_tolerance(tolerance)
     folder = writable_folder(out)
     with (
-        tempfile.TemporaryDirectory() as scratch,
+        scratch_folder() as scratch,
         tqdm(desc="freebench rescue", unit=" trials", leave=False, disable=quiet or None) as progress,
     ):
-        result = _conclude(_Search(step, pathlib.Path(scratch), progress), tolerance, folder)
+        result = _conclude(_Search(step, scratch, progress), tolerance, folder)
     if not quiet:
         print_text(result.summary())
     return result
@@ -216,8 +228,8 @@ def rescue(
     The step is `step(model, batch)`, which returns the outputs or the loss, and may call backward and an optimizer.
     By default it is `model(**batch)` for a dict, `model(*batch)` for a tuple and `model(batch)` otherwise. If it
     calls no backward and its result holds a scalar loss, backward follows. `tolerance` is the relative error allowed
-    in outputs, loss and gradients. The model, its optimizers and the generators are left as they were. A confirmed
-    plan is also written to `out`/plan.yaml.
+    in outputs, loss and gradients. The model, the generators and whatever else the step can reach, such as its
+    optimizer, scheduler and scaler, are left as they were. A confirmed plan is also written to `out`/plan.yaml.
     """
     if not isinstance(model, torch.nn.Module):
         raise ValueError(f"model: expected a torch.nn.Module, got {type(model).__name__}")

@@ -48,6 +48,8 @@ class Rescue:
     """The time of one step under `plan=`, over that of one plain step."""
     casts_cost: float | None = None
     """The same under `apply`; None unless a run has shown that `apply` rescues the step too."""
+    missed: tuple[str, ...] = ()
+    """What the wide step could not follow, if that is why a step within the tolerance is "not confirmed"."""
 
     def summary(self) -> str:
         headline = {
@@ -56,6 +58,8 @@ class Rescue:
             "beyond precision": "precision cannot help: the fully wide step has the fault too",
             "not confirmed": "no rescue: no set of modules and lines was confirmed within the tolerance",
         }[self.outcome]
+        if self.missed:
+            headline = f"cannot tell: the step is close to the wide one, but that lacks {', '.join(self.missed)}"
         lines = [f"freebench: {headline} ({self.trials} trials, tolerance {self.tolerance:.2g})"]
         if self.outcome != "beyond precision":
             lines.append(f"  before: {self.before}")

@@ -2,19 +2,21 @@
 
 import functools
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .. import _torch
 from .._engine import native
+from .._nests import floating_tensors
 from .._watch.host import Host, users_lines
 from .._watch.options import updated
 from .._watch.run import Run
-from .casts import apply, floating_tensors
+from .casts import apply
 from .plan import Plan, named_modules
 
 Tensors = list[torch.Tensor | None]
@@ -25,11 +27,34 @@ class StepEnded(BaseException):
 
 
 @dataclass
-class Values:
+class Outcome:
+    """What a trial has left, as plain values and tensors, since it may come from another process."""
+
     outputs: Tensors = field(default_factory=list)
     gradients: Tensors = field(default_factory=list)
     weights_before: Tensors = field(default_factory=list)
     weights_after: Tensors = field(default_factory=list)
+    report: dict[str, Any] = field(default_factory=dict)
+    """The engine's, if it ran."""
+    paths: list[str] = field(default_factory=list)
+    """Of all modules."""
+    returns: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The dtypes of each module's floating results."""
+    update_sites: list[tuple[str, int]] = field(default_factory=list)
+    """Where the optimizer was told to step. One step is too few for a finding to say so."""
+    seconds: float = 0.0
+    survey: dict[str, Any] = field(default_factory=dict)
+
+
+def _unwind(error: Exception | None = None) -> NoReturn:
+    raise error or StepEnded
+
+
+def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a DTensor, its shard."""
+    local = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
+    copy: torch.Tensor = local.to_dense().to("cpu", copy=True).as_subclass(torch.Tensor)
+    return copy
 
 
 class _LossRecorder(TorchFunctionMode):
@@ -41,34 +66,35 @@ class _LossRecorder(TorchFunctionMode):
         if func in (torch.Tensor.backward, torch.autograd.backward):
             self.trial.ran_backward = True
             self.trial.keep_outputs(args[0])
-        if func is torch._amp_update_scale_:
+        if func is _torch.find("_amp_update_scale_"):
             self.trial.scaler_updates()
         return func(*args, **(kwargs or {}))
 
 
 class Trial:
-    """Runs under the engine with `settings`, or with `casts` applied, or plainly. The step calls the methods."""
+    """Runs under the engine with `settings`, or with the plan `casts` applied, or plainly. The step calls the methods.
 
-    def __init__(self, settings: Mapping[str, object] | None = None, casts: Plan | None = None) -> None:
-        self._settings = settings
-        self._casts = casts
+    The arguments of any trial are plain values, so that another process can make it."""
+
+    def __init__(
+        self, settings: Mapping[str, object] | None = None, casts: Any = None, notes_returns: bool = False
+    ) -> None:
+        self._settings, self._notes_returns = settings, notes_returns
+        self.casts = None if casts is None else Plan._of(casts)
         self._stack = ExitStack()
         self._weights: list[torch.Tensor] = []
-        self.values = Values()
+        self.values = Outcome()
         self.ran_backward = False
         self.run: Run | None = None
         self.models: list[torch.nn.Module] = []
-        self.returns: dict[str, tuple[str, ...]] = {}
-        """The dtypes of each module's floating results."""
-        self.update_sites: list[tuple[str, int]] = []
-        """Where the optimizer was told to step. One step is too few for a finding to say so."""
-        self.seconds = 0.0
+        self.stop: Callable[..., NoReturn] = _unwind
+        """Ends the step early; with an error, if it is given one."""
 
-    def begin(self, model: torch.nn.Module, note_returns: bool) -> None:
+    def begin(self, model: torch.nn.Module) -> None:
         self.models.append(model)
-        if self._casts is not None:
-            self._stack.callback(apply(model, self._casts))
-        for path, module in named_modules([("", model)]).items() if note_returns else ():
+        if self.casts is not None:
+            self._stack.callback(apply(model, self.casts))
+        for path, module in named_modules([("", model)]).items() if self._notes_returns else ():
             self._stack.enter_context(module.register_forward_hook(functools.partial(self._note_returns, path)))
         if self._settings is not None:
             options = updated(native.Options(), {"quiet": True, **self._settings})
@@ -76,22 +102,23 @@ class Trial:
             host.is_silent = True  # a trial's filters may well match nothing
             self.run = self._stack.enter_context(Run(options, host, is_users=False))
         self._stack.enter_context(_LossRecorder(self))
-        self.seconds = -time.perf_counter()
+        self.values.seconds = -time.perf_counter()
 
     def _note_returns(self, path: str, _module: object, _arguments: object, output: object) -> None:
-        self.returns[path] = tuple(str(each.dtype).removeprefix("torch.") for each in floating_tensors(output))
+        dtypes = (str(each.dtype).removeprefix("torch.") for each in floating_tensors(output, looks_into_objects=False))
+        self.values.returns[path] = tuple(dtypes)
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
         """For the trial's own work, which is neither widened nor timed."""
-        self.seconds += time.perf_counter()
+        self.values.seconds += time.perf_counter()
         with self.run._paused() if self.run else nullcontext():
             yield
-        self.seconds -= time.perf_counter()
+        self.values.seconds -= time.perf_counter()
 
     def _copies(self, tensors: Iterable[torch.Tensor | None]) -> Tensors:
         with self.unwatched():
-            return [None if each is None else each.detach().to_dense().to("cpu", copy=True) for each in tensors]
+            return [None if each is None else _plain_copy(each) for each in tensors]
 
     def keep_outputs(self, output: object) -> None:
         tensors = floating_tensors(output)
@@ -105,7 +132,7 @@ class Trial:
 
     def before_update(self, weights: list[torch.Tensor]) -> None:
         self._weights = weights
-        self.update_sites += users_lines()[:1]
+        self.values.update_sites += users_lines()[:1]
         self.keep_gradients(weights)
         self.values.weights_before += self._copies(weights)
 
@@ -122,8 +149,16 @@ class Trial:
                 each is not None and each.numel() == 1 and not each.isfinite() for each in self.values.outputs
             )
         if is_lost:
-            raise StepEnded
+            self.stop()
 
-    def end(self) -> None:
-        self.seconds += time.perf_counter()
+    def outcome(self) -> Outcome:
+        """It leaves the modes and hooks in place, since it may be asked from within one."""
+        self.values.seconds += time.perf_counter()
+        self.values.paths = list(named_modules(("", model) for model in self.models))
+        if self.run is not None:
+            self.run._session.finish()
+            self.values.report = self.run._report()
+        return self.values
+
+    def close(self) -> None:
         self._stack.close()

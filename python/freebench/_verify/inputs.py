@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._compare.dumps import BadTensor, Dump, tensor_of
 from .._engine import native
+from .._nests import items_in, map_items
 from .operators import Skip
 
 _DEEPEST = 16
@@ -54,10 +54,10 @@ class Inputs:
             raise Skip("its entry is damaged")
         self._tree = [self._value("", each) for each in arguments], self._value("", keywords | {"": None})
         del self._tree[1][""]
-        self.operands = [each for each in tree_leaves(self._tree) if isinstance(each, Operand)]
+        self.operands = [each for each in items_in(self._tree) if isinstance(each, Operand)]
         gradients = backward.get("input") if isinstance(backward, dict) else None
         self.cotangents = [
-            each.values if isinstance(each, Operand) else None for each in tree_leaves(self._value("", gradients or []))
+            each.values if isinstance(each, Operand) else None for each in items_in(self._value("", gradients or []))
         ]
         outputs = forward.get("output")
         first = outputs[0] if isinstance(outputs, list) and outputs else None
@@ -70,8 +70,8 @@ class Inputs:
     def given(self, tensors: list[torch.Tensor], device: torch.device) -> tuple[list[Any], dict[str, Any]]:
         """With these in place of the operands."""
         remaining = iter(tensors)
-        tree = tree_map_only(TheDevice, lambda _: device, self._tree)
-        return tree_map_only(Operand, lambda _: next(remaining), tree)  # type: ignore[no-any-return]
+        tree = map_items(lambda _: device, self._tree, TheDevice)
+        return map_items(lambda _: next(remaining), tree, Operand)  # type: ignore[no-any-return]
 
     def _value(self, key: str, recorded: Any, depth: int = 0) -> Any:
         if depth > _DEEPEST:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import json
 import pathlib
 import time
@@ -12,6 +13,7 @@ from typing import Any
 from .verdicts import STATUSES, Row
 
 _FORMAT = 1
+_HEAD = b'{"freebench_verification"'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +29,22 @@ class Verdict:
         return max(rows, key=lambda each: (STATUSES.index(each.status), each.error or 0), default=None)
 
 
+def journal_in(folder: pathlib.Path) -> pathlib.Path:
+    """Another's file of that name is passed over."""
+    for number in itertools.count():
+        file = folder / f"verification{f'.{number}' * bool(number)}.jsonl"
+        if not file.exists():
+            return file
+        with file.open("rb") as stream:
+            if stream.read(len(_HEAD)) == _HEAD:
+                return file
+    raise AssertionError("unreachable")
+
+
 class Journal:
     def __init__(self, file: pathlib.Path, subject: object) -> None:
         """It goes on from the file if that is unfinished, and of the same `subject`."""
-        self._file = file
+        self.file, self.subject = file, subject
         self.deaths: collections.Counter[str] = collections.Counter()
         """How often the process has ended within a call."""
         self.done: set[str] = set()
@@ -48,11 +62,12 @@ class Journal:
             elif "call" in line:
                 self.done.add(line["call"])
         self.stamp = time.strftime("%Y%m%d%H%M%S")
-        self._stream = file.open("a" if goes_on else "w", encoding="utf-8", buffering=1)
+        self._stream = file.open("a", encoding="utf-8", buffering=1)  # a script's process appends to it too
         if goes_on:
             self.stamp = f"{int(head['stamp']):014}"
             self._stream.write("\n")  # the last line may be cut off
         else:
+            self._stream.truncate(0)
             self.deaths.clear()
             self.done.clear()
             self._add({"freebench_verification": _FORMAT, "subject": subject, "stamp": self.stamp})
@@ -65,6 +80,11 @@ class Journal:
         except KeyboardInterrupt:
             self._add({"interrupted": call})
             raise
+
+    def excuse_last(self) -> None:
+        """The process that ran the last call was ended by the user, not by that call."""
+        if "begun" in (last := collections.deque(self._lines(), 1)[0]):
+            self._add({"interrupted": last["begun"]})
 
     def add(self, verdict: Verdict) -> None:
         self._add(dataclasses.asdict(verdict))
@@ -85,7 +105,7 @@ class Journal:
         self._stream.write(json.dumps(line) + "\n")
 
     def _lines(self) -> Iterator[dict[str, Any]]:
-        with contextlib.suppress(FileNotFoundError), self._file.open("rb") as stream:
+        with contextlib.suppress(FileNotFoundError), self.file.open("rb") as stream:
             for text in stream:
                 with contextlib.suppress(ValueError):
                     if isinstance(line := json.loads(text), dict):

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from .._engine import native
 
 Function = Callable[..., Any]
 
-_OWNERS = {"Functional": torch.nn.functional, "Torch": torch, "Tensor": torch.Tensor, "VF": torch._VF}
+_OWNERS = {"Functional": torch.nn.functional, "Torch": torch, "Tensor": torch.Tensor, "VF": _torch.find("_VF")}
 _CASTS = {"float", "double", "half", "bfloat16", "bool", "byte", "char", "short", "int", "long"}
 _ARBITRARY: dict[str, dict[str, tuple[int, ...]]] = {
     r"_?linalg_eigh": {"forward": (1,), "backward": (0,)},
@@ -34,7 +35,7 @@ class Skip(Exception):
 @functools.cache
 def _aten_names() -> frozenset[str]:
     """Those of the dispatcher. torch.ops.aten also has TorchScript's, some of which write files."""
-    names = (re.match(r"aten::(\w+)", each) for each in torch._C._dispatch_get_all_op_names())
+    names = (re.match(r"aten::(\w+)", each) for each in _torch.require("_dispatch_get_all_op_names")())
     return frozenset(each[1] for each in names if each)
 
 
@@ -44,7 +45,7 @@ def _dispatched(namespace: str, name: str, overload: str, is_trusted: bool) -> F
     ):
         raise Skip("not a known operator; --import a module that calls register_reference for it")
     packet = getattr(getattr(torch.ops, namespace), name, None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    if not isinstance(packet, _torch.require("OpOverloadPacket")):
         library = "torch_npu" if namespace == "npu" else "its library"
         raise Skip(f"this process has no such operator; --import {library}")
     return getattr(packet, overload) if overload in packet.overloads() else _with_outs_named(packet)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from .._engine import native
+from .._nests import items_in
 from .inputs import Inputs
 from .operators import Function, Skip
 
@@ -63,7 +63,7 @@ def _run(
         returned = function(*arguments, **keywords)
         outputs.extend(
             each if isinstance(each, torch.Tensor) else None
-            for each in tree_leaves(given if returned is None else returned)
+            for each in items_in(given if returned is None else returned)
         )
 
     def fetched(tensors: Tensors) -> Tensors:

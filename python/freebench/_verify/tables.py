@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._report import page
-from .._report.tables import finite, write_table
+from .._report.results import finite
+from .._report.tables import write_table
 from .journal import Journal, Verdict
 from .verdicts import STAGES, STATUSES
 
@@ -49,18 +50,18 @@ def _detail_rows(verdict: Verdict) -> Iterator[list[object]]:
 
 
 class Verification:
-    def __init__(self, journal: Journal, device: str, warnings: list[str], out: pathlib.Path) -> None:
+    def __init__(self, journal: Journal, device: str, warnings: list[str], out: pathlib.Path, is_whole: bool) -> None:
         """Writes the tables and the page."""
         self.counts: collections.Counter[str] = collections.Counter()
-        self._device, self._warnings = device, warnings
+        self._device, self._warnings, self.is_whole = device, warnings, is_whole
         self._skipped: collections.Counter[str] = collections.Counter()
         self._backward = self._drawn = 0
         self._apis: dict[str, _Api] = {}
         self._calls: list[dict[str, object]] = []
         for verdict in journal:
             self._count(verdict)
-        self.table = out / f"accuracy_checking_result_{journal.stamp}.csv"
-        write_table(self.table, _RESULT_COLUMNS, map(_result_row, journal))
+        file = out / f"accuracy_checking_result_{journal.stamp}.csv"
+        self.table = write_table(file, _RESULT_COLUMNS, map(_result_row, journal))
         details = (row for verdict in journal for row in _detail_rows(verdict))
         write_table(out / f"accuracy_checking_details_{journal.stamp}.csv", _DETAIL_COLUMNS, details)
         self.page = page.write(self.data(), out, "verification")
@@ -110,7 +111,9 @@ class Verification:
         if not self.verified:
             return "no call could be verified"
         if self.counts["pass"] == self.verified:
-            return f"all {self.verified} verified calls pass on {self._device}"
+            return f"all {self.verified} verified calls pass on {self._device}" + ", but the record lacks some" * (
+                not self.is_whole
+            )
         errors, warnings = self.counts["error"], self.counts["warning"]
         return f"errors in {errors} and warnings in {warnings} of {self.verified} calls on {self._device}"
 

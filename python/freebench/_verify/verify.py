@@ -1,13 +1,12 @@
-"""Goes through the calls of a record, of a dump, or of a script."""
+"""Goes through the calls of a record or of a dump."""
 
 import contextlib
 import dataclasses
 import fnmatch
 import os
 import pathlib
-import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import safetensors.torch
@@ -17,14 +16,9 @@ from tqdm import tqdm
 from .._compare import dumps
 from .._engine import native
 from .._report.terminal import shown_path
-from .._rescue.script import execute
-from .._rescue.trials import StepEnded
-from .._watch.host import Host
-from .._watch.options import updated
-from .._watch.run import Run
-from .._watch.steps import on_step_end
+from .._scratch import clear_abandoned
 from .inputs import Inputs
-from .journal import Journal, Verdict
+from .journal import Journal, Verdict, journal_in
 from .operators import Skip, function_of
 from .tables import Verification
 from .verdicts import Row, first_line, verdict
@@ -78,9 +72,10 @@ def _verify_call(
     if settings.saves_inputs and any(each.status == "error" for each in rows):
         tensors = {f"input.{index}": each.values for index, each in enumerate(inputs.operands)}
         tensors |= {f"cotangent.{index}": each for index, each in enumerate(inputs.cotangents) if each is not None}
-        (settings.out / "error_data").mkdir(exist_ok=True)
         file = settings.out / "error_data" / f"{name.replace(os.sep, '_')[:200]}.safetensors"
-        safetensors.torch.save_file({key: each.contiguous().clone() for key, each in tensors.items()}, file)
+        native.write_own(
+            file, safetensors.torch.save({key: each.contiguous().clone() for key, each in tensors.items()})
+        )
     return where, inputs.are_drawn, rows
 
 
@@ -106,54 +101,43 @@ def _verify_dump(dump: dumps.Dump, prefix: str, journal: Journal, settings: Sett
             journal.add(Verdict(call, apis[name], *_verify_call(dump, name, indices, settings, is_trusted)))
 
 
-def _verify(path: pathlib.Path, settings: Settings, program: Sequence[str] | None, notes: list[str]) -> Verification:
-    files = {place: file for place, file in sorted(dumps.find(path).items()) if file.name == "dump.json"}
-    if not files:
-        raise ValueError(f"'{path}' holds no dump.json; name a script, a record's `out`, or msprobe's dump_path")
-    versions = [(str(each.resolve()), each.stat().st_size, each.stat().st_mtime_ns) for each in files.values()]
-    subject = [program or versions, str(settings.device), torch.__version__, settings.only, settings.without]
-    settings.out.mkdir(parents=True, exist_ok=True)
-    with contextlib.closing(Journal(settings.out / "verification.jsonl", subject)) as journal, _plain_arithmetic():
-        notes += [f"resumed after {len(journal.done)} calls"] * bool(journal.done)
+def _dumps_in(path: pathlib.Path) -> dict[Any, pathlib.Path]:
+    return {place: file for place, file in sorted(dumps.find(path).items()) if file.name == "dump.json"}
+
+
+def verify_dumps(path: pathlib.Path, journal: Journal, settings: Settings, is_trusted: bool) -> list[str]:
+    """Returns what is wrong with the dumps."""
+    files, notes = _dumps_in(path), []
+    with _plain_arithmetic():
         for (step, rank, _), file in files.items():
             dump = dumps.Dump(file)
             notes += [dump.damage] * bool(dump.damage)
             notes += [f"{file} has modules alone; dump at the level L1 or mix"] * (dump.head.get("level") == "L0")
-            _verify_dump(dump, f"step{step}/rank{rank}/" * (len(files) > 1), journal, settings, program is not None)
-        result = Verification(journal, str(settings.device), notes, settings.out)
+            _verify_dump(dump, f"step{step}/rank{rank}/" * (len(files) > 1), journal, settings, is_trusted)
+    return notes
+
+
+def verified(source: object, settings: Settings, work: Callable[[Journal], tuple[list[str], bool]]) -> Verification:
+    """`work` fills the journal. It returns its warnings, and whether it had all the calls."""
+    subject = [source, str(settings.device), torch.__version__, settings.only, settings.without]
+    settings.out.mkdir(parents=True, exist_ok=True)
+    clear_abandoned(settings.out)
+    with contextlib.closing(Journal(journal_in(settings.out), subject)) as journal:
+        resumed = [f"resumed after {len(journal.done)} calls"] * bool(journal.done)
+        notes, is_whole = work(journal)
+        result = Verification(journal, str(settings.device), notes + resumed, settings.out, is_whole)
         journal.complete()
     return result
 
 
 def verify_record(path: pathlib.Path, settings: Settings) -> Verification:
-    return _verify(path, settings, None, [])
+    if not (files := _dumps_in(path).values()):
+        raise ValueError(f"'{path}' holds no dump.json; name a script, a record's `out`, or msprobe's dump_path")
 
+    def work(journal: Journal) -> tuple[list[str], bool]:
+        notes = verify_dumps(path, journal, settings, is_trusted=False)
+        return notes, not notes
 
-def verify_script(program: Sequence[str], as_module: bool, steps: str, settings: Settings) -> Verification:
-    """It is recorded within this process, so that its custom operators and their references are known."""
-    settings = dataclasses.replace(settings, out=settings.out.absolute())  # the script may change the folder
-    settings.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="record", dir=settings.out) as record:
-        asked = {"handler": "record", "record": "tensors", "steps": steps, "out": record, "quiet": True, "eager": True}
-        options, ended = updated(native.Options(), asked), []
-
-        def count_step() -> None:
-            ended.append(True)
-            if options.last_step is not None and len(ended) > options.last_step:
-                raise StepEnded
-
-        kept: object = None  # a torch.library.Library takes its operators with it
-        with Run(options, Host(None)) as run, on_step_end(count_step):
-            try:
-                kept = execute(program, as_module)
-            except (StepEnded, SystemExit) as ending:
-                if getattr(ending, "code", None):
-                    raise
-                kept = ending
-        if not dumps.find(pathlib.Path(record)):
-            raise ValueError(
-                f"steps: the script called no operator in {steps}; it took {len(ended)} steps, counted from 0"
-            )
-        result = _verify(pathlib.Path(record), settings, [*program, steps], run._report()["warnings"])
-        del kept
-        return result
+    return verified(
+        [(str(each.resolve()), each.stat().st_size, each.stat().st_mtime_ns) for each in files], settings, work
+    )

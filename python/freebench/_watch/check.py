@@ -1,22 +1,21 @@
 """Checks one function."""
 
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from .._nests import floating_tensors, fresh_copies
 from .._report.results import Finding
-from .._rescue.casts import floating_tensors
+from .._scratch import scratch_folder
 from .run import Run, watch
 
 
 def checked_run(function: Callable[..., object], args: tuple[Any, ...], options: dict[str, Any]) -> Run:
-    args = tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), args)
+    args = fresh_copies(args)
     module = function if isinstance(function, torch.nn.Module) else None
     leaves = [x for x in (*floating_tensors(args), *(module.parameters() if module else ())) if x.requires_grad]
-    with tempfile.TemporaryDirectory() as out, watch(module, **{"out": out, "quiet": True, **options}) as run:
+    with scratch_folder() as out, watch(module, **{"out": out, "quiet": True, **options}) as run:
         kept = floating_tensors(function(*args))
         outputs = [each for each in kept if each.requires_grad]
         if outputs and leaves:

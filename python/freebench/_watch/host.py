@@ -11,14 +11,17 @@ from types import FrameType
 
 import torch
 
+from .. import _torch
 from .._engine import native
 from .._opaque import code as opaque
 from .._report.terminal import coloured
 from . import scalars
 from .interrupts import is_interrupt
 from .markers import stack_markers
+from .own_state import OwnState
+from .processes import CHILD_PROCESSES
 from .progress import StepProgress
-from .scope import has_compiled_functions, let_higher_order_operators_pass, processes_made
+from .scope import has_compiled_functions, let_higher_order_operators_pass
 from .steps import is_optimizer_step
 from .subclasses import SubclassMode
 
@@ -104,6 +107,7 @@ opaque.warn = warn
 class Host:
     framework = "pytorch"
     describe_stack = staticmethod(describe_stack)
+    note_state = OwnState
     subclass_mode = SubclassMode()
     has_prepared_out = False
     is_silent = False
@@ -119,7 +123,7 @@ class Host:
         self.markers = stack_markers()
         self.was_in_job = False
         let_higher_order_operators_pass()
-        self._processes_before = processes_made()
+        self._has_told_of_names = False
         self._unseen_before = opaque.unseen.copy()
 
     def warn(self, message: str) -> None:
@@ -152,12 +156,21 @@ class Host:
             return torch.distributed.get_world_size()
         return self.job[1] if self.job else 0
 
+    def missing_names(self) -> dict[str, str]:
+        missing = _torch.missing()
+        if missing and not self._has_told_of_names:
+            self._has_told_of_names = True
+            self.warn(
+                f"{', '.join(missing)} has changed in this release, so freebench may miss "
+                f"{'; '.join(dict.fromkeys(missing.values()))}. The program goes on"
+            )
+        return missing
+
     def unseen(self) -> dict[str, int]:
-        counts = {
-            "child processes": processes_made() - self._processes_before - self.watched_children,
-            **(opaque.unseen - self._unseen_before),
-        }
-        return {what: count for what, count in counts.items() if count > 0}
+        counts = opaque.unseen - self._unseen_before
+        counts[CHILD_PROCESSES] -= self.watched_children
+        counts.update(f"{what}, for lack of {name}" for name, what in self.missing_names().items())
+        return dict(+counts)
 
     def rank(self) -> int | None:
         rank = self.job[0] if self.job else current_rank()

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 import os
 import sysconfig
 import tempfile
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from types import CodeType
 
 import torch
+
+from .. import _torch
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,12 @@ class StackMarkers:
 
     def is_users(self, file: str) -> bool:
         return next((is_users for path, is_users in self.folders if file.startswith(path)), True)
+
+
+def _code_of(name: str) -> CodeType:
+    """That of a missing function is on no stack."""
+    code: CodeType = inspect.unwrap(_torch.find(name) or (lambda: None)).__code__
+    return code
 
 
 @functools.cache
@@ -38,7 +47,7 @@ def stack_markers() -> StackMarkers:
     compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or os.path.join(tempfile.gettempdir(), "torchinductor_")
     generated = ["<frozen ", "<eval_with_key>", compiled]
     return StackMarkers(
-        module_call=torch.nn.Module._call_impl.__code__,
-        backward_call=torch.autograd.graph._engine_run_backward.__code__,
+        module_call=_code_of("Module._call_impl"),
+        backward_call=_code_of("_engine_run_backward"),
         folders=[(folder + os.sep, is_users) for folder, is_users in folders] + [(each, False) for each in generated],
     )

@@ -89,7 +89,7 @@ class ModuleHooks:
             return otherwise
 
     def _begin(self, module: torch.nn.Module, name: str, arguments: object, keywords: object) -> None:
-        parameters = {key: each for key, each in module._parameters.items() if each is not None}
+        parameters = dict(torch.nn.Module.named_parameters(module, recurse=False, remove_duplicate=False))
         values = self._plain(arguments, []), self._plain(keywords, {}), self._plain(parameters, {})
         self._session.begin_module(type(module).__name__, name, *values, False)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from .._engine import native
 from .._gradients.monitor import GradientMonitor
 from .._msprobe.host import MsprobeHost
@@ -23,17 +24,20 @@ from .host import Host, Models, by_path, current_rank
 from .module_hooks import ModuleHooks, records_modules, save
 from .options import AnyOptions, Path, load, updated
 from .patches import patched
+from .processes import before_exec
 from .progress import StepProgress
 from .scalars import TensorBoard
-from .scope import new_threads_watched
+from .scope import threads_watched
 from .steps import on_step_end
 
 
 def _read_when_saved(original: Callable[..., Any], tensor: torch.Tensor, *args: Any) -> Any:
     """torch.save and pickle take a tensor's memory without any operator. This tells the engine that it is read."""
     if type(tensor) is torch.Tensor and tensor.is_floating_point() and not torch.compiler.is_compiling():
-        with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
-            tensor.resolve_conj()
+        no_functions, no_modes = map(_torch.find, ("DisableTorchFunction", "_disable_current_modes"))
+        if no_functions and no_modes:
+            with no_functions(), no_modes():
+                tensor.resolve_conj()
     return original(tensor, *args)
 
 
@@ -66,11 +70,13 @@ class Run:
             self._leaving = opened.pop_all()
 
         self._host.models.clear()  # named by now; a run that is kept must not keep the model alive
+        self._host.missing_names()
         self._leaving.callback(session.finish)
+        self._leaving.enter_context(before_exec(self.__exit__))
         if progress := self._host.progress:
             self._leaving.callback(progress.clear)
             self._leaving.enter_context(on_step_end(progress.end_step))
-        self._leaving.enter_context(new_threads_watched())
+        self._leaving.enter_context(threads_watched())
         self._leaving.enter_context(patched(torch.Tensor, "__reduce_ex__", _read_when_saved))
         self._leaving.enter_context(opaque_code_watched(keeps_inputs=self._options.catches_nan))
         if records_modules(self._options):
@@ -141,18 +147,18 @@ class Run:
         out = self._options.out / root.relative_to(self._out)
         folder = f"rank{report['rank']}" if self._host.was_in_job else ""
         try:
-            page.write(report, root / folder)
+            page_name = page.write(report, root / folder).name
         except OSError as error:
             if not any(warning.startswith("out: ") for warning in report["warnings"]):
                 self._host.warn(f"out: cannot write report.html ({error.strerror})")
             return None
         if not self._options.quiet:
-            self._host.print(next_steps(self.findings, out / folder / "report.html", out, self._program))
+            self._host.print(next_steps(self.findings, out / folder / page_name, out, self._program))
             if report["handler"] == "record" and report["coverage"]["checked"]:
                 self._host.print(
                     f"  find where another run parts from it: freebench compare OTHER {shlex.quote(str(out))}\n"
                 )
-        return out / folder / "report.html"
+        return out / folder / page_name
 
     @contextmanager
     def _paused(self) -> Iterator[None]:

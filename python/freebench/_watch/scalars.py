@@ -2,8 +2,13 @@
 
 import math
 import os
+import pathlib
+import socket
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from .._opaque import code as opaque
 
 Sink = Callable[[int, Mapping[str, float]], None]
 _sinks: list[Sink] = []
@@ -25,22 +30,43 @@ def publish(step: int, scalars: Mapping[str, float]) -> None:
 
 
 class TensorBoard:
-    """Each rank but the first writes into a folder of its own, and so is a run of its own there."""
+    """Each rank but the first writes into a folder of its own, and so is a run of its own there.
+
+    SummaryWriter would write from a thread, whose failure comes back in some later call, or blocks that for good.
+    """
 
     def __init__(self, folder: str, rank: int | None) -> None:
         try:
-            from torch.utils.tensorboard import SummaryWriter
+            from tensorboard.compat.proto.event_pb2 import Event
+            from tensorboard.summary.writer.record_writer import RecordWriter
         except ImportError:
             raise ValueError(f"tensorboard: {folder!r} needs the package; run `pip install tensorboard`") from None
+        self._folder, self._event = folder, Event
+        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}.{time.time_ns()}"
+        file = pathlib.Path(folder, f"rank{rank}" if rank else "", name)
         try:
-            self._writer = SummaryWriter(os.path.join(folder, f"rank{rank}") if rank else folder, flush_secs=10)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            self._stream = file.open("xb", buffering=0)
+            self._records = RecordWriter(self._stream)
+            self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         except OSError as error:
             raise ValueError(f"tensorboard: cannot write in {folder!r} ({error.strerror}); name another") from None
-        self.close = self._writer.close
 
     def log(self, step: int, scalars: Mapping[str, float]) -> None:
-        for name, value in scalars.items():
-            self._writer.add_scalar(name, value, step)
+        if self._stream.closed:
+            return
+        values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
+        try:
+            self._records.write(
+                self._event(wall_time=time.time(), step=step, summary={"value": values}).SerializeToString()
+            )
+        except OSError as error:
+            self.close()
+            opaque.warn(f"tensorboard: cannot write in {self._folder!r} ({error.strerror}). The program goes on")
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._stream.close()
 
 
 class Worst:

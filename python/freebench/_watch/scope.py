@@ -1,7 +1,5 @@
-"""Brings threads and compiled code within a watch, and counts what stays outside it."""
+"""Brings threads and compiled code within a watch."""
 
-import multiprocessing.process
-import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -9,13 +7,13 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-import torch
-
+from .. import _torch
 from .._engine import native
+from .._opaque.code import unseen
 
 
 @contextmanager
-def new_threads_watched() -> Iterator[None]:
+def threads_watched() -> Iterator[None]:
     """A profile function is the one thing that Python runs at the start of every thread. Ours then steps back."""
     previous = threading.getprofile()
 
@@ -25,6 +23,8 @@ def new_threads_watched() -> Iterator[None]:
         if previous is not None:
             previous(frame, event, argument)
 
+    if not native.watch_running_threads(threading.main_thread().ident or 0):
+        unseen["threads from before the watch, under a profiler"] += threading.active_count() - 1
     threading.setprofile(begin)
     try:
         yield
@@ -33,21 +33,19 @@ def new_threads_watched() -> Iterator[None]:
             threading.setprofile(previous)
 
 
-def processes_made() -> int:
-    """By multiprocessing, and so by DataLoaders. Its counter is read without being advanced."""
-    number = re.search(r"\d+", repr(getattr(multiprocessing.process, "_process_counter", "")))
-    return int(number[0]) if number else 0
-
-
 def has_compiled_functions() -> bool:
     """Whether torch.compile has wrapped any, even one that has not run yet."""
-    return any(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {}).values())
+    backends = _torch.find("cached_backends")
+    return "torch._dynamo" in sys.modules if backends is None else any(backends.values())
 
 
 def let_higher_order_operators_pass() -> None:
     """torch.cond, flex_attention and their like are dispatched in Python, and fail on a key that they do not know."""
-    key = torch._C._parse_dispatch_key("DeferredInit")
-    if key is not None and key not in torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS:
-        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)  # for those that are defined later
-        for operator in torch._ops._higher_order_ops.values():
+    parse, for_later_ones = map(
+        _torch.find, ("_parse_dispatch_key", "_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS")
+    )
+    key, for_later_ones = parse and parse("DeferredInit"), [] if for_later_ones is None else for_later_ones
+    if key is not None and key not in for_later_ones:
+        for_later_ones.append(key)
+        for operator in (_torch.find("_higher_order_ops") or {}).values():
             operator.fallthrough(key)

@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from .. import _torch
 from .patches import patched
 
-_STEP = Optimizer.profile_hook_step(lambda: None).__code__
+_STEP = (_torch.find("Optimizer.profile_hook_step") or (lambda step: step))(lambda: None).__code__
 
 
 def is_optimizer_step(code: Any) -> bool:
@@ -74,7 +74,7 @@ def on_step_end(end: Callable[[], None]) -> ExitStack:
             after_update(optimizer)
         return result
 
-    hooks = ExitStack()
-    hooks.enter_context(register_optimizer_step_post_hook(_disable_dynamo(after_update)))
+    hooks, not_compiled = ExitStack(), _torch.find("_disable_dynamo") or torch.compiler.disable
+    hooks.enter_context(register_optimizer_step_post_hook(not_compiled(after_update)))
     hooks.enter_context(patched(torch.amp.GradScaler, "step", scaler_step))
     return hooks

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from .._engine import native
 
 
@@ -18,7 +19,8 @@ class SubclassMode:
     def __torch_dispatch__(
         self, function: Any, types: Sequence[type], args: Sequence[object] = (), kwargs: dict[str, object] | None = None
     ) -> object:
-        if torch._C._len_torch_dispatch_stack():  # the subclass has entered one, as for working out shapes
+        count_modes = _torch.find("_len_torch_dispatch_stack")
+        if count_modes is None or count_modes():  # the subclass has entered one, as for working out shapes
             return function(*args, **kwargs or {})
         if any(each is not torch.Tensor and each is not torch.nn.Parameter for each in types):
             return NotImplemented

@@ -1,4 +1,4 @@
-"""`freebench run` puts this folder on PYTHONPATH, so each Python process of the program begins here.
+"""freebench puts this folder on PYTHONPATH, so each Python process of the program begins here.
 
 It waits for the program to import torch, and imports nothing itself that the program could notice.
 """
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "FREEBENCH_RUN"
-"""Three lines: the main process's number or "-", the interpreter's prefix, and the settings as JSON."""
+"""Five lines: the main process's number or "-", the interpreter's prefix, "run" or "trial", the module whose Process
+takes over, and its settings as JSON."""
 
 
 def _run_real_sitecustomize() -> None:
@@ -61,13 +62,13 @@ def _import_beside_program(name: str) -> "Any":
 
 
 class _AfterImport:
-    """A finder that calls `then` once torch has been imported, be it by the program's own `import freebench`."""
+    """A finder that calls `then` once the first of some modules has been imported."""
 
-    def __init__(self, then: "Callable[[], None]") -> None:
-        self._then = then
+    def __init__(self, names: "tuple[str, ...]", then: "Callable[[], None]") -> None:
+        self._names, self._then = names, then
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in ("torch", "freebench"):
+        if name not in self._names:
             return None
         specs = (
             each.find_spec(name, path, target)
@@ -93,30 +94,45 @@ class _AfterImport:
         return spec
 
 
+def _seed(name: str) -> None:
+    """Before the program can draw from the module, or seed it by itself."""
+    if name in sys.modules:
+        sys.modules[name].seed(0)
+    else:
+        sys.meta_path.insert(0, _AfterImport((name,), lambda: _seed(name)))
+
+
 def _start() -> None:
-    main, prefix, settings = os.environ.get(VARIABLE, "\n\n").split("\n", 2)
+    if VARIABLE not in os.environ:
+        return
+    main, prefix, purpose, module, settings = os.environ[VARIABLE].split("\n", 4)
     if prefix != sys.prefix:
         return
     if main == "-":
         main = str(os.getpid())
-        os.environ[VARIABLE] = f"{main}\n{prefix}\n{settings}"
+        os.environ[VARIABLE] = main + os.environ[VARIABLE].removeprefix("-")
     processes = []
 
     def begin() -> None:
         try:
-            processes.append(_import_beside_program("freebench._cli.launched").Process(settings, int(main)))
+            processes.append(_import_beside_program(module).Process(settings, int(main)))
         except Exception as error:
             os.write(2, f"freebench: warning: this process is not watched ({error!r})\n".encode(errors="replace"))
+            if purpose == "trial":  # nothing would stop it
+                os._exit(1)
 
     def end() -> None:
         if processes:
             processes[0].end()
-        elif os.getpid() == int(main):  # it is too late to import torch here
-            code = "import sys, freebench._cli.launched as launched; launched.conclude_unwatched(sys.argv[1])"
-            command = [sys.executable, "-c", f"import sys; del sys.path[0]; {code}", settings]
-            os.spawnve(os.P_WAIT, sys.executable, command, {**os.environ, VARIABLE: "\n\n"})
+        elif os.getpid() == int(main) and purpose == "run":  # it is too late to import torch here
+            code = f"import sys; del sys.path[0]; import {module}; {module}.conclude_unwatched(sys.argv[1])"
+            environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
+            os.spawnve(os.P_WAIT, sys.executable, [sys.executable, "-c", code, settings], environment)
 
-    sys.meta_path.insert(0, _AfterImport(begin))
+    if purpose == "trial":
+        _seed("random")
+        _seed("numpy.random")
+    sys.meta_path.insert(0, _AfterImport(("torch", "freebench"), begin))
     atexit.register(end)  # first, and so it runs after the program's own
 
 

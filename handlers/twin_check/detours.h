@@ -1,0 +1,31 @@
+// Notices values that leave PyTorch's operators and come back, and so have lost their twins on the way.
+#pragma once
+
+#include <set>
+
+#include "handlers/twin_check/step_accuracy.h"
+
+namespace freebench::handlers {
+
+/// Use it within Shadow::exclusively.
+class Detours {
+ public:
+  Detours(Context& context, StepAccuracy& accuracy) : context_(context), accuracy_(accuracy) {}
+
+  /// The program reads floating values that have a twin.
+  void is_read(const at::Tensor& tensor);
+  /// It makes a tensor from an array or a list.
+  void is_given(const at::Tensor& tensor);
+  void was_written_unseen();
+  void end_step();
+
+ private:
+  [[nodiscard]] bool is_in_model() const;
+
+  Context& context_;
+  StepAccuracy& accuracy_;
+  std::set<std::int64_t> sizes_read_;
+  bool has_read_in_model_ = false;
+};
+
+}  // namespace freebench::handlers

@@ -1,0 +1,176 @@
+"""Runs a module on wide copies of its weights and arguments, and passes on what it writes into them."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .. import _torch
+from .._nests import floating_tensors, is_floating, leaves_of, map_items, map_tensors
+from .plan import PlannedModule
+from .stand_ins import StandIn
+
+_FLOATING = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CASTS = {torch.Tensor.half: torch.float16, torch.Tensor.bfloat16: torch.bfloat16, torch.Tensor.float: torch.float32}
+_DATA = (torch.Tensor.data.__get__, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+
+
+def _is_narrower(dtype: object, wide: torch.dtype) -> bool:
+    return isinstance(dtype, torch.dtype) and dtype in _FLOATING and dtype.itemsize < wide.itemsize
+
+
+def _cast_all(values: Any, dtype: torch.dtype) -> Any:
+    return map_items(lambda each: each.to(dtype) if is_floating(each) else each, values, torch.Tensor)
+
+
+class _WideCalls(TorchFunctionMode):
+    """Turns the casts that a module spells out, such as x.half(), into casts to the wide dtype. And it mends the calls
+    in which a narrow tensor that has no copy, as in a cache object, meets a wide one."""
+
+    def __init__(self, wide: torch.dtype) -> None:
+        super().__init__()
+        self.wide = wide
+        self.has_used_data = False
+        """Writes through `.data` leave no trace in a tensor's version."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _CASTS and _is_narrower(_CASTS[func], self.wide):
+            return args[0].to(self.wide, **kwargs)
+        if func is not torch.Tensor.view:  # which reinterprets bits
+            args = [self.wide if _is_narrower(each, self.wide) else each for each in args]
+            kwargs = {key: self.wide if _is_narrower(each, self.wide) else each for key, each in kwargs.items()}
+        if not torch.compiler.is_compiling() and func in _DATA:
+            self.has_used_data = True
+            return func(*args, **kwargs)
+        dtypes = [each.dtype for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+        if self.wide in dtypes and any(_is_narrower(each, self.wide) for each in dtypes):
+            args, kwargs = self._in_one_dtype(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _in_one_dtype(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = func.__name__
+        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+            return _cast_all((args, kwargs), args[0].dtype) if args and is_floating(args[0]) else (args, kwargs)
+        if "out" in kwargs or name.startswith("__i") or name.endswith("_as"):  # the result is the target, or a view
+            return (args, kwargs) if name != "type_as" else _cast_all((args, kwargs), self.wide)
+        return _cast_all((args, kwargs), self.wide)
+
+
+class _Copy:
+    def __init__(self, own: torch.Tensor, dtype: torch.dtype) -> None:
+        self.own = own
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # so that it has a version
+                self.wide = own.to(dtype)
+        else:
+            self.wide = own.to(dtype)
+        self._version = self.wide._version
+
+    def write_back(self, may_have_changed: bool) -> None:
+        own, wide = self.own, self.wide
+        if wide._version != self._version and not (own.requires_grad and own.is_leaf):
+            (own if own.shape == wide.shape else own.resize_(wide.shape)).copy_(wide)
+        elif (may_have_changed or wide._version != self._version) and own.layout == torch.strided:
+            if own.shape != wide.shape:
+                own.data = wide.detach().to(own.dtype)
+            elif 0 not in own.stride():
+                own.data.copy_(wide.detach())
+
+
+class WideForward(StandIn):
+    """The weights keep their dtype: wide copies take their place during a call."""
+
+    def __init__(self, module: torch.nn.Module, planned: PlannedModule) -> None:
+        super().__init__(module)
+        self.wide: torch.dtype = getattr(torch, planned.dtype)
+        self.returns: list[torch.dtype] = [getattr(torch, name) for name in planned.returns]
+        self.is_running = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = floating_tensors((args, kwargs), looks_into_objects=False)
+        copies: list[_Copy] = []
+
+        def widened(tensor: torch.Tensor) -> torch.Tensor:
+            if not _is_narrower(tensor.dtype, self.wide):
+                return tensor
+            known = [each for each in copies if each.own is tensor] or [_Copy(tensor, self.wide)]
+            copies.extend(each for each in known if each not in copies)
+            return known[0].wide
+
+        weights = [each for each in (*self.module.parameters(), *self.module.buffers()) if is_floating(each)]
+        narrow = [each for each in weights if _is_narrower(each.dtype, self.wide)]
+        dtype = (given or narrow)[0].dtype if given or narrow else None
+
+        def narrowed(tensor: torch.Tensor, to: torch.dtype | None = dtype) -> torch.Tensor:
+            known = [each.own for each in copies if each.wide is tensor and to in (dtype, each.own.dtype)]
+            is_new = is_floating(tensor) and not any(tensor is each for each in given)
+            return known[0] if known else tensor.to(to) if is_new and to else tensor
+
+        # Lists and dicts stay the caller's own, so that what is put into them arrives.
+        wide_args, wide_kwargs = map_tensors(widened, (args, kwargs), in_place=True)
+        calls = _WideCalls(self.wide)
+        try:
+            if not torch.compiler.is_compiling():
+                self.is_running = True
+            output = self.run_wide(wide_args, wide_kwargs, calls, (given or weights)[:1])
+        finally:
+            if not torch.compiler.is_compiling():
+                self.is_running = False
+            for each in copies:
+                each.write_back(calls.has_used_data)
+            map_tensors(narrowed, (args, kwargs), in_place=True)
+
+        count = len(floating_tensors(output, looks_into_objects=False))
+        dtypes = list(self.returns) if len(self.returns) == count else [dtype] * count
+        output = map_tensors(lambda each: narrowed(each, dtypes.pop(0)) if is_floating(each) else each, output)
+        if not torch.compiler.is_compiling():
+            _narrow_within_objects(output, (args, kwargs), narrowed)
+        return output
+
+    def run_wide(self, args: Any, kwargs: Any, calls: _WideCalls, on_device: list[torch.Tensor]) -> Any:
+        owned: list[tuple[dict[str, Any], str, _Copy, bool]] = []
+        for each in self.module.modules():
+            # Running statistics are written without a trace.
+            tables: list[tuple[dict[str, Any], bool]] = [(each._parameters, False), (each._buffers, each.training)]
+            for table, may_move in tables:
+                for name, tensor in table.items():
+                    if tensor is not None and _is_narrower(tensor.dtype, self.wide):
+                        owned.append((table, name, _Copy(tensor, self.wide), may_move))
+        for table, name, copy, _ in owned:
+            table[name] = copy.wide
+        try:
+            with torch.autocast(on_device[0].device.type if on_device else "cpu", enabled=False), calls:
+                return self.__wrapped__(*args, **kwargs)
+        finally:
+            for table, name, copy, may_move in owned:
+                if table[name] is copy.wide:
+                    table[name] = copy.own
+                    copy.write_back(may_move or calls.has_used_data)
+                elif table[name] is not None:  # the module has replaced its buffer
+                    table[name] = table[name].to(copy.own.dtype)
+
+
+def _narrow_within_objects(output: object, arguments: object, narrowed: Any) -> None:
+    """What the caller's own objects hold is the caller's to type."""
+    callers = {id(each) for each in leaves_of(arguments, looks_into_objects=False)}
+    for each in leaves_of(output, looks_into_objects=False):
+        if id(each) not in callers and not isinstance(each, torch.Tensor):
+            map_tensors(narrowed, each, looks_into_objects=True, in_place=True)
+
+
+class WideWhenRepeated(WideForward):
+    """For a module within a wide one. Checkpointing calls it again in backward, when the outer call is over."""
+
+    def __init__(self, module: torch.nn.Module, planned: PlannedModule, outer: WideForward) -> None:
+        super().__init__(module, planned)
+        self._outer = outer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self._outer.is_running or not _torch.is_in_backward():
+            return self.__wrapped__(*args, **kwargs)
+        self._outer.is_running = True
+        try:
+            return self.run_wide(args, kwargs, _WideCalls(self.wide), floating_tensors((args, kwargs), False)[:1])
+        finally:
+            self._outer.is_running = False

@@ -103,6 +103,7 @@ void OutputFolder::claim(std::optional<int> rank, bool is_prepared) {
     const std::optional<int> before = std::exchange(rank_, rank);
     const FileLock turn(out_, kLockTimeout);
     if (claim_) {
+      is_prepared = true;  // what lies there by now is this run's own
       if (is_journal(journal_file_)) fs::remove(journal_file_);
       remove_own(folder_for(root_, text_of(before)) / "report.json");
       std::error_code not_empty;

@@ -32,13 +32,13 @@ bool is_report(const fs::path& file) try {
   return false;
 }
 
-/// msprobe's counts too: its interface puts both into one place.
+}  // namespace
+
 bool is_record(const fs::path& folder) {
-  return begins_with(folder / "dump.json", "\"dump_data_dir\"") ||
+  return fs::is_directory(folder / "dump_tensor_data") ||
+         begins_with(folder / "dump.json", "\"dump_data_dir\"") ||
          begins_with(folder / "debug.json", "\"dump_data_dir\"");
 }
-
-}  // namespace
 
 std::string reproducers_of(const std::string& ranks) {
   return "rank" + ranks + "-@(+([0-9])-*|step+([0-9])-batch*).@(py|safetensors)";

@@ -11,6 +11,9 @@ namespace freebench {
 inline constexpr const char* kRecordFiles =
     "@(dump.json|debug.json|stack.json|construct.json|dump_tensor_data)";
 
+/// Whether those are a record's. msprobe's count too, since its interface puts both into one place.
+bool is_record(const std::filesystem::path& folder);
+
 /// The extended glob of the reproducers of some ranks.
 std::string reproducers_of(const std::string& ranks);
 

@@ -86,7 +86,7 @@ void PendingFindings::reach(const ErrorState& state, const char* what, double sc
   if (!state.cause || state.is_noise) return;
   if (options_.stage == "backward" && what != std::string_view("gradient")) return;
   Cause& cause = *state.cause;
-  double error = state.error;
+  double error = std::max(state.error, state.rest_error);
   if (cause.is_gradient_noise && scale > state.norm) error = state.absolute / scale;
   if (!state.is_finite() && std::isinf(cause.peak)) error = std::numeric_limits<double>::infinity();
   const double limit = tolerance(state);

@@ -215,7 +215,8 @@ void propagate_finite(const Observation& seen, const Sources& sources, PendingFi
 
   if (follows_quantizer(seen, sources, pending, expected, state)) return;
 
-  if (carrier != nullptr && (error > kHealed * expected || error > pending.tolerance(*carrier))) {
+  if (carrier != nullptr &&
+      (error > kHealed * expected || std::max(error, state.rest_error) > pending.tolerance(*carrier))) {
     const bool grows_again = jumps && !was_carried_in;
     const bool outgrows =
         error > carrier->cause->gain * carrier->error && carrier->cause->peak < pending.tolerance(*carrier);
@@ -252,7 +253,11 @@ ErrorState propagate(const Observation& seen, PendingFindings& pending) {
   const Distance& distance = seen.distance;
   const NonFinite& counts = distance.non_finite;
   const Sources sources(seen.inputs);
-  ErrorState state{.error = finite_error(distance),
+  // Only the error of the whole can be held against that of the inputs, where the same values need not stand
+  // apart. That of the rest keeps a cause alive, and counts in what the cause reaches.
+  Distance whole = distance;
+  whole.rest = {};
+  ErrorState state{.error = finite_error(whole),
                    .absolute = distance.error,
                    .norm = distance.reference,
                    .rest_error = distance.rest.relative(),

@@ -36,7 +36,7 @@ GrowingFile::GrowingFile(const std::filesystem::path& path, const Json& empty, s
   std::filesystem::create_directories(path.parent_path());
   stream_.open(path, std::ios::binary);
   const std::string text = to_text(empty);
-  stream_ << text.substr(0, text.size() - depth);
+  stream_ << text.substr(0, text.size() - depth) << std::flush;
   check();
 }
 
@@ -72,10 +72,9 @@ Json Files::head() const {
 std::filesystem::path Files::folder_of(std::int64_t step) {
   std::filesystem::path folder = output_.folder_of_step(step);
   const std::scoped_lock lock(begun_mutex_);
-  if (!begun_.contains(folder) &&
-      !entries_of(folder, kRecordFiles).empty())  // an earlier record has been moved
+  if (folder != begun_ && !entries_of(folder, kRecordFiles).empty() && !is_record(folder))
     throw std::system_error(EEXIST, std::generic_category(), folder);
-  begun_.insert(folder);
+  begun_ = folder;
   return folder;
 }
 

@@ -7,7 +7,6 @@
 #include <fstream>
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "compare/deferred_queue.h"
 #include "handlers/record/json.h"
@@ -85,7 +84,7 @@ class Files {
   std::atomic<bool> is_full_ = false;
   std::atomic<std::int64_t> overflows_ = 0;
   std::mutex begun_mutex_;
-  std::set<std::filesystem::path> begun_;
+  std::filesystem::path begun_;
   std::mutex mutex_;
   std::map<std::string, at::Tensor> held_;  // by file, until it is known whether their call has overflowed
   std::optional<std::filesystem::path> folder_;

@@ -38,10 +38,11 @@ def named_leaves(
     """With paths such as "['logits'][0]" or ".hidden". A reference to what lies around it is left out."""
     if (parts := parts_of(value, looks_into_objects)) is None:
         yield path, value
-    elif id(value) not in around:
+    elif torch.compiler.is_compiling() or id(value) not in around:
+        around = around if torch.compiler.is_compiling() else (*around, id(value))
         for key, part in parts.items():
             step = f"[{key!r}]" if isinstance(value, Mapping | Sequence) else f".{key}"
-            yield from named_leaves(part, looks_into_objects, path + step, (*around, id(value)))
+            yield from named_leaves(part, looks_into_objects, path + step, around)
 
 
 def leaves_of(value: object, looks_into_objects: bool = True) -> list[Any]:
@@ -61,18 +62,23 @@ def map_tensors(
     value: Any,
     looks_into_objects: bool = False,
     in_place: bool = False,
-    around: tuple[int, ...] = (),
 ) -> Any:
     """Whatever holds a tensor that `function` replaces is copied; with `in_place`, only if it cannot be changed."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    parts = None if id(value) in around else parts_of(value, looks_into_objects)
-    changed = {}
-    for key, part in (parts or {}).items():
-        if (new := map_tensors(function, part, looks_into_objects, in_place, (*around, id(value)))) is not part:
-            changed[key] = new
-    if not parts or not changed:
-        return value
+
+    def visit(value: Any, around: tuple[int, ...]) -> list[Any]:
+        """What takes its place, if anything does. torch.compile can tell only tensors apart by their identity."""
+        if isinstance(value, torch.Tensor):
+            return [] if (new := function(value)) is value else [new]
+        parts = parts_of(value, looks_into_objects) or {}
+        if not torch.compiler.is_compiling():
+            parts, around = {} if id(value) in around else parts, (*around, id(value))
+        changed = {key: new for key, part in parts.items() for new in visit(part, around)}
+        return [_with_parts(value, parts, changed, in_place)] if changed else []
+
+    return [*visit(value, ()), value][0]
+
+
+def _with_parts(value: Any, parts: dict[Any, Any], changed: dict[Any, Any], in_place: bool) -> Any:
     if isinstance(value, tuple):
         items = list((parts | changed).values())
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import logging
 import pickle
 import random
@@ -17,7 +18,7 @@ import torch
 from ._watch.markers import stack_markers
 
 _CONTAINERS = (dict, list, set, collections.deque)
-_LEFT_ALONE = (type, types.ModuleType, logging.Logger, torch.utils.data.Dataset, torch.utils.data.DataLoader)
+_LEFT_ALONE = (types.ModuleType, logging.Logger, torch.utils.data.Dataset, torch.utils.data.DataLoader)
 _MOST_ITEMS = 100_000
 """A longer container holds data, and its items are not looked into."""
 
@@ -119,6 +120,11 @@ class State:
             content: Any = dict(value) if isinstance(value, dict) else list(value)
             self._parts.append((lambda: _holds(value, content), lambda: _refill(value, content)))
             return list(content.values() if isinstance(value, dict) else content) * (len(content) <= _MOST_ITEMS)
+        elif isinstance(value, type):
+            return self._keep_class(value) if _is_programs(value.__module__) else []
+        elif isinstance(value, itertools.count) and not self._keeps_tensors:  # it cannot be put back
+            text = repr(value)
+            self._parts.append((lambda: repr(value) == text, lambda: None))
         elif isinstance(value, types.MethodType):
             return [value.__self__, value.__func__]
         elif isinstance(value, functools.partial):
@@ -126,7 +132,7 @@ class State:
         elif isinstance(value, types.FunctionType):
             return self._keep_function(value) if _is_programs(value.__globals__.get("__name__")) else []
         elif _has_state(value) and hasattr(value, "__dict__"):
-            return [vars(value), *(vars(type(value)).values() if _is_programs(type(value).__module__) else ())]
+            return [vars(value), type(value)]
         return []
 
     def _keep_tensor(self, tensor: torch.Tensor) -> list[object]:
@@ -142,6 +148,15 @@ class State:
                 found.append(cell.cell_contents)
                 self._keep_cell(cell, found[-1])
         return found + self._keep_globals(function.__code__, function.__globals__)
+
+    def _keep_class(self, kind: type) -> list[object]:
+        then = {name: each for name, each in vars(kind).items() if not name.startswith("_abc_")}
+
+        def changed() -> list[str]:
+            return [name for name in then if vars(kind).get(name) is not then[name]]
+
+        self._parts.append((lambda: not changed(), lambda: [setattr(kind, name, then[name]) for name in changed()]))
+        return [*then.values(), *kind.__bases__]
 
     def _keep_cell(self, cell: types.CellType, then: object) -> None:
         self._parts.append((lambda: cell.cell_contents is then, lambda: setattr(cell, "cell_contents", then)))

@@ -94,9 +94,7 @@ def find(name: str) -> Any:
 def require(name: str) -> Any:
     """For work whose failure is counted, or is told to the user."""
     if (found := find(name)) is None:
-        raise RuntimeError(
-            f"{NAMES[name].module}.{name} has changed in this release, and {NAMES[name].without} need it"
-        )
+        raise RuntimeError(f"{NAMES[name].module}.{name} has changed, and freebench needs it for {NAMES[name].without}")
     return found
 
 

@@ -21,7 +21,7 @@ from ._msprobe.host import MsprobeHost
 from ._watch.host import Models, print_text
 from ._watch.module_hooks import ModuleHooks, records_modules, save
 from ._watch.options import Path, updated
-from ._watch.scope import let_higher_order_operators_pass, new_threads_watched
+from ._watch.scope import let_higher_order_operators_pass, threads_watched
 
 __all__ = ["GradComparator", "PrecisionDebugger", "module_dump", "module_dump_end", "seed_all"]
 
@@ -133,7 +133,7 @@ class PrecisionDebugger:
         return native.Session(options, MsprobeHost(model, options))
 
     def _hook(self, session: native.Session, options: native.Options, running: ExitStack) -> None:
-        running.enter_context(new_threads_watched())
+        running.enter_context(threads_watched())
         if records_modules(options):
             running.enter_context(ModuleHooks(session).on_every_module())
 

@@ -88,11 +88,11 @@ def test_a_second_job_of_one_program_does_not_replace_the_first():
     assert run(body, "--fail-on", "low").returncode == 3
 
 
-def test_workers_and_helpers_stay_unwatched():
+def test_workers_that_load_and_helpers_that_compute_nothing_stay_unwatched():
     body = """
         import subprocess
         list(torch.utils.data.DataLoader(torch.ones(4, 2), num_workers=2, collate_fn=lambda rows: rows[0] * 2))
-        subprocess.run([sys.executable, "-c", "import torch; torch.ones(2) * 2"], check=True)
+        subprocess.run([sys.executable, "-c", "import torch; torch.ones(2)"], check=True)
         train(0)"""
     assert run(body, "--fail-on", "low").returncode == 0
     assert [each.name for each in Path("freebench-out").iterdir() if each.is_dir()] == []

@@ -32,12 +32,11 @@ def test_an_interrupt_in_a_users_layer_reaches_the_program(error, stage):
 @pytest.mark.parametrize("perturb", ["shadow", "no_change"])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
 def test_a_signal_within_a_second_run_is_handled_once_and_its_exception_arrives(error, perturb):
-    runs, handled = [], []
+    runs, handled = iter(range(9)), []
 
     @torch.library.custom_op(f"edges::{error.__name__}_{perturb}", mutates_args=())
     def slow(x: torch.Tensor) -> torch.Tensor:
-        runs.append(x.dtype)
-        if len(runs) == 2:
+        if next(runs) == 1:
             signal.raise_signal(signal.SIGUSR1)
         return x * 2
 

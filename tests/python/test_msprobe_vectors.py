@@ -1,6 +1,7 @@
 """msprobe's answers on small inputs. They are not part of the project, so these tests run where they are present."""
 
 import json
+import queue
 
 import pytest
 import torch
@@ -9,14 +10,19 @@ from helpers import ROOT, same_bits
 VECTORS = ROOT.parent / "shared/msprobe/vectors"
 pytestmark = pytest.mark.skipif(not VECTORS.exists(), reason="msprobe's vectors are not beside the checkout")
 
-received, answers = [], []
+received, answers = queue.SimpleQueue(), queue.SimpleQueue()
+"""An operator that changes a list is not run again."""
 
 
 @torch.library.custom_op("vectors::scripted", mutates_args=())
 def scripted(x: torch.Tensor) -> torch.Tensor:
     """Shows what a layer did to its input, and returns what the test wants compared."""
-    received.append(x.clone())
-    return answers.pop(0).clone()
+    received.put(x.clone())
+    return answers.get_nowait().clone()
+
+
+def drained(items):
+    return [items.get() for _ in range(items.qsize())]
 
 
 def vectors(name):
@@ -40,8 +46,8 @@ class InBackward(torch.autograd.Function):
 
 
 def run_twice(watch, layer, x, first, second, stage="forward"):
-    received.clear()
-    answers[:] = [first, second]
+    drained(received), drained(answers)
+    answers.put(first), answers.put(second)
     with watch(perturb=layer, stage=stage, ops="scripted") as run:
         if stage == "forward":
             scripted(x)
@@ -57,7 +63,7 @@ def test_layers(watch, vector):
     if vector["layer"] == "bit_noise":  # msprobe flips an infinity into a NaN; freebench leaves it
         expected = torch.where(x.isinf(), x, expected)
     run_twice(watch, vector["layer"], x, x, x)
-    assert same_bits(received[-1], expected)
+    assert same_bits(drained(received)[-1], expected)
 
 
 @pytest.mark.parametrize("vector", vectors("ratio.jsonl"))

@@ -116,9 +116,9 @@ def test_a_result_that_its_dtype_cannot_hold_is_not_called_rescued():
 
 
 def test_a_step_that_does_not_repeat_is_refused():
-    own = torch.Generator()
-    with pytest.raises(ValueError, match=r"two runs of the step .* differ .* generator of the program's own"):
-        freebench.rescue(nn.Identity(), torch.ones(4), step=lambda _, x: x * torch.rand(4, generator=own))
+    factors = iter(range(1, 100))
+    with pytest.raises(ValueError, match=r"two runs of the step .* differ .* an iterator that the step draws from"):
+        freebench.rescue(nn.Identity(), torch.ones(4), step=lambda _, x: x * next(factors))
 
 
 def test_shrinking_finds_exactly_what_is_needed():

@@ -6,17 +6,23 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
-from .._nests import floating_tensors, is_floating, leaves_of, map_items, map_tensors
+from .._nests import floating_tensors, is_floating, items_in, leaves_of, map_items, map_tensors
 from .plan import PlannedModule
 from .stand_ins import StandIn
 
 _FLOATING = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CASTS = {torch.Tensor.half: torch.float16, torch.Tensor.bfloat16: torch.bfloat16, torch.Tensor.float: torch.float32}
+_IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
 _DATA = (torch.Tensor.data.__get__, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
 def _is_narrower(dtype: object, wide: torch.dtype) -> bool:
     return isinstance(dtype, torch.dtype) and dtype in _FLOATING and dtype.itemsize < wide.itemsize
+
+
+def _is_in_place(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
 
 
 def _cast_all(values: Any, dtype: torch.dtype) -> Any:
@@ -32,6 +38,11 @@ class _WideCalls(TorchFunctionMode):
         self.wide = wide
         self.has_used_data = False
         """Writes through `.data` leave no trace in a tensor's version."""
+        self._written: list[torch.Tensor] = []
+        """Under torch.compile, which cannot compare versions."""
+
+    def has_written(self, tensor: torch.Tensor) -> bool:
+        return any(each is tensor for each in self._written)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -43,6 +54,11 @@ class _WideCalls(TorchFunctionMode):
         if not torch.compiler.is_compiling() and func in _DATA:
             self.has_used_data = True
             return func(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            is_in_place = _is_in_place(func) or kwargs.get("inplace")
+            for target in items_in([args[0] if args and is_in_place else None, kwargs.get("out")]):
+                if isinstance(target, torch.Tensor):
+                    self._written.append(target if target._base is None else target._base)
         dtypes = [each.dtype for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
         if self.wide in dtypes and any(_is_narrower(each, self.wide) for each in dtypes):
             args, kwargs = self._in_one_dtype(func, args, kwargs)
@@ -50,9 +66,9 @@ class _WideCalls(TorchFunctionMode):
 
     def _in_one_dtype(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.__name__
-        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        if _is_in_place(func):
             return _cast_all((args, kwargs), args[0].dtype) if args and is_floating(args[0]) else (args, kwargs)
-        if "out" in kwargs or name.startswith("__i") or name.endswith("_as"):  # the result is the target, or a view
+        if "out" in kwargs or name.endswith("_as"):  # the result is the target, or a view
             return (args, kwargs) if name != "type_as" else _cast_all((args, kwargs), self.wide)
         return _cast_all((args, kwargs), self.wide)
 
@@ -65,13 +81,14 @@ class _Copy:
                 self.wide = own.to(dtype)
         else:
             self.wide = own.to(dtype)
-        self._version = self.wide._version
+        self._version = 0 if torch.compiler.is_compiling() else self.wide._version
 
-    def write_back(self, may_have_changed: bool) -> None:
+    def write_back(self, calls: _WideCalls, may_have_moved: bool = False) -> None:
         own, wide = self.own, self.wide
-        if wide._version != self._version and not (own.requires_grad and own.is_leaf):
+        is_written = calls.has_written(wide) if torch.compiler.is_compiling() else wide._version != self._version
+        if is_written and not (own.requires_grad and own.is_leaf):
             (own if own.shape == wide.shape else own.resize_(wide.shape)).copy_(wide)
-        elif (may_have_changed or wide._version != self._version) and own.layout == torch.strided:
+        elif (is_written or may_have_moved or calls.has_used_data) and own.layout == torch.strided:
             if own.shape != wide.shape:
                 own.data = wide.detach().to(own.dtype)
             elif 0 not in own.stride():
@@ -118,7 +135,7 @@ class WideForward(StandIn):
             if not torch.compiler.is_compiling():
                 self.is_running = False
             for each in copies:
-                each.write_back(calls.has_used_data)
+                each.write_back(calls)
             map_tensors(narrowed, (args, kwargs), in_place=True)
 
         count = len(floating_tensors(output, looks_into_objects=False))
@@ -146,7 +163,7 @@ class WideForward(StandIn):
             for table, name, copy, may_move in owned:
                 if table[name] is copy.wide:
                     table[name] = copy.own
-                    copy.write_back(may_move or calls.has_used_data)
+                    copy.write_back(calls, may_move)
                 elif table[name] is not None:  # the module has replaced its buffer
                     table[name] = table[name].to(copy.own.dtype)
 

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import os
 import pathlib
+import pickle
 import secrets
 import signal
 import subprocess
@@ -113,7 +114,7 @@ class Script:
             delivered, keeps_files = None, False
             try:
                 status = child.wait()
-                with contextlib.suppress(EOFError, RuntimeError, OSError):  # there is none, or it is cut off
+                with contextlib.suppress(EOFError, RuntimeError, OSError, pickle.UnpicklingError):  # none, or cut off
                     delivered = torch.load(result, weights_only=True)
                 has_failed = status != 0 and not (delivered and delivered["is_early"])
                 keeps_files = has_failed and not self._has_run  # a plain run would have left them, its log too

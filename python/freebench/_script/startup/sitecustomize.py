@@ -132,6 +132,7 @@ def _start() -> None:
     if purpose == "trial":
         _seed("random")
         _seed("numpy.random")
+        __import__("weakref").finalize(sys, int)  # so that finalizers, which remove custom operators, run after `end`
     sys.meta_path.insert(0, _AfterImport(("torch", "freebench"), begin))
     atexit.register(end)  # first, and so it runs after the program's own
 

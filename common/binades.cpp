@@ -1,5 +1,6 @@
 #include "common/binades.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace freebench {
@@ -35,11 +36,12 @@ Rest rest_of(const Binades& binades, std::int64_t count) {
   int top = -1;  // the rest's highest binade
   double above = 0;
   bool are_constant = true;
-  for (int i = Binades::kCount - 1, last = -1; i >= 0; --i) {
+  for (int i = Binades::kCount - 1, first = -1, last = -1; i >= 0; --i) {
     const Binades::Sums& sums = binades.sums[i];
     if (sums.count == 0) continue;
-    if (const int gap = last - i - 1;
-        gap >= kLeastGap && below * gap >= kLeastSurprise && (above <= below || are_constant)) {
+    first = std::max(first, i);
+    const int gap = (above <= below ? first : are_constant ? last : -1) - i - 1;
+    if (gap >= kLeastGap && below * gap >= kLeastSurprise) {
       rest = {.count = count - static_cast<std::int64_t>(above), .bound = least_of(last)};
       top = i;
     }

@@ -1,7 +1,7 @@
 // Note [Huge values]
 // A few huge values, such as masks, have nearly all of a tensor's norm, and would hide any error of the rest.
-// So a distance is also taken over the rest alone. Values stand apart if they are large, if several binades
-// below them are empty, and if they are either the minority or constants.
+// So a distance is also taken over the rest alone. Large values stand apart if they are a minority that
+// reaches several binades above the rest, or constants with several empty binades below them.
 #pragma once
 
 #include <array>

@@ -13,6 +13,7 @@
 #include "intercept/dispatch_frame.h"
 #include "intercept/graph.h"
 #include "intercept/listener_registry.h"
+#include "intercept/traverse.h"
 
 namespace freebench::intercept {
 namespace {
@@ -126,6 +127,21 @@ bool Call::has_subclass() const {
     if (value.isList()) std::ranges::for_each(value.toListRef(), look_at);
   }
   return found;
+}
+
+bool Call::arrives_later() const {
+  if (!op_.non_blocking || !values()[*op_.non_blocking].toBool()) return false;
+  bool is_from_device = false;
+  bool is_to_host = false;
+  for (std::size_t i = 0; i < op_.arguments.size(); ++i) {
+    const c10::IValue& value = values()[i];
+    is_to_host = is_to_host || (value.isDevice() && value.toDevice().is_cpu());
+    for_each_tensor(value, [&](const at::Tensor& each) {
+      is_from_device = is_from_device || (op_.arguments[i].use == Argument::Use::kRead && !each.is_cpu());
+      is_to_host = is_to_host || (i == 0 && each.is_cpu());
+    });
+  }
+  return is_from_device && is_to_host;
 }
 
 bool Call::decomposes() const {

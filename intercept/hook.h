@@ -46,6 +46,9 @@ class Call {
   /// Whether an argument is a tensor subclass, which passes the call on to the plain tensors within it.
   [[nodiscard]] bool has_subclass() const;
 
+  /// Whether it copies from a device to the host, and returns before the values are there.
+  [[nodiscard]] bool arrives_later() const;
+
   /// Whether it is a composite that has no kernel of its own for this backend.
   [[nodiscard]] bool decomposes() const;
 

@@ -84,7 +84,7 @@ Replay::Replay(const Call& call, bool takes_float8) : op_(&call.op()), takes_flo
     };
     arguments_.push_back(argument->holds_tensors && !argument->is_fixed ? map_tensors(value, take) : value);
   }
-  if (!skip_reason_ && arrives_later()) skip_reason_ = Skip::kAsynchronous;
+  if (!skip_reason_ && call.arrives_later()) skip_reason_ = Skip::kAsynchronous;
   if (skip_reason_) return;
   if (op_->private_dropout && op_->dropout_rate && !device_.is_cpu() &&
       arguments_[*op_->dropout_rate].toDouble() > 0) {
@@ -114,14 +114,6 @@ void Replay::note_precision() {
 }
 
 /// A copy to the host that the program will wait for by itself.
-bool Replay::arrives_later() const {
-  if (!op_->non_blocking || !arguments_[*op_->non_blocking].toBool()) return false;
-  const auto is_source = [](const Operand& each) { return !each.is_written() && !each.tensor.is_cpu(); };
-  const auto is_host = [](const c10::IValue& each) { return each.isDevice() && each.toDevice().is_cpu(); };
-  return std::ranges::any_of(operands_, is_source) &&
-         (std::ranges::any_of(arguments_, is_host) || operands_[0].tensor.is_cpu());
-}
-
 bool Replay::is_transfer() const {
   if (device_.is_cpu() || !op_->non_blocking || operands_.empty()) return false;
   const at::Tensor& source = operands_.back().tensor;

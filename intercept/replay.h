@@ -125,7 +125,6 @@ class Replay {
   [[nodiscard]] std::vector<c10::IValue> stack_for(std::span<const at::Tensor> tensors,
                                                    const Variation& variation) const;
   void note_precision();
-  [[nodiscard]] bool arrives_later() const;
   void invoke(std::vector<c10::IValue>& stack, const Variation& variation) const;
   void append_made(std::span<const c10::IValue> returned, std::vector<at::Tensor>& results) const;
 

@@ -157,9 +157,9 @@ bool OutputFolder::try_writing(const std::function<void()>& work) {
     work();
     return true;
   } catch (const std::system_error& error) {
+    const std::string cause = error.code() == std::errc::file_exists ? error.what() : error.code().message();
     if (!has_failed_.exchange(true))
-      builder_.warn("out: cannot write in " + out_.string() + " (" + error.code().message() +
-                    "). The program goes on");
+      builder_.warn("out: cannot write in " + out_.string() + " (" + cause + "). The program goes on");
     return false;
   }
 }

@@ -35,8 +35,7 @@ bool is_report(const fs::path& file) try {
 }  // namespace
 
 bool is_record(const fs::path& folder) {
-  return fs::is_directory(folder / "dump_tensor_data") ||
-         begins_with(folder / "dump.json", "\"dump_data_dir\"") ||
+  return begins_with(folder / "dump.json", "\"dump_data_dir\"") ||
          begins_with(folder / "debug.json", "\"dump_data_dir\"");
 }
 
@@ -96,6 +95,8 @@ std::vector<fs::path> files_of_process(const fs::path& root, const std::string& 
   for (const fs::path& step : entries_of(root, "step+([0-9])")) {
     const fs::path of_rank = step / ("rank" + rank);
     remove_drafts(of_rank / "dump_tensor_data");
+    add(entries_of(of_rank / "dump_tensor_data",
+                   "@(*.@(forward|backward|debug|parameters_grad)*|long_name.*).@(pt|npy)"));
     if (is_record(of_rank)) add(entries_of(of_rank, kRecordFiles));
     for (const fs::path& table : entries_of(of_rank, "free_benchmark?(.+([0-9])).csv")) {
       if (begins_with(table, "rank,pert_mode,")) paths.push_back(table);

@@ -7,9 +7,8 @@
 
 namespace freebench {
 
-/// Those that freebench writes into the folder of a record's step.
-inline constexpr const char* kRecordFiles =
-    "@(dump.json|debug.json|stack.json|construct.json|dump_tensor_data)";
+/// Those that freebench writes into the folder of a record's step, beside the tensors.
+inline constexpr const char* kRecordFiles = "@(dump|debug|stack|construct).json";
 
 /// Whether those are a record's. msprobe's count too, since its interface puts both into one place.
 bool is_record(const std::filesystem::path& folder);

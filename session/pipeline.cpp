@@ -67,9 +67,7 @@ Interest Pipeline::interest_in(const Operator& op) {
     if (is_selected) return Interest::kCall;
   } else if (!op.writes || !holds_tensors) {
     // Only the program's own, since most kernels take their results' memory so.
-    if (carries_errors_ && is_selected && (op.is(Family::kUninitialised) || op.skip == Skip::kFactory) &&
-        !context_->queue.defers())
-      return Interest::kCall;
+    if (carries_errors_ && is_selected && op.skip == Skip::kFactory) return Interest::kCall;
     skip = runner_->ignores(op);
     if (!skip && !holds_tensors) skip = selector_.excludes(op);
   }

@@ -159,7 +159,7 @@ std::optional<Skip> Recorder::begin_operator(const Operator& op, Open& call) {
 
 std::optional<Skip> Recorder::before(perturb::Trial& trial) {
   const intercept::Call& call = *trial.call;
-  Open open{.writes_uninitialised = uninitialised_.fills_in_part(call)};
+  Open open{.writes_uninitialised = uninitialised_.fills_in_part(call) || call.arrives_later()};
   if (call.op().is(Family::kUninitialised)) return std::nullopt;  // only its results are wanted
   if (const std::optional<Skip> skip = begin_operator(call.op(), open)) return skip;
   const intercept::InternalOpsGuard internal;

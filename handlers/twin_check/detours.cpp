@@ -1,12 +1,26 @@
 #include "handlers/twin_check/detours.h"
 
 #include "intercept/graph.h"
+#include "intercept/tensors.h"
 
 namespace freebench::handlers {
 namespace {
 
 constexpr const char* kThroughNumpy = "values that passed through NumPy or Python";
+constexpr std::size_t kMostHashes = 4096;  // for a program that ends no step
 constexpr const char* kUnseenKernels = "kernels that bypass the dispatcher";
+
+/// Of its size and its first values. Nothing where those are not at hand, or are all the same.
+std::optional<std::size_t> hash_of(const at::Tensor& tensor) {
+  constexpr std::size_t kMostBytes = 4096;
+  if (!tensor.is_cpu() || intercept::skip_reason(tensor) || !tensor.is_non_overlapping_and_dense() ||
+      tensor.numel() < 2)
+    return std::nullopt;
+  const std::string_view bytes(static_cast<const char*>(tensor.const_data_ptr()),
+                               std::min(tensor.nbytes(), kMostBytes));
+  if (bytes.starts_with(bytes.substr(tensor.itemsize()))) return std::nullopt;
+  return std::hash<std::string_view>()(bytes) + tensor.nbytes();
+}
 
 }  // namespace
 
@@ -17,6 +31,8 @@ bool Detours::is_in_model() const {
 void Detours::is_read(const at::Tensor& tensor) {
   if (tensor.numel() > 1) {
     sizes_read_.insert(tensor.numel());
+    if (const auto hash = hash_of(tensor); hash && values_read_.size() < kMostHashes)
+      values_read_.insert(*hash);
     has_read_in_model_ = has_read_in_model_ || is_in_model();
   } else if (!intercept::running_node() && is_in_model()) {
     accuracy_.is_lower_bound("numbers that a module read into Python");
@@ -25,11 +41,18 @@ void Detours::is_read(const at::Tensor& tensor) {
 
 void Detours::is_given(const at::Tensor& tensor) {
   if (sizes_read_.empty() || !tensor.is_floating_point()) return;
+  if (values_read_.contains(hash_of(tensor).value_or(0))) return;  // it is counted if it is used
   // Outside the model it may as well be the next batch, after the last one's metrics.
   const bool is_sure = has_read_in_model_ && is_in_model();
   if (!is_sure && !sizes_read_.contains(tensor.numel())) return;
   accuracy_.is_lower_bound(kThroughNumpy);
   context_.report.unseen(is_sure ? kThroughNumpy : unseen::kOutsideModel);
+}
+
+void Detours::is_taken_as_exact(const at::Tensor& tensor) {
+  if (!sizes_read_.contains(tensor.numel()) || values_read_.erase(hash_of(tensor).value_or(0)) == 0) return;
+  accuracy_.is_lower_bound(kThroughNumpy);
+  context_.report.unseen(kThroughNumpy);
 }
 
 void Detours::was_written_unseen() {
@@ -39,6 +62,7 @@ void Detours::was_written_unseen() {
 
 void Detours::end_step() {
   sizes_read_.clear();
+  values_read_.clear();
   has_read_in_model_ = false;
 }
 

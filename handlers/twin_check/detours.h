@@ -16,6 +16,8 @@ class Detours {
   void is_read(const at::Tensor& tensor);
   /// It makes a tensor from an array or a list.
   void is_given(const at::Tensor& tensor);
+  /// A kernel reads a floating tensor that has no twin.
+  void is_taken_as_exact(const at::Tensor& tensor);
   void was_written_unseen();
   void end_step();
 
@@ -25,6 +27,7 @@ class Detours {
   Context& context_;
   StepAccuracy& accuracy_;
   std::set<std::int64_t> sizes_read_;
+  std::set<std::size_t> values_read_;  // hashes, of those on the host
   bool has_read_in_model_ = false;
 };
 

@@ -32,6 +32,8 @@ KernelCheck::KernelCheck(TwinCheck& check, Trial& trial)
     const auto& [twin, had_twin, is_overwritten] = run_.inputs[i];
     KernelErrors::Input input{.is_overwritten = is_overwritten,
                               .storage = intercept::storage_of(replay_.whole(i))};
+    if (!had_twin && !is_overwritten && is_floating(operand.tensor))
+      check.detours_.is_taken_as_exact(operand.tensor);
     if (had_twin) {
       input.state = state_of(*twin);
     } else if (may_update && is_floating(operand.tensor) && operand.argument->use != Argument::Use::kOut &&

@@ -72,6 +72,7 @@ void StepAccuracy::note_results(const perturb::Trial& trial) {
   if (twin->is_loss) {
     note_if_infinite(loss_.state);
     loss_ = {twin, state_of(*twin)};
+    loss_kernel_ = {trial.label, trial.op, trial.named, trial.precision};
   } else if (trial.pairs.front().actual.dim() > 0 && twin->lineage.role != perturb::Lineage::Role::kLevels &&
              !twin->is_state &&
              (has_seen_module_ ? is_in_module
@@ -88,13 +89,33 @@ void StepAccuracy::settle_output() {
   of_last_call_.clear();
 }
 
-/// A program may skip such a step, and then neither keeps nor reads its loss. But the number may also be no
-/// loss, and turn out harmless.
+/// For one that is no root: a program may skip such a step, and then neither keeps nor reads its loss. But
+/// the number may also be no loss, and turn out harmless.
 void StepAccuracy::note_if_infinite(std::shared_ptr<const rules::ErrorState> loss) {
   if (!loss) return;
   context_.queue.then(kAccuracy, [this, loss = std::move(loss)] {
     if (loss->has_infinity && loss->cause)
       step_.infinite_losses.try_emplace(loss->cause->origin->label.place, loss);
+  });
+}
+
+void StepAccuracy::is_root(perturb::Twin& loss) {
+  const bool is_last = loss_.twin.lock().get() == &loss;
+  context_.queue.then(kAccuracy, [this, state = state_of(loss),
+                                  last = is_last ? loss_kernel_ : std::nullopt] {
+    if (!state->has_infinity) return;
+    if (state->cause && std::isinf(state->cause->peak)) return pending_.reach(*state, "loss");
+    if ((!last && !state->origin) || pending_.has_reported_non_finite() || pending_.leaves_given_non_finite())
+      return;
+    const rules::Kernel& kernel = last ? *last : *state->origin;
+    pending_.add_verdict(
+        kernel.label, *kernel.op, *kernel.precision,
+        {.kind = Kind::kNan,
+         .error = HUGE_VAL,
+         .evidence = "The loss is infinite, from an infinity that the program put in itself.",
+         .reached = {"loss"},
+         .is_shared = true,
+         .advice = "Look for a target that is masked, or for an infinity in the batch."});
   });
 }
 
@@ -118,7 +139,6 @@ void StepAccuracy::end_forward() {
   context_.queue.then(
       kAccuracy, [this, loss = std::exchange(loss_, {}).state, output = std::exchange(output_, {}).state] {
         if (loss) step_.loss.add(*loss);
-        if (loss && loss->has_infinity) pending_.reach(*loss, "loss");
         if (output) step_.output.add(*output);
       });
 }
@@ -171,7 +191,8 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
 
 void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
   if (gradients.empty() || step_.precision == nullptr || shadow_.context.handler.substitutes) return;
-  has_seen_backward_ = step_.has_run_backward = true;
+  has_seen_backward_ = true;
+  const bool accumulates = std::exchange(step_.has_run_backward, true);
   context_.queue.then(kAccuracy, [this] { step_.gaps.merge(new_gaps_); });
   std::unordered_map<const c10::StorageImpl*, perturb::TwinRef> by_storage;
   for (const perturb::TwinRef& twin : gradients) {
@@ -189,6 +210,9 @@ void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
   if (measured.empty()) {
     // What comes back of gradients that were sent is exact as far as this rank knows, and would dilute them.
     const bool were_sent = by_storage.size() < gradients.size();
+    if (were_sent && accumulates)
+      context_.queue.then(kAccuracy,
+                          [this] { step_.gaps.insert("the sum of sharded gradients over backward passes"); });
     for (const perturb::TwinRef& twin : gradients) {
       if (!were_sent || !twin->values.defined()) measure(measured.emplace_back(twin), nullptr, "");
     }
@@ -298,6 +322,8 @@ Accuracy StepAccuracy::entry() const {
 void StepAccuracy::end_step() {
   if (shadow_.context.handler.substitutes) return;
   settle_output();
+  note_if_infinite(loss_.state);
+  context_.queue.flush();
   if (!step_.has_run_backward) {
     const std::array last{(output_.state ? output_ : loss_).twin.lock()};
     end_forward();

@@ -29,6 +29,8 @@ class StepAccuracy {
   void stays_lower_bound(std::string_view why);
   /// Memory is short, so the run that is kept for shares goes too.
   void twins_were_dropped();
+  /// If it is infinite, that is a finding wherever it comes from.
+  void is_root(perturb::Twin& loss);
   void gradients_done(std::span<const perturb::TwinRef> gradients);
   /// Once the queue is flushed.
   void end_step();
@@ -94,6 +96,7 @@ class StepAccuracy {
   rules::PendingFindings& pending_;
   Step step_;
   Latest loss_;
+  std::optional<rules::Kernel> loss_kernel_;
   Latest output_;
   std::vector<Latest> of_last_call_;  // whether the program gets them shows only when the call has ended
   std::pair<const std::string*, std::int64_t> last_call_;

@@ -146,7 +146,9 @@ void TwinCheck::is_read(const at::Tensor& tensor, perturb::Twin* twin) {
   for (const auto& function : functions_)
     function->record([&](grad::ForwardTape& tape) { tape.is_read(tensor); });
   if (twin == nullptr) return;
-  if (tensor.is_floating_point()) detours_.is_read(tensor);
+  // Where a twin has no error, as in a batch that was only copied, nothing is lost with it.
+  const ErrorState& known = *state_of(*twin);
+  if (tensor.is_floating_point() && (known.absolute > 0 || context_.queue.defers())) detours_.is_read(tensor);
   context_.queue.then(kWork, [this, state = state_of(*twin), is_loss = twin->is_loss] {
     pending_.reach(*state, is_loss ? "loss" : "value read");
   });

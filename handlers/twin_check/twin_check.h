@@ -59,6 +59,8 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   void unchecked() override;
   void was_written_unseen() override { detours_.was_written_unseen(); }
   void is_given(const at::Tensor& tensor) override { detours_.is_given(tensor); }
+  void is_reinterpreted() override { accuracy_.is_lower_bound("operations on the bits of floating values"); }
+  void is_root(perturb::Twin& loss) override { accuracy_.is_root(loss); }
   void is_sent() override { accuracy_.is_lower_bound("values that went to other ranks"); }
   void lose_track();
   /// Lets an opaque call say where within it the fault lies.

@@ -115,6 +115,9 @@ void Shadow::follow_packing(const Trial& trial) {
       const TwinRef held =
           can_follow ? twins.find(compare::flat_view(real.storage(), twin->real_dtype)) : nullptr;
       held ? packed_values.add(held, real, trial, twins.limit(real.device()) / 4) : observer->loses_levels();
+    } else if (has_other_dtype && c10::isFloatingType(twin->real_dtype) && !twin->is_quantized() &&
+               !operand.is_written()) {
+      observer->is_reinterpreted();
     }
     if (twin != nullptr || packed_values.empty() || operand.required_grad || operand.is_written() ||
         !intercept::is_floating(real) || real.itemsize() == 1)
@@ -220,6 +223,14 @@ std::function<void()> Shadow::skips(const Call& call, Skip reason) {
       if (drawn.itemsize() == 2 && !intercept::skip_reason(drawn))
         exclusively([&] { last_uniform = drawn.storage().getWeakStorageImpl(); });
     };
+  }
+  // backward() makes the gradient of its root in the image of that.
+  if (call.op().skip == Skip::kFactory && !call.values().empty() && call.values()[0].isTensor()) {
+    const at::Tensor& like = call.values()[0].toTensor();
+    if (like.defined() && like.requires_grad() && !intercept::skip_reason(like) && like.numel() == 1)
+      exclusively([&] {
+        if (Twin* twin = twins.peek(like)) observer->is_root(*twin);
+      });
   }
   const bool is_uninitialised = call.op().is(Family::kUninitialised);
   if ((is_uninitialised || call.op().skip == Skip::kFactory) && !call.op().writes &&

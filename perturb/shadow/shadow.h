@@ -48,6 +48,10 @@ class TwinObserver {
   virtual void was_written_unseen() {}
   /// The program has made the tensor from an array or a list.
   virtual void is_given(const at::Tensor& /*tensor*/) {}
+  /// A kernel reads floating values as another dtype.
+  virtual void is_reinterpreted() {}
+  /// A backward pass begins at this number.
+  virtual void is_root(Twin& /*loss*/) {}
   /// Values that are no gradient go to other ranks, and their twin does not.
   virtual void is_sent() {}
   /// A backward pass has given these. They start afresh, so the optimizer answers for its own arithmetic

@@ -15,7 +15,12 @@ _WHOLE = (torch.Tensor, torch.nn.Module, str, bytes, range, enum.Enum, type, typ
 
 def _attributes(value: object) -> dict[str, Any] | None:
     slots = [vars(kind).get("__slots__", ()) for kind in type(value).__mro__]
-    names = [name for each in slots for name in ([each] if isinstance(each, str) else each) if name[:2] != "__"]
+    names = [
+        f"_{kind.__name__.lstrip('_')}{name}" if name[:2] == "__" else name  # as Python spells a private name
+        for kind, each in zip(type(value).__mro__, slots, strict=True)
+        for name in ([each] if isinstance(each, str) else each)
+        if name[-2:] != "__"
+    ]
     if not names and not hasattr(value, "__dict__"):
         return None
     return {name: getattr(value, name) for name in names if hasattr(value, name)} | getattr(value, "__dict__", {})

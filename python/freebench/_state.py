@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import operator
 import pickle
 import random
 import sys
@@ -19,6 +20,8 @@ from ._watch.markers import stack_markers
 
 _CONTAINERS = (dict, list, set, collections.deque)
 _LEFT_ALONE = (types.ModuleType, logging.Logger, torch.utils.data.Dataset, torch.utils.data.DataLoader)
+_ITERATORS: tuple[type, ...] = (itertools.count, itertools.cycle, types.GeneratorType)
+_ITERATORS += (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 _MOST_ITEMS = 100_000
 """A longer container holds data, and its items are not looked into."""
 
@@ -81,6 +84,11 @@ def _refill(container: Any, content: Any) -> None:
         (kind.update if kind is set else kind.extend)(container, content)
 
 
+def _position(iterator: Any) -> object:
+    """None where that cannot be told."""
+    return repr(iterator) if isinstance(iterator, itertools.count) else operator.length_hint(iterator) or None
+
+
 def _bits(state: Any) -> bytes:
     """Of a generator."""
     return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
@@ -122,9 +130,11 @@ class State:
             return list(content.values() if isinstance(value, dict) else content) * (len(content) <= _MOST_ITEMS)
         elif isinstance(value, type):
             return self._keep_class(value) if _is_programs(value.__module__) else []
-        elif isinstance(value, itertools.count) and not self._keeps_tensors:  # it cannot be put back
-            text = repr(value)
-            self._parts.append((lambda: repr(value) == text, lambda: None))
+        elif isinstance(value, _ITERATORS) and not self._keeps_tensors:  # it cannot be put back
+            position = _position(value)
+            self._parts.append((lambda: position is not None and _position(value) == position, lambda: None))
+        elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
+            return [value.__self__]
         elif isinstance(value, types.MethodType):
             return [value.__self__, value.__func__]
         elif isinstance(value, functools.partial):
@@ -155,7 +165,11 @@ class State:
         def changed() -> list[str]:
             return [name for name in then if vars(kind).get(name) is not then[name]]
 
-        self._parts.append((lambda: not changed(), lambda: [setattr(kind, name, then[name]) for name in changed()]))
+        def put_back() -> None:
+            for name in changed():
+                setattr(kind, name, then[name])
+
+        self._parts.append((lambda: not changed(), put_back))
         return [*then.values(), *kind.__bases__]
 
     def _keep_cell(self, cell: types.CellType, then: object) -> None:

@@ -97,6 +97,29 @@ def test_a_gradient_flows_through_what_is_written_into_an_argument():
     assert distance(gradient(wide), gradient(plain)) < 0.01
 
 
+def test_a_write_through_one_argument_shows_in_another():
+    class Adds(nn.Module):
+        def forward(self, row, whole):
+            row.add_(1)
+            return whole * 2
+
+    model, whole = Adds(), torch.zeros(2, 2).half()
+    freebench.apply(model, WHOLE)
+    assert (model(whole[1], whole).tolist(), whole.tolist()) == ([[0, 0], [2, 2]], [[0, 0], [1, 1]])
+
+
+def test_an_object_keeps_the_dtype_of_each_tensor_that_it_holds():
+    class Grows(nn.Module):
+        def forward(self, x, cache):
+            cache.keys, cache.total = torch.cat([cache.keys, x]), cache.total + x.sum()
+
+    model, cache = Grows(), Holder()
+    cache.total = torch.zeros(())
+    freebench.apply(model, WHOLE)
+    model(torch.ones(1, 8).half(), cache)
+    assert (len(cache.keys), cache.keys.dtype, cache.total.dtype) == (7, torch.float16, torch.float32)
+
+
 def test_a_module_still_writes_its_own_weights():
     plain = nn.Embedding(4, 8, max_norm=0.5).half()
     wide = copy.deepcopy(plain)

@@ -1,6 +1,7 @@
 """Interrupts, streams, other threads' random numbers, the compiler's limit, and where steps end."""
 
 import io
+import queue
 import signal
 import sys
 import threading
@@ -32,11 +33,12 @@ def test_an_interrupt_in_a_users_layer_reaches_the_program(error, stage):
 @pytest.mark.parametrize("perturb", ["shadow", "no_change"])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
 def test_a_signal_within_a_second_run_is_handled_once_and_its_exception_arrives(error, perturb):
-    runs, handled = iter(range(9)), []
+    runs, handled = queue.SimpleQueue(), []  # an operator that changes a list is not run again
 
     @torch.library.custom_op(f"edges::{error.__name__}_{perturb}", mutates_args=())
     def slow(x: torch.Tensor) -> torch.Tensor:
-        if next(runs) == 1:
+        runs.put(x.dtype)
+        if runs.qsize() == 2:
             signal.raise_signal(signal.SIGUSR1)
         return x * 2
 

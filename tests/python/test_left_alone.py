@@ -40,6 +40,8 @@ def with_state(kind):
         "own of numpy": lambda: of_numpy.random(),
         "list": lambda: log.append(1) or len(log),
         "count": lambda: next(counter),
+        "bound": own.random,
+        "iterator": iter(range(9)).__next__,
         "closure": in_closure,
         "global": in_global,
         "class": in_class,
@@ -48,7 +50,20 @@ def with_state(kind):
 
 @pytest.mark.parametrize("perturb", ["shadow", "no_change"])
 @pytest.mark.parametrize(
-    "kind", ["random", "numpy", "own generator", "own of numpy", "list", "count", "closure", "global", "class"]
+    "kind",
+    [
+        "random",
+        "numpy",
+        "own generator",
+        "own of numpy",
+        "list",
+        "count",
+        "bound",
+        "iterator",
+        "closure",
+        "global",
+        "class",
+    ],
 )
 def test_a_custom_operator_with_state_in_python_runs_once(kind, perturb):
     def program(name):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import freebench
 import freebench.testing
+import numpy
 import pytest
 import torch
 from helpers import command, overflowing, read_report
@@ -28,6 +29,8 @@ def raw_copy(target, x):
 DETOURS = {
     "numpy": through_numpy,
     "list": lambda x: torch.tensor(x.tolist()),
+    "file": lambda x: (torch.save(x.detach(), "x.pt"), torch.load("x.pt"))[1],
+    "dlpack": lambda x: torch.from_dlpack(numpy.from_dlpack(x.detach()).copy()),
     "kernel into empty": lambda x: raw_copy(torch.empty_like(x), x),
     "kernel into zeros": lambda x: raw_copy(torch.zeros(x.shape), x),
     "kernel in place": lambda x: raw_copy(x * 2, x),
@@ -118,8 +121,9 @@ def test_a_gate_follows_the_program_into_other_processes(name):
     assert [gate(CHILDREN[name], size).returncode for size in (1, 300)] == [0, 3]
 
 
-def test_a_gate_does_not_pass_what_it_could_not_follow():
-    body = "work(1); subprocess.run([sys.executable, '-c', 'pass'], env={})"
+@pytest.mark.parametrize("how", ["'-c', 'pass'], env={}", "'-uI', '-c', 'pass']"])
+def test_a_gate_does_not_pass_what_it_could_not_follow(how):
+    body = f"work(1); subprocess.run([sys.executable, {how})"
     done = gate(body, 1)
     assert (done.returncode, "Python programs that were started as commands (1)" in done.stderr) == (4, True)
     assert gate(body, 1, "--allow-unseen").returncode == 0
@@ -164,6 +168,15 @@ def test_an_infinite_loss_is_a_finding_although_nothing_reads_it(skips_step):
             if loss.isfinite() or not skips_step:
                 loss.backward()
     assert [(each.kind, "loss" in each.reached) for each in run.findings] == [("overflow", True)]
+
+
+@pytest.mark.parametrize(("target", "count"), [(0, 1), (3, 0)])
+def test_a_masked_target_makes_a_loss_infinite_and_a_masked_statistic_does_not(target, count):
+    with freebench.watch(quiet=True) as run:
+        logits = nn.Linear(8, 8)(torch.randn(8)).masked_fill(torch.arange(8) < 2, -torch.inf)
+        loss, _ = nn.functional.cross_entropy(logits, torch.tensor(target)), logits.min()
+        loss.backward()
+    assert [each.reached for each in run.findings] == [("loss",)] * count
 
 
 def test_an_infinite_number_that_is_clamped_is_no_loss():

@@ -100,7 +100,8 @@ def test_a_plan_is_replaced_only_while_it_is_unchanged():
     def advise(to):
         return freebench.advise(nn.Sequential(nn.Linear(32, 32)), torch.randn(8, 32), to=to, quiet=True).file
 
-    assert advise("int8") == (file := advise("float16"))
+    file = advise("int8")
+    assert advise("float16") == file
     file.write_text(edited := file.read_text() + "# mine\n")
     assert freebench.Plan.load(advise("int8")).lowered == (("0", "int8"),)
     assert file.read_text() == edited

@@ -1,5 +1,6 @@
 import copy
 import ctypes
+import queue
 
 import freebench
 import pytest
@@ -253,10 +254,11 @@ def test_a_loss_scalers_overflow_is_no_alarm_but_an_activations_is(activation, k
 @torch.library.custom_op("subject::racy_sum", mutates_args=())
 def racy_sum(x: torch.Tensor) -> torch.Tensor:
     """Adds its rows in another order each time, as atomic additions do."""
-    return sum(x.roll(next(STARTS), 0)).clone()
+    CALLS.put(None)
+    return sum(x.roll(CALLS.qsize(), 0)).clone()
 
 
-STARTS = iter(range(10**6))  # like the hardware, it is no state that freebench can see
+CALLS = queue.SimpleQueue()  # like the hardware, it is no state that freebench can see
 
 
 def test_a_repeat_finds_a_nondeterministic_kernel():

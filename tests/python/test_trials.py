@@ -117,3 +117,15 @@ def test_a_trial_leaves_the_objects_of_training_as_they_were(tool):
     before = state()
     tool(model, x, step=step, quiet=True)
     assert state() == before
+
+
+def test_the_gradients_of_a_closure_are_those_of_the_plain_step():
+    model, x = nn.Linear(8, 8).half(), torch.randn(16, 8).half()
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+
+    def closure():
+        (loss := model(x).float().square().mean() * 1e-6).backward()  # the gradient underflows
+        return loss
+
+    steps = (lambda *_: (closure(), optimizer.step())[0], lambda *_: optimizer.step(closure))
+    assert [freebench.rescue(model, x, step=each, quiet=True).before.gradients for each in steps] == [1, 1]

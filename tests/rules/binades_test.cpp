@@ -43,6 +43,10 @@ TEST(Binades, ValuesStandApartOnlyIfTheyAreLargeAndFarFromTheOthers) {
   EXPECT_EQ(rest_among({{200, 2}, {0.01, 100}}).count, 0);
 }
 
+TEST(Binades, AMinorityMayRiseInSmallSteps) {
+  EXPECT_EQ(rest_among({{2e4, 2}, {3e3, 2}, {500, 2}, {100, 2}, {1, 100}}).count, 102);
+}
+
 TEST(Binades, AMajorityStandsApartOnlyIfItIsConstant) {
   EXPECT_EQ(rest_among({{1e4, 900}, {1, 100}}).count, 100);
   EXPECT_EQ(rest_among({{1e4, 450}, {1.5e4, 450}, {1, 100}}).count, 0);

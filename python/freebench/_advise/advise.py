@@ -83,7 +83,7 @@ def advise_step(step: Step, to: object, tolerance: float, out: Path, quiet: bool
         worst = max(spoilt, key=lambda each: each.gradient_error or 0)
         remarks.append(
             f"before you train so: the tolerance is the output's, and {len(spoilt)} of those modules would leave the "
-            f"gradient further off, {worst.module} by {worst.gradient_error:.0%}"
+            f"gradient further off, the module {worst.module!r} by {worst.gradient_error:.0%}"
         )
     modules = tuple(sorted(in_order, key=lambda each: -each.error))
     work = sum(in_order[i].work for i in chosen)

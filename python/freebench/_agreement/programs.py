@@ -38,7 +38,7 @@ def _as_tensor(leaf: object) -> torch.Tensor:
 
 
 def _tensors_in(name: str, result: object) -> dict[str, torch.Tensor]:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for path, leaf in sorted(dict(named_leaves(result)).items()):
         try:
             tensors |= {} if isinstance(leaf, _NO_RESULTS) else {path: _as_tensor(leaf)}

@@ -42,7 +42,7 @@ def apply(model: torch.nn.Module, plan: Plan | Path) -> Callable[[], None]:
     undo = ExitStack()
     for path, to in lowered.items():
         undo.callback(LoweredForward(modules[path], to).install())
-    wide = {}
+    wide: dict[str, PlannedModule] = {}
     for planned in reversed(plan.modules):
         paths = planned._paths_among(modules)
         wide |= {path: planned for path in paths if not any(path.startswith(f"{other}.") for other in paths)}

@@ -13,7 +13,7 @@ from torch.optim import optimizer as optimizer_hooks
 from .. import _torch
 from .._script.trial import Script, TrialProcess
 from .._watch.steps import on_step_end
-from .steps import weights_of
+from .steps import once_gradients_are_there, weights_of
 from .trials import Outcome, Trial
 
 
@@ -42,7 +42,7 @@ class Process(TrialProcess):
         self._has_begun = False
         module_hooks.register_module_forward_pre_hook(self._hook(self._enter))
         module_hooks.register_module_forward_hook(self._hook(self._leave), always_call=True)
-        optimizer_hooks.register_optimizer_step_pre_hook(self._hook(self._before_step))
+        optimizer_hooks.register_optimizer_step_pre_hook(self._before_step)
         optimizer_hooks.register_optimizer_step_post_hook(self._hook(self._after_step))
         self._counting = on_step_end(self._count_step)
 
@@ -74,7 +74,10 @@ class Process(TrialProcess):
             self.stop(error)  # the casts have caused it
         self._trial.keep_outputs(output)
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        return once_gradients_are_there(lambda: self._hook(self._before_update)(optimizer), args, kwargs)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
         if self._has_begun:
             self._trial.before_update(weights_of(optimizer))
 

@@ -22,6 +22,24 @@ def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
+def once_gradients_are_there(then: Callable[[], None], args: Any, kwargs: dict[str, Any]) -> Any:
+    """For an optimizer's pre-hook, which returns the result. With a closure, as in Lightning, that has to run first."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        return then()
+    waiting = [then]
+
+    def closure_first() -> Any:
+        loss = closure()
+        while waiting:
+            waiting.pop()()
+        return loss
+
+    return (
+        ((args[0], closure_first, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": closure_first})
+    )
+
+
 def _call(model: torch.nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**batch)
@@ -50,9 +68,9 @@ class ModelStep:
             with trial.unwatched():  # a library may hold them where they cannot be reached
                 self._state.add(*found)
 
-        def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
             keep(optimizer)
-            trial.before_update(weights_of(optimizer))
+            return once_gradients_are_there(lambda: trial.before_update(weights_of(optimizer)), args, kwargs)
 
         def keeping_first(original: Callable[..., Any], owner: object, *args: Any, **kwargs: Any) -> Any:
             keep(owner)

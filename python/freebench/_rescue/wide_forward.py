@@ -1,12 +1,13 @@
 """Runs a module on wide copies of its weights and arguments, and passes on what it writes into them."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
-from .._nests import floating_tensors, is_floating, items_in, leaves_of, map_items, map_tensors
+from .._nests import floating_tensors, is_floating, items_in, leaves_of, map_items, map_tensors, named_leaves
 from .plan import PlannedModule
 from .stand_ins import StandIn
 
@@ -95,6 +96,73 @@ class _Copy:
                 own.data.copy_(wide.detach())
 
 
+class _Arguments:
+    """Wide copies of one call's arguments. Lists and dicts stay the caller's own, so that what is put there arrives."""
+
+    def __init__(self, own: Any, wide: torch.dtype, weights: list[torch.Tensor]) -> None:
+        self._own, self._wide = own, wide
+        self.given = floating_tensors(own, looks_into_objects=False)
+        narrow = [each for each in weights if _is_narrower(each.dtype, wide)]
+        self.dtype = (self.given or narrow)[0].dtype if self.given or narrow else None
+        """The program's."""
+        self._copies: list[_Copy] = []
+        self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._before: dict[str, torch.Tensor] = {}
+        if not torch.compiler.is_compiling():
+            self._before = {path: each for path, each in named_leaves(own) if is_floating(each)}
+            self._copy_shared_storages()
+        self.wide = map_tensors(self._widened, own, in_place=True)
+
+    def _copy_shared_storages(self) -> None:
+        """So that a write through one argument shows in another. A gradient could not pass such a copy."""
+        groups: dict[object, dict[int, torch.Tensor]] = {}
+        for each in self.given:
+            if type(each) is torch.Tensor and each.layout == torch.strided and not each.is_nested and each.numel():
+                with suppress(NotImplementedError):  # under torch.func it has no storage
+                    groups.setdefault((each.untyped_storage(), each.dtype), {})[id(each)] = each
+        for first, *others in (list(each.values()) for each in groups.values()):
+            views = [first, *others]
+            if others and _is_narrower(first.dtype, self._wide) and not any(each.requires_grad for each in views):
+                whole = first.as_strided([first.untyped_storage().nbytes() // first.itemsize], [1], 0)
+                self._copies.append(copy := _Copy(whole, self._wide))
+                self._pairs += [(x, copy.wide.as_strided(x.shape, x.stride(), x.storage_offset())) for x in views]
+
+    def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not _is_narrower(tensor.dtype, self._wide):
+            return tensor
+        if not any(own is tensor for own, _ in self._pairs):
+            self._copies.append(_Copy(tensor, self._wide))
+            self._pairs.append((tensor, self._copies[-1].wide))
+        return next(wide for own, wide in self._pairs if own is tensor)
+
+    def narrowed(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        known = [own for own, wide in self._pairs if wide is tensor and dtype in (None, own.dtype)]
+        is_new = is_floating(tensor) and not any(tensor is each for each in self.given)
+        return known[0] if known else tensor.to(dtype or self.dtype) if is_new and (dtype or self.dtype) else tensor
+
+    def write_back(self, calls: _WideCalls) -> None:
+        """A tensor that takes another's place in a cache gets that one's dtype."""
+        for each in self._copies:
+            each.write_back(calls)
+        if torch.compiler.is_compiling():
+            map_tensors(self.narrowed, self._own, in_place=True)
+            return
+        old = {id(each) for each in self._before.values()}
+        dtypes = {id(each): self._before[path].dtype for path, each in named_leaves(self._own) if path in self._before}
+        dtypes |= {id(wide): own.dtype for own, wide in self._pairs}
+
+        def restored(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor if id(tensor) in old else self.narrowed(tensor, dtypes.get(id(tensor)))
+
+        map_tensors(restored, self._own, looks_into_objects=True, in_place=True)
+
+    def narrow_new_objects(self, output: object) -> None:
+        callers = {id(each) for each in leaves_of(self._own, looks_into_objects=False)}
+        for each in leaves_of(output, looks_into_objects=False):
+            if id(each) not in callers and not isinstance(each, torch.Tensor):
+                map_tensors(self.narrowed, each, looks_into_objects=True, in_place=True)
+
+
 class WideForward(StandIn):
     """The weights keep their dtype: wide copies take their place during a call."""
 
@@ -105,44 +173,22 @@ class WideForward(StandIn):
         self.is_running = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = floating_tensors((args, kwargs), looks_into_objects=False)
-        copies: list[_Copy] = []
-
-        def widened(tensor: torch.Tensor) -> torch.Tensor:
-            if not _is_narrower(tensor.dtype, self.wide):
-                return tensor
-            known = [each for each in copies if each.own is tensor] or [_Copy(tensor, self.wide)]
-            copies.extend(each for each in known if each not in copies)
-            return known[0].wide
-
         weights = [each for each in (*self.module.parameters(), *self.module.buffers()) if is_floating(each)]
-        narrow = [each for each in weights if _is_narrower(each.dtype, self.wide)]
-        dtype = (given or narrow)[0].dtype if given or narrow else None
-
-        def narrowed(tensor: torch.Tensor, to: torch.dtype | None = dtype) -> torch.Tensor:
-            known = [each.own for each in copies if each.wide is tensor and to in (dtype, each.own.dtype)]
-            is_new = is_floating(tensor) and not any(tensor is each for each in given)
-            return known[0] if known else tensor.to(to) if is_new and to else tensor
-
-        # Lists and dicts stay the caller's own, so that what is put into them arrives.
-        wide_args, wide_kwargs = map_tensors(widened, (args, kwargs), in_place=True)
-        calls = _WideCalls(self.wide)
+        arguments, calls = _Arguments((args, kwargs), self.wide, weights), _WideCalls(self.wide)
         try:
             if not torch.compiler.is_compiling():
                 self.is_running = True
-            output = self.run_wide(wide_args, wide_kwargs, calls, (given or weights)[:1])
+            output = self.run_wide(arguments.wide[0], arguments.wide[1], calls, (arguments.given or weights)[:1])
         finally:
             if not torch.compiler.is_compiling():
                 self.is_running = False
-            for each in copies:
-                each.write_back(calls)
-            map_tensors(narrowed, (args, kwargs), in_place=True)
+            arguments.write_back(calls)
 
         count = len(floating_tensors(output, looks_into_objects=False))
-        dtypes = list(self.returns) if len(self.returns) == count else [dtype] * count
-        output = map_tensors(lambda each: narrowed(each, dtypes.pop(0)) if is_floating(each) else each, output)
+        dtypes = list(self.returns) if len(self.returns) == count else [arguments.dtype] * count
+        output = map_tensors(lambda x: arguments.narrowed(x, dtypes.pop(0)) if is_floating(x) else x, output)
         if not torch.compiler.is_compiling():
-            _narrow_within_objects(output, (args, kwargs), narrowed)
+            arguments.narrow_new_objects(output)
         return output
 
     def run_wide(self, args: Any, kwargs: Any, calls: _WideCalls, on_device: list[torch.Tensor]) -> Any:
@@ -166,14 +212,6 @@ class WideForward(StandIn):
                     copy.write_back(calls, may_move)
                 elif table[name] is not None:  # the module has replaced its buffer
                     table[name] = table[name].to(copy.own.dtype)
-
-
-def _narrow_within_objects(output: object, arguments: object, narrowed: Any) -> None:
-    """What the caller's own objects hold is the caller's to type."""
-    callers = {id(each) for each in leaves_of(arguments, looks_into_objects=False)}
-    for each in leaves_of(output, looks_into_objects=False):
-        if id(each) not in callers and not isinstance(each, torch.Tensor):
-            map_tensors(narrowed, each, looks_into_objects=True, in_place=True)
 
 
 class WideWhenRepeated(WideForward):

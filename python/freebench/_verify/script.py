@@ -39,7 +39,12 @@ def verify_script(script: Script, modules: Sequence[str], steps: str, settings: 
     def work(journal: Journal) -> tuple[list[str], bool]:
         with scratch_folder(settings.out) as scratch:
             file = journal.file.absolute()
-            task = {"steps": steps, "modules": modules, "journal": [str(file), journal.subject], "folder": os.getcwd()}
+            task: dict[str, object] = {
+                "steps": steps,
+                "modules": modules,
+                "journal": [str(file), journal.subject],
+                "folder": os.getcwd(),
+            }
             task |= {"settings": vars(settings) | {"device": str(settings.device), "out": str(scratch)}}
             try:
                 notes, is_whole = script.run(__name__, task, [scratch, file], shows_output=True)

@@ -3,7 +3,8 @@
 import random
 import sys
 from types import FrameType
-from typing import Any
+
+import numpy
 
 from .._state import State
 from .markers import stack_markers
@@ -13,8 +14,7 @@ class OwnState:
     """Made before the operator, and called after it. A profile function shows it the operator's first frame."""
 
     def __init__(self) -> None:
-        draws: list[Any] = [random.random, getattr(sys.modules.get("numpy.random"), "get_state", None)]
-        self._state = State(*(getattr(each, "__self__", None) for each in draws), keeps_tensors=False)
+        self._state = State(random.random, numpy.random.get_state.__self__, keeps_tensors=False)  # type: ignore[attr-defined]
         self._frame: FrameType | None = None
         self._shared: dict[str, object] = {}
         if sys.getprofile() is None:

@@ -18,14 +18,15 @@ from .patches import patched
 
 CHILD_PROCESSES = "child processes"
 _PYTHON = re.compile(r"(?:^|(?<=[\s;&|(]))\S*?(?:\bpython[\d.]*|\btorchrun|\baccelerate|\bdeepspeed)(?=\s|$)")
+_IGNORES_ENVIRONMENT = re.compile(r"(?:\s+-[bBdOPqsuv]+|\s+-[WX]\s*\S+)*\s+-[bBdOPqsuv]*[EIS]")
 
 
 def _is_lost(command: Any, environment: Mapping[Any, Any] | None) -> bool:
     """Whether it starts a Python program into which no launcher follows."""
     words = [command] if isinstance(command, str | bytes | os.PathLike) else list(command)
     found = _PYTHON.search(" ".join(map(os.fsdecode, words)))
-    if found is None:
-        return False
+    if found is None or _IGNORES_ENVIRONMENT.match(found.string, found.end()):
+        return found is not None
     is_this_python = os.path.dirname(shutil.which(found[0]) or found[0]) == os.path.dirname(sys.executable)
     return not (is_this_python and VARIABLE in (os.environ if environment is None else environment))
 

@@ -31,14 +31,14 @@ from .scope import threads_watched
 from .steps import on_step_end
 
 
-def _read_when_saved(original: Callable[..., Any], tensor: torch.Tensor, *args: Any) -> Any:
-    """torch.save and pickle take a tensor's memory without any operator. This tells the engine that it is read."""
+def _read_when_saved(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch.save, pickle and DLPack take a tensor's memory without any operator. This tells the engine of it."""
     if type(tensor) is torch.Tensor and tensor.is_floating_point() and not torch.compiler.is_compiling():
         no_functions, no_modes = map(_torch.find, ("DisableTorchFunction", "_disable_current_modes"))
         if no_functions and no_modes:
             with no_functions(), no_modes():
                 tensor.resolve_conj()
-    return original(tensor, *args)
+    return original(tensor, *args, **kwargs)
 
 
 class Run:
@@ -77,7 +77,8 @@ class Run:
             self._leaving.callback(progress.clear)
             self._leaving.enter_context(on_step_end(progress.end_step))
         self._leaving.enter_context(threads_watched())
-        self._leaving.enter_context(patched(torch.Tensor, "__reduce_ex__", _read_when_saved))
+        for name in ("__reduce_ex__", "__dlpack__"):
+            self._leaving.enter_context(patched(torch.Tensor, name, _read_when_saved))
         self._leaving.enter_context(opaque_code_watched(keeps_inputs=self._options.catches_nan))
         if records_modules(self._options):
             self._leaving.enter_context(ModuleHooks(session).on_every_module())

@@ -54,6 +54,12 @@ struct Distance {
     const double whole = error == 0 ? 0 : error / reference;
     return rest.relative() > 0 && !(whole >= rest.relative()) ? rest.relative() : whole;
   }
+  /// For holding it against an error that is reckoned for all values, such as that of a format.
+  [[nodiscard]] Distance of_whole() const {
+    Distance whole = *this;
+    whole.rest = {};
+    return whole;
+  }
   /// Itself if no values stand apart.
   [[nodiscard]] Distance of_rest() const {
     if (rest.count == 0) return *this;

@@ -255,9 +255,7 @@ ErrorState propagate(const Observation& seen, PendingFindings& pending) {
   const Sources sources(seen.inputs);
   // Only the error of the whole can be held against that of the inputs, where the same values need not stand
   // apart. That of the rest keeps a cause alive, and counts in what the cause reaches.
-  Distance whole = distance;
-  whole.rest = {};
-  ErrorState state{.error = finite_error(whole),
+  ErrorState state{.error = finite_error(distance.of_whole()),
                    .absolute = distance.error,
                    .norm = distance.reference,
                    .rest_error = distance.rest.relative(),

@@ -69,7 +69,8 @@ Quantizer assess_quantizer(const QuantizerNumbers& numbers, const QuantizationSt
   const Precision& format = format_of(numbers);
   const Distance& distance = numbers.distance;
   const auto count = static_cast<double>(distance.count);
-  Quantizer found{.error = distance.relative(), .flushed = static_cast<double>(distance.flushed) / count};
+  Quantizer found{.error = distance.of_whole().relative(),
+                  .flushed = static_cast<double>(distance.flushed) / count};
   const double usual = one_rounding(format) * (numbers.truncates ? 2 : 1);
   // An error that is spread evenly over one step has a mean square of 1/12; one from truncation, of 1/3.
   const double of_nearest = std::sqrt(count / 12) / distance.reference;

@@ -101,8 +101,8 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
     quantizer.emplace(judged.quantizer).kernel =
         judged.blamed ? std::make_shared<const rules::Kernel>(blamed) : kernel_;
     // It is of the values without their zero point.
-    if (distance.relative() < quantizer->error)
-      quantizer->explained *= distance.relative() / quantizer->error;
+    if (const double error = distance.of_whole().relative(); error < quantizer->error)
+      quantizer->explained *= error / quantizer->error;
   }
   const Precision* wide = result.wide;
   for (const rules::ErrorState* input : inputs) wide = coarser(wide, input->wide);

@@ -170,7 +170,7 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
                   state = state_of(*twin)]() mutable {
         if (state->status == rules::ErrorState::Status::kLost)
           return void(step_.gaps.insert("twins that lost their tensors"));
-        const Distance& distance = measured->distance;
+        const Distance distance = measured->distance.of_whole();
         step_.format = coarser(step_.format, state->precision);
         const NonFinite& counts = distance.non_finite;
         const bool is_finite = mismatches(counts) + counts.shared_nan + counts.shared_infinite == 0;

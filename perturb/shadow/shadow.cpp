@@ -115,8 +115,8 @@ void Shadow::follow_packing(const Trial& trial) {
       const TwinRef held =
           can_follow ? twins.find(compare::flat_view(real.storage(), twin->real_dtype)) : nullptr;
       held ? packed_values.add(held, real, trial, twins.limit(real.device()) / 4) : observer->loses_levels();
-    } else if (has_other_dtype && c10::isFloatingType(twin->real_dtype) && !twin->is_quantized() &&
-               !operand.is_written()) {
+    } else if (has_other_dtype && c10::isFloatingType(twin->real_dtype) &&
+               twin->lineage.role == Lineage::Role::kData && !operand.is_written()) {
       observer->is_reinterpreted();
     }
     if (twin != nullptr || packed_values.empty() || operand.required_grad || operand.is_written() ||

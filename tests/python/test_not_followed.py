@@ -144,7 +144,8 @@ model, x = Coarse(64, 64).bfloat16(), torch.randn(32, 64).bfloat16()
 dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
 model = fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,))) if sys.argv[1] == "sharded" else model
 optimizer = torch.optim.SGD(model.parameters(), 0)
-(model(x) * torch.randn(32, 64)).sum().backward()
+for _ in sys.argv[1:]:
+    (model(x) * torch.randn(32, 64)).sum().backward()
 optimizer.step()
 """
 
@@ -157,6 +158,7 @@ def test_a_sharded_model_has_the_gradient_error_of_the_plain_one():
         errors.append(read_report(how)["accuracy"][0]["gradient_error"])
     assert errors[1] == pytest.approx(errors[0], rel=0.05)
     assert errors[0] > 0.1
+    assert "at least" in command("run", "x.py", "sharded", "twice").stderr
 
 
 @pytest.mark.parametrize("skips_step", [False, True])

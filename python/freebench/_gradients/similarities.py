@@ -1,10 +1,14 @@
 """Compares the gradient directions of two monitored runs, and plots the result."""
 
+import itertools
 import pathlib
 from dataclasses import dataclass
 
 from .._engine import native
 from .._watch.options import Path
+
+_MARK = "freebench, for a comparison of gradients"
+"""The folder of pictures is laid out as msprobe's, and so has no ledger."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,10 @@ def plot(similarities: Similarities, parameter: str | None, folder: pathlib.Path
     axes.set(xlabel="step", ylabel="share of gradient signs that agree")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     file = folder / "similarities_picture" / f"{parameter or 'summary'}_similarities.png"
-    figure.savefig(draft := native.draft_for(file), format="png")
-    native.keep_own(draft, file)
+    file.parent.mkdir(exist_ok=True)
+    names = (file.with_suffix(f".{number}.png") if number else file for number in itertools.count())
+    ours = next(each for each in names if not each.exists() or _MARK.encode() in each.read_bytes())
+    figure.savefig(ours, metadata={"Software": _MARK})
 
 
 def compare_gradients(first: Path, second: Path, out: Path) -> dict[int, Similarities]:

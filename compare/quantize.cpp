@@ -99,7 +99,7 @@ QuantizationStudy study(const Quantized& done, const Precision& format) {
       .overshoot = size.max().item<double>() / (done.high - centre)};
   const auto add = [&](std::string_view name, const Precision& of, const at::Tensor& rounded) {
     const Distance distance = with_zeros_counted(rounded, values);
-    found.alternatives.push_back({name, &of, distance.relative(), share_flushed(distance)});
+    found.alternatives.push_back({name, &of, distance.of_whole().relative(), share_flushed(distance)});
   };
   if (done.scale.defined()) {
     const at::Tensor scale = done.scale.to(values.options());

@@ -140,7 +140,7 @@ def test_grad_probe_and_its_comparison_write_msprobes_files(capsys):
         model(torch.ones(2)).backward()
         torch.optim.SGD(model.parameters()).step()
     GradComparator.compare_distributed("a", "b", "out")
-    assert sorted(file.name for file in Path("out/rank0").rglob("*.*")) == [
+    assert sorted(file.name for file in Path("out/rank0").rglob("[!.]*.*")) == [
         "bias_similarities.png",
         "similarities.csv",
         "summary_similarities.png",

@@ -16,7 +16,7 @@ SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h' '*.cu')
 TORCHES ?= all
 MINDSPORE := $(VENV)/mindspore
 
-.PHONY: demo build wheel test test-mindspore test-wheel test-rules test-threads test-cuda sweep sanitize fuzz bench lint format
+.PHONY: demo build wheel test test-mindspore test-wheel test-rules test-threads test-cuda sweep sanitize fuzz cases bench lint format
 
 demo: build
 	$(BIN)/freebench run examples/demo.py
@@ -79,6 +79,10 @@ $(SANITIZED)/build.ninja: | $(VENV)/.build
 	cmake -B $(SANITIZED) -G Ninja -DCMAKE_CXX_COMPILER=$(CLANG) -DPython_EXECUTABLE=$(BIN)/python \
 	  -DFREEBENCH_DEVELOP=ON -DFREEBENCH_SANITIZE=ON
 
+# CASES takes the scorer's arguments, such as "faults --verbose".
+cases: build $(VENV)/.test $(VENV)/.zoo
+	$(BIN)/python bench/cases/score.py $(CASES)
+
 bench: build $(VENV)/.test $(MSPROBE)
 	cmake --build $(BUILD) --target freebench_bench
 	$(BUILD)/bench/freebench_bench
@@ -119,6 +123,6 @@ $(VENV)/.build: pyproject.toml cmake/setup.sh
 	$(BIN)/pip install -q --group build
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.wheel: $(VENV)/.%: $(VENV)/.build
+$(VENV)/.test $(VENV)/.lint $(VENV)/.wheel $(VENV)/.zoo: $(VENV)/.%: $(VENV)/.build
 	$(BIN)/pip install -q --group $*
 	touch $@

@@ -61,6 +61,7 @@ std::vector<at::Tensor> vjp(const intercept::Replay& replay, std::vector<at::Ten
                                   /*allow_unused=*/true);
   } catch (const std::exception& error) {
     const std::string_view message = error.what();
+    if (message.find("no autograd formula") != std::string_view::npos) throw Skipped{Skip::kNoDerivative};
     if (message.find("not implemented") == std::string_view::npos) throw;
     throw Skipped{message.find("derivative") != std::string_view::npos ? Skip::kNoDerivative
                                                                        : Skip::kNoKernel};

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <ranges>
 
 namespace freebench::guard {
 namespace {
@@ -22,8 +23,7 @@ bool is_within(const fs::path& path, const fs::path& pattern) {
   const auto matches = [](const fs::path& glob, const fs::path& name) {
     return glob == name || (glob.native().ends_with('*') && fnmatch(glob.c_str(), name.c_str(), 0) == 0);
   };
-  return std::mismatch(pattern.begin(), pattern.end(), path.begin(), path.end(), matches).first ==
-         pattern.end();
+  return std::ranges::mismatch(pattern, path, matches).in1 == pattern.end();
 }
 
 /// On the file's own disk if that can be, since it may be as large as a checkpoint.
@@ -50,7 +50,7 @@ Overlay::Overlay(const std::vector<Path>& open_paths) {
 
 bool Overlay::is_open(const Path& path) const {
   if (is_within(path, "/proc") || (is_within(path, "/dev") && !is_within(path, "/dev/shm"))) return true;
-  return std::find(path.begin(), path.end(), "__pycache__") != path.end() ||
+  return std::ranges::find(path, "__pycache__") != path.end() ||
          std::ranges::any_of(open_paths_, [&](const Path& each) { return is_within(path, each); });
 }
 
@@ -201,13 +201,13 @@ bool Overlay::link(const Path& from, const Path& to) {
 
 void Overlay::remove_new_files() {
   std::error_code stays;  // as a folder does that another program has written in
-  for (auto each = created_.rbegin(); each != created_.rend(); ++each) {
-    if (type_of(*each) == fs::file_type::directory) {
-      for (const fs::directory_entry& entry : fs::directory_iterator(*each, stays)) {
+  for (const Path& each : std::views::reverse(created_)) {
+    if (type_of(each) == fs::file_type::directory) {
+      for (const fs::directory_entry& entry : fs::directory_iterator(each, stays)) {
         if (type_of(entry.path()) == fs::file_type::socket) fs::remove(entry.path(), stays);
       }
     }
-    fs::remove(*each, stays);
+    fs::remove(each, stays);
   }
   created_.clear();
 }

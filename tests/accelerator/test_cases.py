@@ -6,8 +6,7 @@ import freebench
 import models
 import pytest
 import torch
-from helpers import LAYERS, assert_same_bits
-from test_faults import FOLDER, score
+from helpers import EVERYDAY_FAULTS, LAYERS, assert_same_bits, fault_marks
 from test_unchanged_run import PROGRAMS
 
 MODELS = [models.llama, models.gpt2, models.vit, models.resnet, models.Lstm, models.UNet]
@@ -15,19 +14,19 @@ MODELS = [models.llama, models.gpt2, models.vit, models.resnet, models.Lstm, mod
 
 @functools.cache
 def totals(*where):
-    scores = [score(path, *where) for path in sorted(FOLDER.glob("*.py"))]
+    scores = [fault_marks(path, *where) for path in EVERYDAY_FAULTS]
     return {mark: sum(each[mark] for each in scores) for mark in scores[0]}
 
 
 def test_the_fault_cases_score_within_one_of_the_cpus(device):
     here, cpu = totals(device), totals()
-    assert here["quiet"] == cpu["quiet"]
+    assert here["false"] == cpu["false"]
     assert all(here[mark] >= cpu[mark] - 1 for mark in cpu), (here, cpu)
 
 
 def test_they_are_found_from_numbers_alone_too(device):
     here, cpu = totals(device, 1), totals()
-    assert here["quiet"] == cpu["quiet"]
+    assert here["false"] == cpu["false"]
     assert here["found"] >= cpu["found"] - 1
 
 

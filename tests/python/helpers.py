@@ -1,3 +1,4 @@
+import functools
 import inspect
 import json
 import multiprocessing
@@ -9,9 +10,16 @@ import tempfile
 from pathlib import Path
 
 import torch
+from scoring import faults
 
 ROOT = Path(__file__).parents[2]
+EVERYDAY_FAULTS = sorted(ROOT.glob("bench/cases/faults/everyday/*.py"))
 LAYERS = ["shadow", "add_noise", "bit_noise", "change_value", "improve_precision", "no_change", "to_cpu"]
+
+
+@functools.cache
+def fault_marks(path, *where):
+    return faults.detection(path, {}, *where)
 
 
 def line_of(source, mark="# culprit"):

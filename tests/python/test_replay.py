@@ -4,11 +4,11 @@ from pathlib import Path
 import freebench
 import pytest
 import safetensors.torch
-import test_faults
 import torch
 from freebench._cli import main
 from freebench._replay.reproducer import Reproducer
-from helpers import command, overflowing, python
+from helpers import EVERYDAY_FAULTS, command, overflowing, python
+from scoring import faults, load
 from torch.nn import functional
 
 
@@ -55,11 +55,11 @@ def test_a_replay_gives_the_same_evidence(program, layer):
 
 def test_every_reproducer_of_the_fault_cases_shows_its_kind():
     replayed = 0
-    for path in sorted(test_faults.FOLDER.glob("*.py")):
-        case = test_faults.load(path)
+    for path in EVERYDAY_FAULTS:
+        case = load(path)
         inputs = case.inputs()
         with freebench.watch(out=path.stem, quiet=True) as run:
-            _kept = test_faults.evaluate(case, case.faulty, inputs)
+            _kept = faults.evaluate(case, case.faulty, inputs)
         for finding in (each for each in run.findings if each.reproducer):
             assert [each.kind for each in Reproducer(Path(path.stem, finding.reproducer)).replay().findings] == [
                 finding.kind

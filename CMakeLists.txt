@@ -84,7 +84,6 @@ file(GLOB engine_sources CONFIGURE_DEPENDS intercept/*.cpp compare/*.cpp compare
      report/*.cpp config/*.cpp perturb/*.cpp perturb/*/*.cpp grad/*.cpp handlers/*.cpp handlers/*/*.cpp session/*.cpp)
 add_library(freebench_engine OBJECT ${engine_sources})
 freebench_unite_folders(freebench_engine)
-target_include_directories(freebench_engine PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(freebench_engine PUBLIC freebench_rules freebench::torch freebench::yaml freebench::json
                       OpenMP::OpenMP_CXX)
 target_precompile_headers(freebench_engine PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h>)

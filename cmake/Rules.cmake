@@ -1,8 +1,27 @@
 # Defines freebench_rules: the folders that need no torch.
 cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH root)
 include(${CMAKE_CURRENT_LIST_DIR}/Libraries.cmake)
+
+# The entries of rules.yaml become the enum Family.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${root}/intercept/rules.yaml)
+file(STRINGS ${root}/intercept/rules.yaml entries REGEX "^[a-z0-9_]+:")
+foreach(entry ${entries})
+  string(REGEX MATCH "^[a-z0-9_]+" name "${entry}")
+  string(APPEND FAMILY_NAMES "\"${name}\", ")
+  string(APPEND FAMILIES k)
+  string(REPLACE _ ";" words ${name})
+  foreach(word ${words})
+    string(SUBSTRING ${word} 0 1 first)
+    string(SUBSTRING ${word} 1 -1 rest)
+    string(TOUPPER ${first} first)
+    string(APPEND FAMILIES ${first}${rest})
+  endforeach()
+  string(APPEND FAMILIES ", ")
+endforeach()
+configure_file(${root}/cmake/families.h.in generated/families.h @ONLY)
+
 file(GLOB rules_sources CONFIGURE_DEPENDS ${root}/common/*.cpp ${root}/rules/*.cpp)
 add_library(freebench_rules STATIC ${rules_sources})
 set_target_properties(freebench_rules PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_include_directories(freebench_rules PUBLIC ${root} ${root}/include)
+target_include_directories(freebench_rules PUBLIC ${root} ${root}/include ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(freebench_rules PUBLIC freebench::Boost)

@@ -1,6 +1,7 @@
 // What an operator reads, writes and draws: worked out once from its schema and the rules.
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "common/skip.h"
+#include "families.h"
 
 namespace c10 {
 
@@ -41,70 +43,6 @@ struct Argument {
   bool is_probability = false;
 };
 
-/// The lists of rules.yaml that only say what kind of operator it is.
-enum class Family : std::uint8_t {
-  kTransfers,
-  kOnlySends,
-  kOnlyReceives,
-  kReductions,
-  kUninitialised,
-
-  kFewDtypes,
-  kComputedFactory,
-  kReads,
-  kListwise,
-  kFirstResultOnly,
-  kPacks,
-  kPacksByMask,
-  kScales,
-  kOverwrites,
-  kUpdates,
-  kAdds,
-  kSums,
-  kProducts,
-  kAccumulates,
-  kSolvers,
-  kDiscontinuous,
-  kMeans,
-  kReturnsMask,
-  kEigenvectors,
-  kSingularVectors,
-  kScalerChecks,
-  kScalerUpdates,
-  kLiftsLiteral,
-  kDelivers,
-  kCasts,
-  kSavesCopy,
-  kBranches,
-  kRanks,
-  kClamps,
-  kUniforms,
-  kSamples,
-  kCompares,
-  kSumsInFloat32,
-  kMagnitudes,
-
-  kNeverWide,
-  kFirstOperandDecides,
-  kAtomics,
-  kMatrixProducts,
-  kConvolutions,
-  kRecurrent,
-  kRounds,
-  kRanges,
-  kMultiplies,
-  kTakesLevels,
-  kFakeQuantizes,
-  kPoles,
-  kLosses,
-  kSurrogateGradient,
-  // See Note [Opaque calls]. These have no list.
-  kOpaque,
-  kCompiledResult,
-  kMakesLoss,
-  kSavedResult,
-};
-
 struct Operator {
   const std::string* name;  ///< such as "aten.linear"; one object for all overloads
   std::size_t id;           ///< counts up from 0, one per name
@@ -120,7 +58,6 @@ struct Operator {
   bool draws = false;                       ///< it may use a generator
   bool composite = false;                   ///< written in other operators, which autograd differentiates
   bool custom = false;                      ///< from outside ATen, so its schema is all that is known of it
-  bool private_dropout = false;             ///< see rules.yaml
   std::optional<std::size_t> dropout_rate;  ///< the argument that holds it
 
   std::optional<std::size_t> generator;  ///< the argument that may hold one
@@ -128,9 +65,9 @@ struct Operator {
   std::optional<std::size_t> non_blocking;  ///< likewise
   std::optional<std::size_t> found_inf;     ///< of a fused optimizer; its loss scale is the argument before
   std::optional<std::pair<std::size_t, std::size_t>> lookup;  ///< the arguments of its table and its indices
-  std::uint64_t families = 0;
+  std::bitset<kFamilyNames.size()> families;
 
-  [[nodiscard]] bool is(Family family) const { return (families >> static_cast<unsigned>(family) & 1U) != 0; }
+  [[nodiscard]] bool is(Family family) const { return families[static_cast<std::size_t>(family)]; }
 
   /// Whether it writes this argument without regard to what that held.
   [[nodiscard]] bool overwrites(std::size_t argument) const {

@@ -45,7 +45,7 @@ class ForwardTape {
   [[nodiscard]] std::vector<at::Tensor> run(std::vector<at::Tensor> start) const;
 
   bool is_whole = true;    ///< no value has gone round it
-  bool has_steps = false;  ///< see rules::Slopes
+  bool has_steps = false;  ///< see rules::DirectionalDerivatives
   const Precision* precision = nullptr;
 
  private:

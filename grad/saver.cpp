@@ -8,6 +8,7 @@
 #include "intercept/internal_ops_guard.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
+#include "perturb/altered_call.h"
 
 namespace freebench::grad {
 
@@ -48,12 +49,15 @@ class Saver::Hook final : public torch::autograd::FunctionPreHook {
 Saver::Saver(SkipCounter& counter, bool on_host, OnBackward on_backward)
     : counter_(counter), on_host_(on_host), on_backward_(std::move(on_backward)) {}
 
-bool Saver::save(SavedCall call, std::span<const at::Tensor> results, std::uint64_t first_node) {
+bool Saver::save(Label label, const intercept::Replay& replay, std::span<const at::Tensor> results,
+                 std::uint64_t first_node) {
   auto taps = taps_of(results, first_node);
   if (taps.empty()) return false;
   has_saved_ = true;
 
-  const auto held = std::make_shared<Held>(std::move(call), results.size());
+  label.stage = Stage::kBackward;
+  const auto held = std::make_shared<Held>(
+      SavedCall{std::move(label), replay, perturb::precision_of_call(replay, results)}, results.size());
   for (intercept::Operand& operand : held->call.replay.operands()) {
     operand.tensor = operand.tensor.tensor_data();  // without its graph, which will own us
     if (!on_host_) continue;

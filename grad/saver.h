@@ -34,7 +34,8 @@ class Saver {
 
   /// Hooks the nodes of `results` that the call made; `first_node` is the sequence number from just before
   /// it. Returns false if there are none.
-  bool save(SavedCall call, std::span<const at::Tensor> results, std::uint64_t first_node);
+  bool save(Label label, const intercept::Replay& replay, std::span<const at::Tensor> results,
+            std::uint64_t first_node);
 
   /// Must precede every call that writes. It needs no guard.
   void before_write(const intercept::Call& call);

@@ -75,24 +75,23 @@ std::vector<at::Tensor> vjp(const intercept::Replay& replay, std::vector<at::Ten
   return gradients;
 }
 
-bool rerun_vjp(perturb::Trial& trial, const Layer& layer, compare::Readout* readout) {
-  const intercept::Replay& replay = *trial.replay;
-  const std::optional<perturb::AlteredCall> altered = perturb::alter(trial, layer, readout);
-  if (!altered) return false;
+void rerun_vjp(perturb::CheckedCall& checked, const perturb::RegisteredLayer& layer,
+               compare::DeferredQueue& queue) {
+  const intercept::Replay& replay = *checked.replay;
+  const perturb::AlteredCall altered = perturb::alter(checked, layer, queue);
   perturb::AlteredCall unaltered;
   for (const intercept::Operand& operand : replay.operands())
     unaltered.tensors.push_back(operand.is_written() ? intercept::copy_of(operand.tensor) : operand.tensor);
-  std::vector<at::Tensor> actual = vjp(replay, unaltered, trial.cotangents);
-  std::vector<at::Tensor> again = vjp(replay, *altered, trial.cotangents);
+  std::vector<at::Tensor> actual = vjp(replay, unaltered, checked.cotangents);
+  std::vector<at::Tensor> again = vjp(replay, altered, checked.cotangents);
   for (std::size_t i = 0; i < actual.size(); ++i) {
     if (actual[i].defined() && again[i].defined())
-      trial.pairs.push_back({.actual = std::move(actual[i]),
-                             .reference = std::move(again[i]),
-                             .index = i,
-                             .input = operand_name(replay, i)});
+      checked.pairs.push_back({.actual = std::move(actual[i]),
+                               .reference = std::move(again[i]),
+                               .index = i,
+                               .input = operand_name(replay, i)});
   }
-  if (trial.pairs.empty()) throw Skipped{Skip::kNoDerivative};
-  return true;
+  if (checked.pairs.empty()) throw Skipped{Skip::kNoDerivative};
 }
 
 }  // namespace freebench::grad

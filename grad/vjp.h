@@ -21,8 +21,9 @@ std::vector<at::Tensor> vjp(const intercept::Replay& replay, std::vector<at::Ten
                             std::span<const at::Tensor> cotangents,
                             c10::function_ref<std::vector<at::Tensor>(std::span<const at::Tensor>)> formula);
 
-/// A Trial::rerun that pairs the vjp on the saved inputs with that on the altered ones. The gradients that
-/// the program accumulates play no part: they also hold what other operators contributed.
-bool rerun_vjp(perturb::Trial& trial, const Layer& layer, compare::Readout* readout);
+/// A CheckedCall::rerun that pairs the vjp on the saved inputs with that on the altered ones. The gradients
+/// that the program accumulates play no part: they also hold what other operators contributed.
+void rerun_vjp(perturb::CheckedCall& checked, const perturb::RegisteredLayer& layer,
+               compare::DeferredQueue& queue);
 
 }  // namespace freebench::grad

@@ -85,9 +85,9 @@ Access WideGraph::access_to(const perturb::TwinRef& twin, const at::Tensor& real
   return access;
 }
 
-std::vector<WideKernel::Input> WideGraph::inputs_of(const perturb::Trial& trial,
+std::vector<WideKernel::Input> WideGraph::inputs_of(const perturb::CheckedCall& checked,
                                                     const perturb::TwinRun& run) {
-  const intercept::Replay& replay = *trial.replay;
+  const intercept::Replay& replay = *checked.replay;
   std::vector<WideKernel::Input> inputs(run.inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const intercept::Operand& operand = replay.operands()[i];
@@ -111,28 +111,28 @@ std::vector<WideKernel::Input> WideGraph::inputs_of(const perturb::Trial& trial,
   return inputs;
 }
 
-void WideGraph::add(const perturb::Trial& trial, const perturb::TwinRun& run,
+void WideGraph::add(const perturb::CheckedCall& checked, const perturb::TwinRun& run,
                     std::vector<WideKernel::Input> inputs) {
   const std::size_t position = added_++;
-  if (trial.pairs.empty()) return;
+  if (checked.pairs.empty()) return;
   WideKernel& kernel =
-      kernels.emplace_back(WideKernel{.site = {trial.label, trial.op, trial.named, trial.precision},
+      kernels.emplace_back(WideKernel{.site = {checked.label, checked.op, checked.named, checked.precision},
                                       .replay = run.wide_replay(),
                                       .dtype = run.dtype,
                                       .has_own_choices = run.has_own_choices(),
                                       .inputs = std::move(inputs),
-                                      .results = std::vector<Access>(trial.results.size()),
+                                      .results = std::vector<Access>(checked.results.size()),
                                       .position = position});
   for (intercept::Operand& operand : kernel.replay.operands()) operand.tensor = at::Tensor();
-  for (const perturb::ResultPair& pair : trial.pairs) {
+  for (const perturb::ResultPair& pair : checked.pairs) {
     const bool is_known = buffers_.contains(pair.twin.get());
-    const bool is_rows = pair.written == 0 && trial.replay->rows() != nullptr;
+    const bool is_rows = pair.written == 0 && checked.replay->rows() != nullptr;
     const Access& result = kernel.results[pair.index] = access_to(
-        pair.twin, is_rows ? trial.replay->whole(0) : pair.actual, is_rows ? trial.replay : nullptr);
+        pair.twin, is_rows ? checked.replay->whole(0) : pair.actual, is_rows ? checked.replay : nullptr);
     kernel.underflows = kernel.underflows || compare::is_mostly_underflow(pair.measured->distance, {}, {});
     if (is_known) result.write(result.buffer->real, pair.actual);
   }
-  for (const perturb::ResultPair& pair : trial.others) {
+  for (const perturb::ResultPair& pair : checked.others) {
     if (pair.actual.is_floating_point()) access_to(pair.twin, pair.actual).buffer->is_statistic = true;
   }
   bytes_ += 2048;  // the bookkeeping

@@ -57,9 +57,10 @@ struct WideKernel {
 class WideGraph {
  public:
   /// Before the real call.
-  std::vector<WideKernel::Input> inputs_of(const perturb::Trial& trial, const perturb::TwinRun& run);
+  std::vector<WideKernel::Input> inputs_of(const perturb::CheckedCall& checked, const perturb::TwinRun& run);
   /// After the second run.
-  void add(const perturb::Trial& trial, const perturb::TwinRun& run, std::vector<WideKernel::Input> inputs);
+  void add(const perturb::CheckedCall& checked, const perturb::TwinRun& run,
+           std::vector<WideKernel::Input> inputs);
 
   /// For another sweep. It shares all tensors.
   [[nodiscard]] WideGraph copy() const;

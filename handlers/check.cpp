@@ -3,42 +3,36 @@
 #include "common/patterns.h"
 #include "compare/measures.h"
 #include "compare/precision.h"
-#include "handlers/twin_check/twin_check.h"
 
 namespace freebench::handlers {
 namespace {
 
-const bool kCheck = add_handler("check", {.traits = {.only_checks = true}, .make = make_check});
+const bool kCheck = add_handler("check", {.traits = {.only_checks = true}});
 
 }  // namespace
 
-std::unique_ptr<Handler> make_check(Context& context, perturb::Runner& runner) {
-  if (auto* shadow = dynamic_cast<perturb::Shadow*>(&runner))
-    return std::make_unique<TwinCheck>(context, *shadow);
-  return make<CallCheck>(context, runner);
-}
-
-void measure(Trial& trial, bool for_ratio, compare::Readout* readout) {
+void measure(CheckedCall& checked, compare::DeferredQueue& queue, bool for_ratio) {
+  compare::Readout* readout = queue.readout();
   const auto describe = [&](ResultPair& pair) {
     pair.own = pair.reference.is_floating_point() ? &compare::format_of(pair.actual.scalar_type()) : nullptr;
     pair.wide = compare::find_precision(pair.reference.scalar_type());
     pair.shape.assign(pair.actual.sizes().begin(), pair.actual.sizes().end());
-    const bool is_rows = pair.written == 0 && trial.replay->rows() != nullptr;
+    const bool is_rows = pair.written == 0 && checked.replay->rows() != nullptr;
     pair.covers_storage = !is_rows && pair.actual.nbytes() >= pair.actual.storage().nbytes();
   };
-  std::ranges::for_each(trial.others, describe);
+  std::ranges::for_each(checked.others, describe);
   compare::Readout::together(readout, [&] {
-    for (ResultPair& pair : trial.pairs) {
+    for (ResultPair& pair : checked.pairs) {
       describe(pair);
-      compare::PairWanted wanted{.scaled_error = for_ratio && trial.expectation == Expectation::kReference};
+      compare::PairWanted wanted{.scaled_error = for_ratio && checked.expectation == Expectation::kReference};
       if (for_ratio && !wanted.scaled_error)
-        wanted.ratio_floor = rules::ratio_floor(trial.label.stage, *pair.wide);
+        wanted.ratio_floor = rules::ratio_floor(checked.label.stage, *pair.wide);
       pair.measured = compare::measure(pair.actual, pair.reference, wanted, readout);
     }
   });
 }
 
-rules::Comparison CallCheck::comparison(const Trial& call, const ResultPair& result) {
+rules::Comparison CallCheck::comparison(const CheckedCall& call, const ResultPair& result) {
   rules::Comparison made{*call.op,        call.label.stage, call.expectation,
                          *call.precision, *result.own,      *result.measured};
   made.rounds_inputs = call.is_autocast;
@@ -58,9 +52,8 @@ rules::Comparison CallCheck::comparison(const Trial& call, const ResultPair& res
   return made;
 }
 
-CallCheck::CallCheck(Context& context, perturb::Runner& runner)
-    : Handler(context, runner),
-      by_ratio_(context.options.criterion == "ratio" || !context.options.limits.empty()) {
+CallCheck::CallCheck(Context& context)
+    : Handler(context), by_ratio_(context.options.criterion == "ratio" || !context.options.limits.empty()) {
   const std::string& file = context.options.limits;
   if (file.empty()) return;
   try {
@@ -73,16 +66,17 @@ CallCheck::CallCheck(Context& context, perturb::Runner& runner)
     throw std::invalid_argument("limits: '" + file + "' holds no limits; name a run with handler preheat");
 }
 
-compare::Lazy<Measurement> CallCheck::handle(Trial& trial) {
-  if (!context_.queue.defers()) return judge(trial);
-  Trial kept{.label = trial.label,
-             .op = trial.op,
-             .precision = trial.precision,
-             .is_autocast = trial.is_autocast,
-             .adds_in_any_order = trial.adds_in_any_order,
-             .expectation = trial.expectation,
-             .pairs = trial.pairs,
-             .changes = trial.changes};
+compare::Lazy<Measurement> CallCheck::handle(CheckedCall& checked) {
+  measure(checked, context_.queue, by_ratio_);
+  if (!context_.queue.defers()) return judge(checked);
+  CheckedCall kept{.label = checked.label,
+                   .op = checked.op,
+                   .precision = checked.precision,
+                   .is_autocast = checked.is_autocast,
+                   .adds_in_any_order = checked.adds_in_any_order,
+                   .expectation = checked.expectation,
+                   .pairs = checked.pairs,
+                   .changes = checked.changes};
   std::ranges::for_each(kept.pairs, &ResultPair::drop_tensors);
   return compare::Lazy<Measurement>([this, call = std::move(kept)] {
     if (std::ranges::any_of(call.changes, &perturb::Altered::was_too_small))
@@ -91,7 +85,7 @@ compare::Lazy<Measurement> CallCheck::handle(Trial& trial) {
   });
 }
 
-Measurement CallCheck::judge(const Trial& call) {
+Measurement CallCheck::judge(const CheckedCall& call) {
   const std::optional<double> tolerance = tolerance_for(context_.options.tolerance, *call.label.op);
   if (!by_ratio_)
     return judge(call, [&](const rules::Comparison& each) { return assess_calibrated(each, tolerance); });
@@ -101,7 +95,7 @@ Measurement CallCheck::judge(const Trial& call) {
   return judge(call, [&](const rules::Comparison& each) { return assess_ratio(each, limit); });
 }
 
-Measurement CallCheck::judge(const Trial& call,
+Measurement CallCheck::judge(const CheckedCall& call,
                              c10::function_ref<rules::Assessment(const rules::Comparison&)> assess) {
   Measurement measured{.dtype = call.precision->name, .roundoff = call.precision->roundoff};
   std::vector<Verdict> verdicts;

@@ -6,36 +6,31 @@
 
 namespace freebench::handlers {
 
-/// A TwinCheck for the shadow, and a CallCheck for any other layer.
-std::unique_ptr<Handler> make_check(Context& context, perturb::Runner& runner);
-
-/// Measures each pair in one pass.
-void measure(Trial& trial, bool for_ratio, compare::Readout* readout);
-
-/// Judges each call by itself.
+/// Judges each call by itself, under a one-operator layer.
 class CallCheck : public Handler {
  public:
-  CallCheck(Context& context, perturb::Runner& runner);
+  explicit CallCheck(Context& context);
 
-  [[nodiscard]] bool needs_ratio() const override { return by_ratio_; }
-  compare::Lazy<Measurement> handle(Trial& trial) override;
+  /// Measures the pairs and judges them. The result is read through the queue, and may throw Skipped there.
+  virtual compare::Lazy<Measurement> handle(CheckedCall& checked);
 
  protected:
   /// An operator, a stage and a dtype.
   using LimitKey = std::tuple<std::string, std::string, std::string>;
-  static LimitKey key_of(const Trial& call) {
+  static LimitKey key_of(const CheckedCall& call) {
     return {*call.label.op, name_of(call.label.stage), std::string(call.precision->name)};
   }
 
-  /// For the rules. It refers to the trial.
-  static rules::Comparison comparison(const Trial& call, const ResultPair& result);
+  /// For the rules. It refers to the call.
+  static rules::Comparison comparison(const CheckedCall& call, const ResultPair& result);
   /// Flags the results that fail.
-  Measurement judge(const Trial& call, c10::function_ref<rules::Assessment(const rules::Comparison&)> assess);
+  Measurement judge(const CheckedCall& call,
+                    c10::function_ref<rules::Assessment(const rules::Comparison&)> assess);
 
   std::map<LimitKey, LearntLimit> limits_;  ///< from the option `limits`
 
  private:
-  Measurement judge(const Trial& call);
+  Measurement judge(const CheckedCall& call);
 
   bool by_ratio_;
 };

@@ -1,11 +1,13 @@
 #include "handlers/context.h"
 
+#include "config/registered.h"
 #include "report/outcome.h"
 
 namespace freebench::handlers {
 
 Context::Context(Options chosen, std::shared_ptr<Host> given, Place fallback)
     : options(std::move(chosen)),
+      handler(registered::handler(options.handler)),
       host(std::move(given)),
       locator(*host, std::move(fallback)),
       report({.locate = [this] { return locator.here(); },

@@ -4,6 +4,7 @@
 #include <freebench/host.h>
 #include <freebench/options.h>
 
+#include "common/traits.h"
 #include "compare/deferred_queue.h"
 #include "config/filter.h"
 #include "config/suppression.h"
@@ -28,6 +29,7 @@ class Context {
   }
 
   const Options options;
+  const HandlerTraits handler;
   const std::shared_ptr<Host> host;
   intercept::Locator locator;
   ReportBuilder report;

@@ -7,17 +7,16 @@
 namespace freebench::handlers {
 namespace {
 
-void substitute(Trial& trial) {
-  if (!trial.may_substitute) return;
-  for (const ResultPair& pair : trial.pairs) intercept::overwrite(pair.actual, pair.reference);
-  for (const ResultPair& pair : trial.others) intercept::overwrite(pair.actual, pair.reference);
-  if (const intercept::Rows* rows = trial.replay->rows(); rows != nullptr && trial.op->writes)
-    rows->write(rows->table, trial.results.front());
-  trial.was_substituted = true;
+void substitute(CheckedCall& checked) {
+  if (!checked.may_substitute) return;
+  for (const ResultPair& pair : checked.pairs) intercept::overwrite(pair.actual, pair.reference);
+  for (const ResultPair& pair : checked.others) intercept::overwrite(pair.actual, pair.reference);
+  if (const intercept::Rows* rows = checked.replay->rows(); rows != nullptr && checked.op->writes)
+    rows->write(rows->table, checked.results.front());
+  checked.was_substituted = true;
 }
 
-const bool kFix =
-    add_handler("fix", {.traits = {.substitutes = true}, .make = make_check, .then = substitute});
+const bool kFix = add_handler("fix", {.traits = {.substitutes = true}, .then = substitute});
 
 }  // namespace
 }  // namespace freebench::handlers

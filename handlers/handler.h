@@ -1,76 +1,58 @@
-// What is done with a call, and the registry of handlers.
+// What is done with a call that has run twice, and the registry of handlers.
 #pragma once
 
-#include <freebench/session.h>
-
+#include "common/traits.h"
 #include "handlers/context.h"
 #include "intercept/collectives.h"
-#include "perturb/runner.h"
+#include "intercept/internal_ops_guard.h"
+#include "perturb/checked_call.h"
 #include "rules/measurement.h"
 
 namespace freebench::handlers {
 
+using perturb::CheckedCall;
 using perturb::ResultPair;
-using perturb::Trial;
 
-/// Any of its functions may run on any thread.
+/// Measures each pair in one pass. `for_ratio` adds what msprobe's criterion needs.
+void measure(CheckedCall& checked, compare::DeferredQueue& queue, bool for_ratio = false);
+
+/// What CallCheck and TwinHandler have in common. Any of its functions may run on any thread.
 class Handler {
  public:
-  /// Names the collective in progress. Nothing if the options leave it out.
-  using Select = c10::function_ref<std::optional<Label>()>;
-
-  Handler(Context& context, perturb::Runner& runner) : context_(context), runner_(runner) {}
+  explicit Handler(Context& context) : context_(context) {}
   virtual ~Handler() = default;
 
-  /// Before the real call. Returns why it has no use for it after all.
-  virtual std::optional<Skip> before(Trial& /*trial*/) { return std::nullopt; }
-  /// Whether the pairs are to be measured for msprobe's criterion too.
-  [[nodiscard]] virtual bool needs_ratio() const { return false; }
-  /// Judges the measured pairs. The result is read through the queue, and may throw Skipped there.
-  virtual compare::Lazy<Measurement> handle(Trial& trial) = 0;
-  /// Before a collective starts. By default, a 16-bit sum over ranks is judged when it has arrived.
-  virtual intercept::Collectives::OnArrival transfers(const intercept::Transfer& transfer, Select select);
-  /// See intercept::check_backward. `label` is that of its backward.
-  virtual std::shared_ptr<intercept::BackwardCheck> check_backward(
-      const Label& /*label*/, const Operator& /*op*/, const intercept::BackwardCheck::Function& /*function*/,
-      bool /*is_within_custom_call*/) {
-    return nullptr;
-  }
-  /// A call has run only once, or a custom operator's has ended.
-  virtual void passed(const intercept::Call& /*call*/) {}
-
-  /// Also called when the session ends, within Runner::exclusively.
+  /// Before a collective starts: a 16-bit sum over ranks is judged when it has arrived. `select` names the
+  /// collective, or gives nothing if the options leave it out.
+  intercept::Collectives::OnArrival check_sum(const intercept::Transfer& transfer,
+                                              c10::function_ref<std::optional<Label>()> select);
+  /// Also called when the session ends.
   virtual void end_step() { context_.queue.flush(); }
-
-  // For a handler that runs nothing again, and so chooses its own calls.
-
-  [[nodiscard]] virtual std::optional<Skip> ignores(const Operator& /*op*/) const { return std::nullopt; }
-  /// Warnings about filters of its own that have matched nothing.
-  [[nodiscard]] virtual std::vector<std::string> unmatched() const { return {}; }
-  /// The session is being paused.
-  virtual void flush() {}
-  /// See their namesakes in Session.
-  virtual void begin_module(const ModuleCall& /*call*/) {}
-  virtual void end_module(const c10::IValue& /*outputs*/) {}
-  virtual void save(const std::string& /*name*/, const c10::IValue& /*value*/, bool /*with_gradients*/) {}
-
- protected:
-  /// The relative error that a tensor has now.
-  virtual compare::Lazy<double> error_of(const at::Tensor& /*tensor*/) { return 0.0; }
   /// For a fault that needs to reach nothing.
   virtual void flag(const Label& label, const Operator& /*op*/, const Precision& /*precision*/,
                     const Verdict& verdict) {
     context_.report.flag(label, {&verdict, 1});
   }
+  /// Runs freebench's own work, within an InternalOpsGuard.
+  virtual void exclusively(c10::function_ref<void()> work) {
+    const intercept::InternalOpsGuard internal;
+    work();
+  }
+
+ protected:
+  /// The relative error that a tensor has now.
+  virtual compare::Lazy<double> error_of(const at::Tensor& /*tensor*/) { return 0.0; }
 
   Context& context_;
-  perturb::Runner& runner_;
 };
+
+class CallCheck;
 
 struct HandlerType {
   HandlerTraits traits;
-  std::unique_ptr<Handler> (*make)(Context&, perturb::Runner&);
-  void (*then)(Trial&) = nullptr;  ///< what is done with each trial after Handler::handle
+  void (*then)(CheckedCall&) = nullptr;  ///< what is done with each call once it has been judged
+  /// Its own judge under a one-operator layer; null for CallCheck itself.
+  std::unique_ptr<CallCheck> (*make)(Context&) = nullptr;
 };
 
 /// By name. A handler registers itself: `const bool kName = add_handler("name", {...});`
@@ -80,11 +62,6 @@ inline std::map<std::string, HandlerType>& handler_types() {
 }
 inline bool add_handler(const std::string& name, const HandlerType& type) {
   return handler_types().emplace(name, type).second;
-}
-
-template <class T>
-std::unique_ptr<Handler> make(Context& context, perturb::Runner& runner) {
-  return std::make_unique<T>(context, runner);
 }
 
 }  // namespace freebench::handlers

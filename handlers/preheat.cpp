@@ -10,8 +10,8 @@ namespace {
 
 class Preheat final : public CallCheck {
  public:
-  Preheat(Context& context, perturb::Runner& runner)
-      : CallCheck(context, runner),
+  explicit Preheat(Context& context)
+      : CallCheck(context),
         steps_(context.options.preheat_steps),
         most_samples_(context.options.preheat_samples) {
     for (const auto& [key, limit] : limits_) {
@@ -20,12 +20,11 @@ class Preheat final : public CallCheck {
     }
   }
 
-  [[nodiscard]] bool needs_ratio() const override { return true; }
-
-  compare::Lazy<Measurement> handle(Trial& trial) override {
+  compare::Lazy<Measurement> handle(CheckedCall& checked) override {
+    measure(checked, context_.queue, /*for_ratio=*/true);
     std::unique_lock lock(mutex_);
     step_had_calls_ = true;
-    const LimitKey key = key_of(trial);
+    const LimitKey key = key_of(checked);
     Learner& learner = learners_[key];
     if (learner.learnt.api.empty()) {
       learner.learnt = {.api = std::get<0>(key),
@@ -33,14 +32,14 @@ class Preheat final : public CallCheck {
                         .dtype = std::get<2>(key),
                         .limit = rules::kFirstPreheatLimit};
     }
-    learner.precision = trial.precision;
+    learner.precision = checked.precision;
     const double limit = learner.learnt.limit;
     const bool is_sample = next_is_sample(learner);
     lock.unlock();
 
-    const std::optional<bool> agrees = is_sample ? std::optional(agrees_with_cpu(trial)) : std::nullopt;
+    const std::optional<bool> agrees = is_sample ? std::optional(agrees_with_cpu(checked)) : std::nullopt;
     const Measurement measured =
-        judge(trial, [&](const rules::Comparison& each) { return assess_ratio(each, limit); });
+        judge(checked, [&](const rules::Comparison& each) { return assess_ratio(each, limit); });
     if (!agrees) return measured;
     lock.lock();
     (*agrees ? learner.agreeing : learner.disagreeing).push_back(1 + measured.error);
@@ -82,12 +81,11 @@ class Preheat final : public CallCheck {
     return call < calls && (call - first + calls) % calls < samples;
   }
 
-  static bool agrees_with_cpu(Trial trial) {
-    trial.rerun(trial, *perturb::find_layer("to_cpu").layer, nullptr);
-    measure(trial, /*for_ratio=*/true, nullptr);
-
-    return std::ranges::none_of(trial.pairs, [&](const auto& each) {
-      return assess_ratio(comparison(trial, each)).verdict.has_value();
+  bool agrees_with_cpu(CheckedCall checked) {
+    checked.rerun(checked, perturb::find_layer("to_cpu"), context_.queue);
+    measure(checked, context_.queue, /*for_ratio=*/true);
+    return std::ranges::none_of(checked.pairs, [&](const auto& each) {
+      return assess_ratio(comparison(checked, each)).verdict.has_value();
     });
   }
 
@@ -99,7 +97,9 @@ class Preheat final : public CallCheck {
   bool step_had_calls_ = false;
 };
 
-const bool kPreheat = add_handler("preheat", {.traits = {.learns_ratio = true}, .make = make<Preheat>});
+std::unique_ptr<CallCheck> make_preheat(Context& context) { return std::make_unique<Preheat>(context); }
+
+const bool kPreheat = add_handler("preheat", {.traits = {.learns_ratio = true}, .make = make_preheat});
 
 }  // namespace
 

@@ -8,7 +8,8 @@
 
 namespace freebench::handlers {
 
-intercept::Collectives::OnArrival Handler::transfers(const intercept::Transfer& transfer, Select select) {
+intercept::Collectives::OnArrival Handler::check_sum(const intercept::Transfer& transfer,
+                                                     c10::function_ref<std::optional<Label>()> select) {
   const auto is_narrow = [](const at::Tensor& each) {
     return c10::isReducedFloatingType(each.scalar_type()) && each.numel() > 0 &&
            !intercept::skip_reason(each);
@@ -51,7 +52,7 @@ intercept::Collectives::OnArrival Handler::transfers(const intercept::Transfer& 
   return [this, judge, shares](const intercept::Transfer& done, bool has_arrived) {
     for (const OwnShare& share : shares) {
       if (has_arrived && !intercept::skip_reason(done.received[share.index]))
-        runner_.exclusively([&] { judge(done, share); });
+        exclusively([&] { judge(done, share); });
     }
   };
 }

@@ -42,7 +42,7 @@ Operator make_operator(const std::string& name, Sort sort, std::optional<Skip> s
   op.writes = sort == Sort::kKernel || sort == Sort::kRegion || sort == Sort::kUpdated;
   op.draws = sort == Sort::kRegion;
   const auto join = [&](Family family, bool is_member) {
-    op.families |= std::uint64_t{is_member} << static_cast<unsigned>(family);
+    op.families[static_cast<std::size_t>(family)] = is_member;
   };
   join(Family::kOpaque, true);
   join(Family::kAtomics, true);

@@ -86,6 +86,7 @@ class FREEBENCH_API BackwardCheck {
     std::vector<at::Tensor> inputs;
     std::vector<std::string> input_names;
     std::vector<bool> needs_gradient;
+    bool is_within_custom_call = false;
   };
 
   virtual ~BackwardCheck() = default;

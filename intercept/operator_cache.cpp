@@ -47,71 +47,10 @@ const Entry* find_entry(const char* rule, const std::string& op) {
   return found == entries.end() ? nullptr : &*found;
 }
 
-/// Whether the list `rule` covers an operator such as "aten::add".
-bool rule_covers(const char* rule, const std::string& op) { return find_entry(rule, op) != nullptr; }
-
 std::vector<std::string> rule_arguments(const char* rule, const std::string& op) {
   const Entry* entry = find_entry(rule, op);
   return entry == nullptr ? std::vector<std::string>{} : entry->arguments;
 }
-
-/// In the order of Family.
-constexpr std::array kFamilyRules{"transfers",
-                                  "only_sends",
-                                  "only_receives",
-                                  "reductions",
-                                  "uninitialised",
-
-                                  "few_dtypes",
-                                  "computed_factory",
-                                  "reads",
-                                  "listwise",
-                                  "first_result_only",
-                                  "packs",
-                                  "packs_by_mask",
-                                  "scales",
-                                  "overwrites",
-                                  "updates",
-                                  "adds",
-                                  "sums",
-                                  "products",
-                                  "accumulates",
-                                  "solvers",
-                                  "discontinuous",
-                                  "means",
-                                  "returns_mask",
-                                  "eigenvectors",
-                                  "singular_vectors",
-                                  "scaler_checks",
-                                  "scaler_updates",
-                                  "lifts_literal",
-                                  "delivers",
-                                  "casts",
-                                  "saves_copy",
-                                  "branches",
-                                  "ranks",
-                                  "clamps",
-                                  "uniforms",
-                                  "samples",
-                                  "compares",
-                                  "sums_in_float32",
-                                  "magnitudes",
-
-                                  "never_wide",
-                                  "first_operand_decides",
-                                  "atomics",
-                                  "matrix_products",
-                                  "convolutions",
-                                  "recurrent",
-                                  "rounds",
-                                  "ranges",
-                                  "multiplies",
-                                  "takes_levels",
-                                  "fake_quantizes",
-                                  "poles",
-                                  "losses",
-                                  "surrogate_gradient"};
-static_assert(kFamilyRules.size() == static_cast<std::size_t>(Family::kSurrogateGradient) + 1);
 
 bool contains(const c10::TypePtr& type, c10::TypeKind kind) {
   return type->kind() == kind || std::ranges::any_of(type->containedTypes(), [&](const c10::TypePtr& inner) {
@@ -130,16 +69,15 @@ bool is_written(const c10::Argument& argument) {
 
 std::optional<Skip> static_skip(const c10::OperatorHandle& handle, const Operator& op) {
   const c10::FunctionSchema& schema = handle.schema();
-  const std::string& name = schema.name();
-  if (rule_covers("collective", name)) return Skip::kCollective;
-  if (rule_covers("bookkeeping", name)) return Skip::kBookkeeping;
+  if (op.is(Family::kCollective)) return Skip::kCollective;
+  if (op.is(Family::kBookkeeping)) return Skip::kBookkeeping;
   // An object's state cannot be copied.
   if (any_contains(schema.arguments(), c10::TypeKind::ClassType) ||
       any_contains(schema.arguments(), c10::TypeKind::PyObjectType)) {
     return Skip::kSideEffects;
   }
   // A composite that returns an alias (to, reshape, contiguous) does so only sometimes.
-  if ((op.may_alias && !op.composite) || handle.hasTag(at::Tag::inplace_view) || rule_covers("view", name)) {
+  if ((op.may_alias && !op.composite) || handle.hasTag(at::Tag::inplace_view) || op.is(Family::kView)) {
     return Skip::kView;
   }
   if (!op.writes && !any_contains(schema.returns(), c10::TypeKind::TensorType)) return Skip::kBookkeeping;
@@ -147,7 +85,7 @@ std::optional<Skip> static_skip(const c10::OperatorHandle& handle, const Operato
   const bool reads_tensor = std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
     return !argument.is_out() && contains(argument.type(), c10::TypeKind::TensorType);
   });
-  const bool is_factory = !reads_tensor || rule_covers("factory", name);
+  const bool is_factory = !reads_tensor || op.is(Family::kFactory);
   // A sampler's stream depends on its dtype, so two runs of one cannot be compared.
   if (!op.custom && op.draws && (is_factory || op.generator)) {
     return Skip::kRandom;
@@ -229,7 +167,6 @@ class OperatorCache final : public c10::OpRegistrationListener {
     op.identity = &handle.operator_name();
     op.schema = &schema;
     op.overload = schema.overload_name();
-    op.private_dropout = rule_covers("private_dropout", schema.name());
     for (const c10::Argument& argument : schema.arguments()) {
       const Use use =
           use_of(argument, named_by("hidden_writes", argument), named_by("hidden_reads", argument));
@@ -264,9 +201,8 @@ class OperatorCache final : public c10::OpRegistrationListener {
     op.draws = op.custom || handle.hasTag(at::Tag::nondeterministic_seeded);
     op.composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
 
-    for (std::size_t family = 0; family < kFamilyRules.size(); ++family) {
-      if (rule_covers(kFamilyRules.at(family), schema.name())) op.families |= std::uint64_t{1} << family;
-    }
+    for (std::size_t family = 0; family < kFamilyNames.size(); ++family)
+      op.families[family] = find_entry(kFamilyNames.at(family), schema.name()) != nullptr;
     op.skip = static_skip(handle, op);
     op.invoke = [handle](torch::jit::Stack& stack) { handle.callBoxed(stack); };
     return op;
@@ -287,8 +223,6 @@ Operator named_operator(const std::string& name) {
   OperatorCache::instance().name(op, name);
   return op;
 }
-
-bool is_unsafe(const Operator& op) { return rule_covers("unsafe", op.schema->name()); }
 
 const Operator& describe(const c10::OperatorHandle& handle) { return OperatorCache::instance().find(handle); }
 

@@ -9,9 +9,6 @@ namespace freebench::intercept {
 /// It has only its name and its id.
 Operator named_operator(const std::string& name);
 
-/// See `unsafe` in rules.yaml.
-bool is_unsafe(const Operator& op);
-
 /// The result lasts for the life of the process.
 const Operator& opaque_operator(const std::string& name, OpaqueCall::Sort sort,
                                 std::optional<Skip> skip = {});

@@ -13,7 +13,7 @@ struct ReferenceListener final : Listener {
     const Operator& op = call.op();
     try {
       if (op.skip == Skip::kCollective) throw Skipped{Skip::kCollective};
-      if (is_unsafe(op) || op.skip == Skip::kSideEffects) throw Skipped{Skip::kSideEffects};
+      if (op.is(Family::kUnsafe) || op.skip == Skip::kSideEffects) throw Skipped{Skip::kSideEffects};
       for (std::size_t i = 0; i < op.arguments.size(); ++i) {
         c10::IValue& value = call.values()[i];
         widen(op.arguments[i], op.is(Family::kComputedFactory), was_double, at::kDouble, value);

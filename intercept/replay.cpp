@@ -86,7 +86,7 @@ Replay::Replay(const Call& call, bool takes_float8) : op_(&call.op()), takes_flo
   }
   if (!skip_reason_ && call.arrives_later()) skip_reason_ = Skip::kAsynchronous;
   if (skip_reason_) return;
-  if (op_->private_dropout && op_->dropout_rate && !device_.is_cpu() &&
+  if (op_->is(Family::kPrivateDropout) && op_->dropout_rate && !device_.is_cpu() &&
       arguments_[*op_->dropout_rate].toDouble() > 0) {
     skip_reason_ = Skip::kSideEffects;
   }

@@ -1,4 +1,5 @@
 # What an operator's schema does not say. Entries are globs over "namespace::name"; the file is built into the library.
+# The code asks by op.is(Family::kOnlySends) for only_sends, and so on; the build makes that enum from this file.
 
 # These communicate, whatever their schemas claim. A second run on one rank would hang the job.
 collective: ["c10d::*", "*c10d_functional*::*", "_dtensor::*", "symm_mem::*"]
@@ -146,6 +147,7 @@ clamps: ["aten::@(clamp|clip)?(_min|_max)?(_)"]
 # A uniform number in 16 bits has few values, which shows when it is compared with a chance.
 uniforms: ["aten::rand?(_like)"]
 compares: ["aten::@(lt|le|gt|ge)"]
+compares_below: ["aten::@(lt|le)"]
 
 # They draw positions in their first argument.
 samples: ["aten::multinomial"]
@@ -194,6 +196,11 @@ rounds: ["aten::@(floor*|ceil|round|trunc|sign|sgn|heaviside|*quantize*)?(_)"]
 # For Note [Twins pass through quantisation]: where a scale comes from, and how it is applied.
 ranges: ["aten::@(max|min|amax|amin|aminmax)"]
 multiplies: ["aten::@(mul|div)?(_)"]
+divides: ["aten::div?(_)"]
+negates_first: ["aten::rsub"]
+negates_second: ["aten::sub?(_)"]
+rounds_to_nearest: ["aten::round?(_)"]
+rounds_one_way: ["aten::@(floor|ceil|trunc)?(_)"]
 # These compute the same from integers as from floats, so they can take the floating twins of quantised integers.
 takes_levels:
   - "aten::@(add|sub|rsub|mul|div|neg|clamp?(_min|_max)|copy|index_put)?(_)"
@@ -210,3 +217,10 @@ surrogate_gradient: ["aten::@(*embedding*|*fake_quant*|*ctc_loss*|*eigh|*eigvals
 poles: ["aten::?(_foreach_)@(div|addcdiv|reciprocal|rsqrt|log?(2|10|1p|it)|atanh)?(_)"]
 # Their targets belong to the batch.
 losses: ["aten::*@(_loss|cross_entropy|kl_div)*"]
+
+# ---- See Note [Opaque calls], whose operators get these by their sort ----
+
+opaque: []
+compiled_result: []
+makes_loss: []
+saved_result: []

@@ -1,19 +1,26 @@
 #include "intercept/side_effects.h"
 
+#include "intercept/references.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
 
 namespace freebench::intercept {
 
-SideEffects::SideEffects(const Call& outer, const Replay& replay, Listener& for_opaque,
+SideEffects::SideEffects(const Call& outer, Replay& replay, Host& host, Listener& for_opaque,
                          std::function<void()> before_opaque)
-    : drawn_(replay.generators()), for_opaque_(for_opaque), before_opaque_(std::move(before_opaque)) {
+    : replay_(replay),
+      drawn_(replay.generators()),
+      for_opaque_(for_opaque),
+      before_opaque_(std::move(before_opaque)) {
   for (std::size_t i = 0; i < outer.values().size(); ++i) {
     const c10::IValue& value = outer.values()[i];
     if (value.isGenerator()) generators_.insert(value.toGenerator().unsafeGetGeneratorImpl());
     if (outer.op().arguments[i].use == Argument::Use::kRead) continue;
     for_each_tensor(value, [&](const at::Tensor& tensor) { writable_.insert(storage_of(tensor)); });
   }
+  // Its own kernels may call NCCL, which no operator shows.
+  if (!replay.device().is_cpu() && host.rank()) replay.forbid_repeat(Skip::kMayCommunicate);
+  if (outer.opaque() == nullptr) has_changed_state_ = host.note_state();
 }
 
 void SideEffects::inspect(const Call& call, std::unordered_set<const c10::StorageImpl*>& given) {
@@ -38,14 +45,16 @@ void SideEffects::expect_no_draws() {
   if (drawn_.now() != drawn_) found_ = found_.value_or(Skip::kOtherDraws);
 }
 
-std::optional<Skip> SideEffects::found() {
+bool SideEffects::finish() {
+  if (has_changed_state_ && has_changed_state_()) replay_.forbid_repeat(Skip::kSideEffects);
   expect_no_draws();
-  return found_;
+  if (found_) replay_.forbid_repeat(*found_);
+  return !has_launched_ || has_computed_ || replay_.op().reference->is_set();
 }
 
 void SideEffects::on_call(Call& call) {
   if (call.opaque() != nullptr) {
-    if (!std::exchange(has_launched_, true)) before_opaque_();
+    if (!std::exchange(has_launched_, true) && before_opaque_) before_opaque_();
     found_ = found_.value_or(Skip::kSideEffects);
     return for_opaque_.on_call(call);
   }

@@ -8,7 +8,7 @@
 
 #include "compare/precision.h"
 #include "intercept/replay.h"
-#include "perturb/trial.h"
+#include "perturb/checked_call.h"
 
 namespace freebench::perturb {
 
@@ -18,8 +18,11 @@ struct AlteredCall {
   intercept::Variation variation;
 };
 
-/// Also empties the trial of an earlier layer's pairs. Nothing if the layer finds nothing to alter.
-std::optional<AlteredCall> alter(Trial& trial, const Layer& layer, compare::Readout* readout);
+/// Also empties the call of an earlier layer's pairs. Throws Skipped if the layer finds nothing to alter.
+AlteredCall alter(CheckedCall& checked, const RegisteredLayer& layer, compare::DeferredQueue& queue);
+
+/// A CheckedCall::rerun that pairs the real results with those of the altered call.
+void rerun_forward(CheckedCall& checked, const RegisteredLayer& layer, compare::DeferredQueue& queue);
 
 /// The coarsest floating dtype among a call's inputs and results; null if there is none.
 const Precision* precision_of_call(const intercept::Replay& replay, std::span<const at::Tensor> results);

@@ -11,16 +11,24 @@
 
 namespace freebench::perturb {
 
+/// The one value of `perturb` that is no Layer: it carries values from call to call.
+inline constexpr std::string_view kShadow = "shadow";
+
+class FirstInput;
+
 struct RegisteredLayer {
   std::string_view name;  ///< lasts for the life of the process
   std::shared_ptr<const Layer> layer;
   bool is_built_in = false;
+  const FirstInput* first_input = nullptr;  ///< the same layer, if it is of that kind
 };
 
 /// Registers a built-in layer: `const bool kName = add_layer("name", ...);`
 bool add_layer(const std::string& name, std::shared_ptr<const Layer> layer);
+bool add_layer(const std::string& name, const std::shared_ptr<FirstInput>& layer);
 /// Throws std::out_of_range for an unknown name.
 RegisteredLayer find_layer(const std::string& name);
+/// With the shadow's.
 std::vector<std::string> layer_names();
 
 /// No built-in layer draws random numbers.

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -47,7 +48,7 @@ class FunctionLayer final : public Layer {
 void register_layer(const std::string& name, std::shared_ptr<const Layer> layer) {
   const std::scoped_lock lock(registry().mutex);
   auto& layers = registry().layers;
-  if (name.empty() || name.find(',') != std::string::npos ||
+  if (name.empty() || name.find(',') != std::string::npos || name == perturb::kShadow ||
       (layers.contains(name) && layers[name].is_built_in)) {
     throw std::invalid_argument("register_layer: the name '" + name +
                                 "' is empty, has a comma or is built in; choose another");
@@ -68,6 +69,11 @@ bool perturb::add_layer(const std::string& name, std::shared_ptr<const Layer> la
   return registry().layers[name].is_built_in = true;
 }
 
+bool perturb::add_layer(const std::string& name, const std::shared_ptr<FirstInput>& layer) {
+  registry().layers[name].first_input = layer.get();
+  return add_layer(name, std::shared_ptr<const Layer>(layer));
+}
+
 perturb::RegisteredLayer perturb::find_layer(const std::string& name) {
   const std::scoped_lock lock(registry().mutex);
   return registry().layers.at(name);
@@ -75,8 +81,9 @@ perturb::RegisteredLayer perturb::find_layer(const std::string& name) {
 
 std::vector<std::string> perturb::layer_names() {
   const std::scoped_lock lock(registry().mutex);
-  std::vector<std::string> names;
+  std::vector<std::string> names{std::string(kShadow)};
   for (const auto& [name, layer] : registry().layers) names.push_back(name);
+  std::ranges::sort(names);
   return names;
 }
 

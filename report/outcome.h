@@ -14,6 +14,9 @@ class Outcome final : public SkipCounter {
     if (!skip_ || (is_routine(*skip_) && !is_routine(reason))) skip_ = reason;
     is_incomplete_ = is_incomplete_ || !is_routine(reason);
   }
+  void skipped(std::optional<Skip> reason) {
+    if (reason) skipped(*reason);
+  }
   void failed(const std::string& /*op*/, std::string_view what) override { failure_ = what; }
   void checked(const Measurement& kernel) {
     if (measured_) return measured_->include(kernel);

@@ -11,18 +11,18 @@
 namespace freebench::rules {
 
 /// How the weighted sum of the outputs changes with one argument, along a few directions.
-struct Slopes {
+struct DirectionalDerivatives {
   std::string argument;
   std::vector<double> claimed;   ///< by the backward
   std::vector<double> measured;  ///< by central differences
-  double doubt = 0;              ///< the norm of what bends and roundings may have put into the two
+  double uncertainty = 0;        ///< the norm of what bends and roundings may have put into the two
   bool has_steps = false;        ///< forward rounds its values to integers, or takes their signs
   bool is_identity = false;      ///< forward returns the argument's values
   bool passes_through = false;   ///< backward returns the gradient that it was given
 };
 
 /// Nothing if they agree. For a backward that is wrong on purpose, the verdict has an excuse.
-std::optional<Verdict> assess_slopes(const Slopes& slopes, const Precision& precision,
-                                     std::optional<double> tolerance);
+std::optional<Verdict> assess_derivatives(const DirectionalDerivatives& derivatives,
+                                          const Precision& precision, std::optional<double> tolerance);
 
 }  // namespace freebench::rules

@@ -35,7 +35,7 @@ Cause cause_at(const Observation& seen, const Symptoms& symptoms, double error, 
                const KernelRef& origin = nullptr) {
   return {.kind = classify(symptoms),
           .origin = origin ? origin : seen.kernel,
-          .grew = seen.kernel,
+          .amplified_at = seen.kernel,
           .error = error,
           .gain = error,
           .shape = {seen.shape.begin(), seen.shape.end()},
@@ -218,7 +218,7 @@ std::optional<Cause> diagnose_routing(const ErrorState& choices) {
     return std::nullopt;
   return Cause{
       .origin = choices.decision,
-      .grew = choices.decision,
+      .amplified_at = choices.decision,
       .error = choices.flipped,
       .evidence = "The rounding of its inputs flips " + percent(choices.flipped) + " of the choices of " +
                   name_of(*choices.decision) +
@@ -234,7 +234,7 @@ Cause diagnose_drift(const Observation& seen, const Loop& loop, double error) {
   if (loop.absorbed_at) {
     Cause cause =
         cause_at(seen, {.loses_increments = true}, error, growth + ", as increments are rounded away.");
-    cause.origin = cause.grew = loop.absorbed_at;
+    cause.origin = cause.amplified_at = loop.absorbed_at;
     return cause;
   }
   // Roundings that only add up stay below one per iteration; beyond that, the recurrence multiplies them.

@@ -32,11 +32,11 @@ using KernelRef = std::shared_ptr<const Kernel>;
 struct Cause {
   Kind kind = Kind::kRounding;
   KernelRef origin;
-  KernelRef decision;  ///< where it flipped a choice, if it did
-  KernelRef grew;      ///< where it was first beyond ordinary
-  double error = 0;    ///< there
-  double gain = 0;     ///< the factor by which it grew there
-  double peak = 0;     ///< the largest that it has been
+  KernelRef decision;      ///< where it flipped a choice, if it did
+  KernelRef amplified_at;  ///< where it was first beyond ordinary
+  double error = 0;        ///< there
+  double gain = 0;         ///< the factor by which it grew there
+  double peak = 0;         ///< the largest that it has been
   std::vector<std::int64_t> shape;
   std::string evidence;
 
@@ -60,7 +60,7 @@ struct Cause {
 
   std::shared_ptr<const CallSnapshot> snapshot;  ///< of `origin`, if the fault lies in that call alone
 
-  Explain explain;  ///< if `grew` is an opaque call
+  Explain explain;  ///< if `amplified_at` is an opaque call
   std::set<std::string> reached;
   double effect = 0;  ///< the largest error that it left in what it reached
   double limit = 0;

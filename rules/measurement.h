@@ -18,6 +18,12 @@ struct Measurement {
   bool is_substituted = false;
 
   /// Takes in another result of the same call.
+  [[nodiscard]] Measurement substituted(bool is) const {
+    Measurement copy = *this;
+    copy.is_substituted = is;
+    return copy;
+  }
+
   void include(const Measurement& other) {
     if (other.error >= error) bias = other.bias;
     error = std::max(error, other.error);

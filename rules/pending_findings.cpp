@@ -56,7 +56,7 @@ void PendingFindings::add_verdict(const Label& label, const Operator& op, const 
       Kernel{.label = label, .op = &op, .outer = &op, .precision = &precision});
   add({.kind = verdict.kind,
        .origin = kernel,
-       .grew = kernel,
+       .amplified_at = kernel,
        .error = verdict.error,
        .shape = verdict.shape,
        .evidence = verdict.evidence,
@@ -76,7 +76,7 @@ std::optional<double> PendingFindings::chosen_tolerance(const Kernel& kernel) co
 
 double PendingFindings::tolerance(const ErrorState& state) const {
   const std::optional<double> at_origin = chosen_tolerance(*state.cause->origin);
-  const std::optional<double> where_it_grew = chosen_tolerance(*state.cause->grew);
+  const std::optional<double> where_it_grew = chosen_tolerance(*state.cause->amplified_at);
   if (at_origin || where_it_grew) return std::max(at_origin.value_or(0), where_it_grew.value_or(0));
   if (state.cause->is_unsound_quantizer) return quantizer_tolerance(state.ordinary);
   return std::max(default_tolerance(*state.precision), kAboveOrdinary * state.ordinary);
@@ -110,7 +110,8 @@ void PendingFindings::reach_gradients(std::span<const std::shared_ptr<const Erro
   for (const auto& each : gradients) {
     if (!each->cause) continue;
     if (!each->is_finite() || chosen_tolerance(*each->cause->origin) ||
-        chosen_tolerance(*each->cause->grew) || each->absolute > far_off(*each->precision) * each->norm ||
+        chosen_tolerance(*each->cause->amplified_at) ||
+        each->absolute > far_off(*each->precision) * each->norm ||
         squared_errors[each->cause.get()] > std::pow(tolerance(*each), 2) * squares)
       reach(*each, "gradient", std::sqrt(squares / count * static_cast<double>(each->count)));
   }
@@ -144,7 +145,8 @@ void PendingFindings::scaler_skips() {
 }
 
 void PendingFindings::enter(const Cause& cause) {
-  const double tolerance = chosen_tolerance(*cause.grew).value_or(default_tolerance(*cause.grew->precision));
+  const double tolerance =
+      chosen_tolerance(*cause.amplified_at).value_or(default_tolerance(*cause.amplified_at->precision));
   if (cause.reached.empty() && cause.peak <= tolerance) return;
   Verdict verdict{.kind = cause.kind,
                   .error = cause.reached.empty() ? cause.peak : cause.effect,
@@ -161,7 +163,7 @@ void PendingFindings::enter(const Cause& cause) {
                   .advice = cause.advice};
   if (cause.snapshot) verdict.record = [&](const Label& /*label*/) { return cause.snapshot; };
   if (cause.decision) verdict.path.push_back(step_of("flipped", *cause.decision));
-  if (cause.grew != cause.origin) verdict.path.push_back(step_of("grew", *cause.grew));
+  if (cause.amplified_at != cause.origin) verdict.path.push_back(step_of("grew", *cause.amplified_at));
   if (verdict.excuse.empty() && is_residual(cause)) verdict.excuse = kResidual;
   if (verdict.excuse.empty() && cause.reached.empty()) {
     verdict.excuse = substitutes_ ? kSubstituted : kReachedNothing;

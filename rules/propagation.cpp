@@ -296,7 +296,7 @@ ErrorState propagate(const Observation& seen, PendingFindings& pending) {
   if (!state.cause)
     (seen.quantizer != nullptr ? propagate_quantizer : propagate_finite)(seen, sources, pending, state);
   if (state.cause) {
-    if (state.cause->grew == seen.kernel) state.cause->is_of_range = seen.is_range;
+    if (state.cause->amplified_at == seen.kernel) state.cause->is_of_range = seen.is_range;
     state.cause->peak = std::max(state.cause->peak, state.error);
     follow_residual(seen, sources.carrier(), state);
     // What rounding adds can no longer be measured, so it is reckoned.

@@ -110,7 +110,7 @@ Cause diagnose_quantizer(const Observation& seen, const Quantizer& quantizer, do
                              brief(came_in) + " to " + brief(error) + '.';
   return {.kind = classify({.is_quantized = true}),
           .origin = quantizer.kernel,
-          .grew = seen.quantizer != nullptr ? quantizer.kernel : seen.kernel,
+          .amplified_at = seen.quantizer != nullptr ? quantizer.kernel : seen.kernel,
           .error = error,
           .gain = error / came_in,
           .shape = {seen.shape.begin(), seen.shape.end()},

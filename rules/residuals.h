@@ -11,7 +11,7 @@ inline void follow_residual(const Observation& seen, const ErrorState* carrier, 
   const Operator& op = *seen.kernel->op;
   const Cause& cause = *state.cause;
   if (seen.kernel->label.stage == Stage::kBackward) return;
-  if (cause.grew == seen.kernel) {
+  if (cause.amplified_at == seen.kernel) {
     state.is_residual = op.is(Family::kAdds) && cause.kind == Kind::kCancellation;
   } else if (carrier != nullptr && carrier->is_residual && carrier->cause == state.cause) {
     const bool adds_zeros = op.is(Family::kAdds) && state.norm == carrier->norm;

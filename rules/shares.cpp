@@ -10,7 +10,8 @@ namespace freebench::rules {
 
 void ShareSums::add(const Kernel& kernel, bool has_own_choices, bool underflows, double share) {
   if (share == 0 || !std::isfinite(share)) return;
-  Sum& sum = sums_[{kernel.label.place, kernel.label.op}];
+  Sum& sum =
+      sums_.try_emplace({kernel.label.place, kernel.label.op}, Sum{.order = sums_.size()}).first->second;
   (follows_branch(kernel, has_own_choices) ? sum.site.of_branches : sum.site.share) += share;
   if (sum.site.kernel && share <= sum.largest) return;
   sum.site.kernel = std::make_shared<const Kernel>(kernel);
@@ -19,10 +20,9 @@ void ShareSums::add(const Kernel& kernel, bool has_own_choices, bool underflows,
 }
 
 std::vector<SiteShare> ShareSums::sorted() const {
-  std::vector<SiteShare> sites;
-  sites.reserve(sums_.size());
-  for (const auto& [site, sum] : sums_) sites.push_back(sum.site);
-  std::ranges::sort(sites, std::greater(), &SiteShare::share);
+  std::vector<SiteShare> sites(sums_.size());
+  for (const auto& [site, sum] : sums_) sites[sum.order] = sum.site;
+  std::ranges::stable_sort(sites, std::greater(), &SiteShare::share);
   return sites;
 }
 
@@ -42,7 +42,7 @@ std::optional<Cause> diagnose_shares(std::span<const SiteShare> sites, double er
   if (!stands_out && (1 - branches) * error <= std::max(far_off(precision), tolerance)) return std::nullopt;
   return Cause{.kind = classify({.underflows = top.underflows}),
                .origin = top.kernel,
-               .grew = top.kernel,
+               .amplified_at = top.kernel,
                .error = error,
                .evidence = "The gradient " + (parameter.empty() ? "" : "of " + parameter + ' ') + "is " +
                            percent(error) + " from the wide run's. " +
@@ -58,7 +58,7 @@ void correct_origin(Cause& cause, std::span<const SiteShare> sites) {
   const SiteShare& top = sites.front();
   if (cause.kind == Kind::kRounding && !cause.is_own && !cause.decision && is_most(top.share, sites) &&
       top.kernel->label.stage == cause.origin->label.stage && !cause.origin->outer->is(Family::kCasts) &&
-      top.kernel->label.place != cause.grew->label.place)
+      top.kernel->label.place != cause.amplified_at->label.place)
     cause.origin = top.kernel;
 }
 

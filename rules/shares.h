@@ -29,13 +29,14 @@ struct SiteShare {
 class ShareSums {
  public:
   void add(const Kernel& kernel, bool has_own_choices, bool underflows, double share);
-  /// Largest first.
+  /// Largest first, and equal ones in the order in which they were added.
   [[nodiscard]] std::vector<SiteShare> sorted() const;
 
  private:
   struct Sum {
     SiteShare site;
     double largest = 0;
+    std::size_t order = 0;
   };
   std::map<std::pair<const Place*, const std::string*>, Sum> sums_;
 };

@@ -17,8 +17,8 @@ std::vector<std::string> handler_names() {
 }
 
 LayerTraits layer(const std::string& name) {
-  const std::shared_ptr<const Layer> found = perturb::find_layer(name).layer;
-  return {found->expectation(), dynamic_cast<const perturb::CarryingLayer*>(found.get()) != nullptr};
+  if (name == perturb::kShadow) return {.expectation = Expectation::kWider, .carries_errors = true};
+  return {perturb::find_layer(name).layer->expectation()};
 }
 
 HandlerTraits handler(const std::string& name) { return handlers::handler_types().at(name).traits; }

@@ -2,15 +2,9 @@
 
 #include <c10/core/GradMode.h>
 
-#include "common/patterns.h"
 #include "intercept/subclasses.h"
 
 namespace freebench {
-
-Selector::Selector(handlers::Context& context, const StepScheduler& scheduler)
-    : context_(context),
-      scheduler_(scheduler),
-      layer_(perturb::find_layer(split_layers(context.options.perturb).front()).name) {}
 
 Label Selector::label(const Operator& op) {
   Label made = context_.locator.label(op);
@@ -41,8 +35,8 @@ void Selector::select_call(const Operator& op, Selection& selection) {
   selection.wants_vjp = !excludes(later);
 }
 
-void Selector::select_kernels(const intercept::Call& call, perturb::Runner& runner, Selection& selection) {
-  const Operator& op = call.op();
+void Selector::select_kernels(const Operator& op, c10::function_ref<bool()> updates_chosen_weight,
+                              Selection& selection) {
   if (op.skip && !op.is(Family::kComputedFactory)) return;
   Label& named = selection.label = label(op);
   selection.named = context_.locator.name(named, op);
@@ -57,7 +51,7 @@ void Selector::select_kernels(const intercept::Call& call, perturb::Runner& runn
     skip = by_operator ? Skip::kFiltered : Skip::kBudget;
   // The optimizer works outside every module, but the update of a module's weight belongs to that module.
   selection.only_weights = skip == Skip::kFiltered && op.writes && !context_.options.modules.empty() &&
-                           context_.filter.selects_operator(named) && runner.updates_chosen_weight(call);
+                           context_.filter.selects_operator(named) && updates_chosen_weight();
   selection.skip = selection.only_weights ? std::nullopt : skip;
 }
 

@@ -6,11 +6,14 @@
 #include "common/lock.h"
 #include "common/patterns.h"
 #include "handlers/agreement/agreement.h"
+#include "handlers/twin_check/twin_check.h"
 #include "intercept/capture.h"
 #include "report/findings.h"
 #include "session/agreement.h"
-#include "session/pipeline.h"
+#include "session/call_pipeline.h"
+#include "session/record_pipeline.h"
 #include "session/scanning_listener.h"
+#include "session/shadow_pipeline.h"
 
 namespace freebench {
 
@@ -18,7 +21,7 @@ class Session::State {
  public:
   State(const Options& options, std::shared_ptr<Host> host, Place where)
       : context_(std::make_shared<SessionContext>(options, std::move(host), std::move(where))),
-        pipeline_(std::make_shared<Pipeline>(context_)),
+        pipeline_(choose_pipeline()),
         scanning_(context_->scans() ? std::make_shared<ScanningListener>(context_, pipeline_) : nullptr) {
     if (const auto outer = outer_.lock(); outer && outer->step_is_selected && intercept::is_listening())
       outer->report.unseen("nested watches");
@@ -27,7 +30,7 @@ class Session::State {
     resume();
     newest = context_;
     context_->output.save(report());
-    pipeline_->on_late_check([this] {
+    context_->scheduler.on_late_check([this] {
       if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) update_hook();
     });
   }
@@ -64,7 +67,11 @@ class Session::State {
     listening_.reset();
     context_->scheduler.pause();
     if (scanning_ && !is_last) scanning_->catcher().lose_track();
-    with_pipeline([](Pipeline& pipeline) { pipeline.flush(); });
+    if (pipeline_) guarded([&] { pipeline_->flush(); });
+    with_recorder([](record::Recorder& recorder) {
+      const intercept::InternalOpsGuard internal;
+      recorder.flush();
+    });
   }
 
   void resume() {
@@ -87,9 +94,14 @@ class Session::State {
     return pipeline_;
   }
 
-  void with_pipeline(const auto& work) {
-    if (const auto held = is_inherited() ? nullptr : pipeline())
-      attempt(context_->report, "the record", [&] { work(*held); });
+  void with_recorder(c10::function_ref<void(record::Recorder&)> work) {
+    if (const auto held = is_inherited() || recorder_ == nullptr ? nullptr : pipeline())
+      attempt(context_->report, "the record", [&] { work(*recorder_); });
+  }
+
+  [[nodiscard]] handlers::Tracer& tracer() const {
+    if (tracer_ == nullptr || !pipeline()) throw std::logic_error("this session traces nothing");
+    return *tracer_;
   }
 
   Report finish() {
@@ -101,8 +113,11 @@ class Session::State {
     judge_step(/*is_last=*/true);
     scanning_.reset();
     ask_for_unseen();
-    for (const std::string& warning : pipeline_->handler().unmatched()) context_->report.warn(warning);
-    std::exchange(pipeline_, nullptr)->on_late_check(nullptr);
+    with_recorder([&](const record::Recorder& recorder) {
+      for (const std::string& warning : recorder.unmatched()) context_->report.warn(warning);
+    });
+    context_->scheduler.on_late_check(nullptr);
+    pipeline_.reset();
     const Progress progress{context_->output.rank(), current_step(), steps_ended_,
                             report().coverage.checked + report().coverage.scanned == 0};
     for (const std::string& warning : context_->filter.unmatched(context_->options, progress))
@@ -119,6 +134,23 @@ class Session::State {
   }
 
  private:
+  std::shared_ptr<Pipeline> choose_pipeline() {
+    const handlers::HandlerType& type = handlers::handler_types().at(context_->options.handler);
+    if (!type.traits.runs_again) {
+      const auto made = std::make_shared<RecordPipeline>(context_);
+      recorder_ = &made->recorder;
+      return made;
+    }
+    if (context_->options.perturb != perturb::kShadow) return std::make_shared<CallPipeline>(context_, type);
+    const auto make_handler = [&](perturb::Shadow& shadow) -> std::unique_ptr<handlers::TwinHandler> {
+      if (!type.traits.is_internal) return std::make_unique<handlers::TwinCheck>(*context_, shadow);
+      auto made = std::make_unique<handlers::Tracer>(*context_, shadow);
+      tracer_ = made.get();
+      return made;
+    };
+    return std::make_shared<ShadowPipeline>(context_, type, make_handler);
+  }
+
   [[nodiscard]] std::unique_lock<std::recursive_mutex> locked() const {
     return lock_unblocking_host(mutex_, *context_->host);
   }
@@ -202,6 +234,8 @@ class Session::State {
   pid_t process_ = getpid();
   std::weak_ptr<SessionContext> outer_ = newest;
   std::shared_ptr<SessionContext> context_;
+  record::Recorder* recorder_ = nullptr;  // the pipeline's, if it has one; like the next
+  handlers::Tracer* tracer_ = nullptr;
   mutable std::recursive_mutex mutex_;  // for all below: an optimizer may step on any thread
   std::shared_ptr<Pipeline> pipeline_;
   std::shared_ptr<ScanningListener> scanning_;  // null unless the options ask for it
@@ -238,26 +272,25 @@ Report Session::report() const { return state_->report(); }
 Report Session::finish() { return state_->finish(); }
 
 at::Tensor Session::wide_value(const at::Tensor& tensor) const {
-  if (const std::shared_ptr<Pipeline> pipeline = state_->pipeline())
-    return pipeline->runner().wide_value(tensor);
+  if (const std::shared_ptr<Pipeline> pipeline = state_->pipeline()) return pipeline->wide_value(tensor);
   throw std::logic_error("wide_value: the session has finished, and its twins are gone");
 }
 void Session::begin_module(const ModuleCall& call) {
-  state_->with_pipeline([&](Pipeline& each) { each.handler().begin_module(call); });
+  state_->with_recorder([&](record::Recorder& each) { each.begin_module(call); });
 }
 void Session::end_module(const c10::IValue& outputs) {
-  state_->with_pipeline([&](Pipeline& each) { each.handler().end_module(outputs); });
+  state_->with_recorder([&](record::Recorder& each) { each.end_module(outputs); });
 }
 void Session::save(const std::string& name, const c10::IValue& value, bool with_gradients) {
-  state_->with_pipeline([&](Pipeline& each) { each.handler().save(name, value, with_gradients); });
+  state_->with_recorder([&](record::Recorder& each) { each.save(name, value, with_gradients); });
 }
 
 void Agreements::same(Session& session, const Program& first, const Program& second) {
-  handlers::same(dynamic_cast<handlers::Tracer&>(session.state_->pipeline()->handler()), first, second);
+  handlers::same(session.state_->tracer(), first, second);
 }
 void Agreements::isolated(Session& session, Program as_given, std::vector<Program> with_others_changed,
                           Program with_own_changed) {
-  handlers::isolated(dynamic_cast<handlers::Tracer&>(session.state_->pipeline()->handler()),
+  handlers::isolated(session.state_->tracer(),
                      {std::move(as_given), std::move(with_others_changed), std::move(with_own_changed)});
 }
 

@@ -42,7 +42,8 @@ void StepScheduler::begin_step(bool is_selected, bool is_on_rank) {
   scans_ = always_scans_ ? is_on_rank
                          : is_selected && budget_ && (depth_ != Depth::kNone || budget_->wants_scan());
   if (budget_ && depth_ == Depth::kFull && !stopwatch_) stopwatch_.emplace();
-  context_.queue.defer(has_checked_ && !must_explain_ && !context_.wants_shares);
+  context_.queue.defer(has_checked_ && !must_explain_ && !context_.wants_shares &&
+                       !context_.handler.learns_ratio);
 }
 
 void StepScheduler::end_step() {
@@ -86,16 +87,24 @@ bool StepScheduler::loss_has_turned() {
   return has_turned;
 }
 
-bool StepScheduler::backward_begins(const at::Tensor& loss) {
-  if (!budget_ || intercept::skip_reason(loss) || intercept::is_capturing(loss.device())) return false;
-  const auto lock = lock_unblocking_host(mutex_, *context_.host);
+void StepScheduler::backward_begins(const at::Tensor& loss) {
+  if (!budget_ || intercept::skip_reason(loss) || intercept::is_capturing(loss.device())) return;
+  auto lock = lock_unblocking_host(mutex_, *context_.host);
   const bool has_turned = loss_has_turned();
-  const intercept::InternalOpsGuard internal;
-  losses_.emplace_back(loss.tensor_data());
-  if (!has_turned || !is_selected_) return false;
+  {
+    const intercept::InternalOpsGuard internal;
+    losses_.emplace_back(loss.tensor_data());
+  }
+  if (!has_turned || !is_selected_) return;
   set_depth(Depth::kFull);
   scans_ = true;
-  return true;
+  lock = std::unique_lock(late_mutex_);
+  if (on_late_check_) on_late_check_();
+}
+
+void StepScheduler::on_late_check(std::function<void()> callback) {
+  const std::scoped_lock lock(late_mutex_);
+  on_late_check_ = std::move(callback);
 }
 
 Sampling StepScheduler::totals() const {

@@ -30,9 +30,10 @@ class StepScheduler {
   void pause();
   void resume();
 
-  /// Returns true if the rest of this step is to be checked after all: the loss before this one turned
-  /// non-finite, and a loss scaler has kept the optimizer from ending the step.
-  bool backward_begins(const at::Tensor& loss);
+  /// The rest of this step is checked after all if the loss before this one turned non-finite, and a loss
+  /// scaler has kept the optimizer from ending the step. `callback` is then run, on any thread.
+  void backward_begins(const at::Tensor& loss);
+  void on_late_check(std::function<void()> callback);
 
   [[nodiscard]] Depth depth() const { return depth_; }
   /// Whether this step is scanned for NaNs; and whether that is all that the options ask for.
@@ -68,6 +69,8 @@ class StepScheduler {
 
   std::deque<compare::LateValue> losses_;
   bool was_finite_ = true;
+  std::mutex late_mutex_;  // for the next
+  std::function<void()> on_late_check_;
 };
 
 }  // namespace freebench

@@ -6,13 +6,14 @@ verdicts alone can be held to that: run with --save before it, and with --agains
 
 import argparse
 import collections
-import difflib
 import importlib
 import json
+import math
 import multiprocessing
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -28,17 +29,18 @@ def score_set(name: str) -> tuple[dict[str, dict[str, bool]], dict[str, object]]
     return dict(scorer.score(HERE / name, reports)), reports
 
 
-def differences(before: dict[str, object], after: dict[str, object]) -> list[str]:
-    def lines(report: object) -> list[str]:
-        return json.dumps(report, indent=1).splitlines()
-
-    return [
-        "\n".join(
-            [*difflib.unified_diff(lines(before.get(run)), lines(after.get(run)), run, run, n=2, lineterm="")][:30]
-        )
-        for run in before | after
-        if before.get(run) != after.get(run)
-    ]
+def differences(before: object, after: object, path: str = "") -> Iterator[str]:
+    """Numbers may differ in their last digits, since some sums have no fixed order."""
+    if isinstance(before, dict) and isinstance(after, dict):
+        for key in before | after:
+            yield from differences(before.get(key), after.get(key), f"{path}/{key}")
+    elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        for index, pair in enumerate(zip(before, after, strict=True)):
+            yield from differences(*pair, f"{path}/{index}")
+    elif isinstance(before, float) and isinstance(after, float):
+        yield from [] if math.isclose(before, after, rel_tol=1e-4, abs_tol=1e-9) else [f"{path}: {before}, now {after}"]
+    elif before != after:
+        yield f"{path}: {before}, now {after}"
 
 
 def main() -> int:
@@ -67,7 +69,7 @@ def main() -> int:
                 given.save.mkdir(parents=True, exist_ok=True)
                 (given.save / file).write_text(json.dumps(reports))
     if given.against:
-        print(*changed, f"{len(changed)} reports differ", sep="\n")
+        print(*changed, f"{len(changed)} values differ", sep="\n")
     return bool(changed)
 
 

@@ -60,9 +60,9 @@ void flag_crossing(Tracer& tracer, const Trace& given, const Tracer::Program& ch
                  "masked_fill before this call."});
 }
 
-/// Returns the doubt that explains the twins' gap, or else makes a finding.
-std::optional<Doubt> flag_mixing(Tracer& tracer, const Isolation& programs, const Trace& given,
-                                 const Trace& changed, const TracePair& pair) {
+/// Returns the tracking gap that explains the twins' gap, or else makes a finding.
+std::optional<TrackingGap> flag_mixing(Tracer& tracer, const Isolation& programs, const Trace& given,
+                                       const Trace& changed, const TracePair& pair) {
   const Trace own_changed =
       tracer.trace(programs.with_own_changed, {.values = compare::ValueTable(), .is_positional = true});
   Trace again = tracer.trace(programs.as_given, {.graph = grad::WideGraph(), .is_positional = true});
@@ -73,9 +73,10 @@ std::optional<Doubt> flag_mixing(Tracer& tracer, const Isolation& programs, cons
     found = leaves_at(again, changed, std::array{&*changed.values, &*own_changed.values});
     if (!found) found = leaves_at(again, changed, std::array{&*changed.values});  // they take its place
   });
-  // The others' own choices flip otherwise when they change, so only the smaller doubts count.
-  std::erase_if(again.doubts, [](const Doubt& each) { return !each.flips.empty(); });
-  if (const Doubt* doubt = doubt_in(again, changed, found, pair.gap.of_twins)) return *doubt;
+  // The others' own choices flip otherwise when they change, so only the other tracking gaps count.
+  std::erase_if(again.tracking_gaps, [](const TrackingGap& each) { return !each.flips.empty(); });
+  if (const TrackingGap* untracked = tracking_gap_in(again, changed, found, pair.gap.of_twins))
+    return *untracked;
   flag_at(tracer.context(), again, found,
           {.kind = Kind::kLeak,
            .error = pair.gap.of_twins,
@@ -89,7 +90,7 @@ std::optional<Doubt> flag_mixing(Tracer& tracer, const Isolation& programs, cons
 }  // namespace
 
 void isolated(Tracer& tracer, const Isolation& programs) {
-  tracer.keeps_quantizers = true;  // a scale that the others share is a way for them to reach the result
+  tracer.keep_quantizers();  // a scale that the others share is a way for them to reach the result
   Trace wanted;
   wanted.non_finite.emplace();
   const Trace given = tracer.trace(programs.as_given, std::move(wanted));
@@ -111,9 +112,10 @@ void isolated(Tracer& tracer, const Isolation& programs) {
       flag_crossing(tracer, given, program);
     } else if (!gap.is_mismatch) {
       continue;
-    } else if (const std::optional<Doubt> doubt = flag_mixing(tracer, programs, given, changed, *pair)) {
+    } else if (const std::optional<TrackingGap> untracked =
+                   flag_mixing(tracer, programs, given, changed, *pair)) {
       agreement.remarks = {
-          "At " + line_of(*doubt->place) + ' ' + doubt->what +
+          "At " + line_of(*untracked->place) + ' ' + untracked->what +
           ", which may explain that. It may also hide a leak; try a wider dtype to be sure."};
       continue;
     }

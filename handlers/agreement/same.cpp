@@ -35,9 +35,9 @@ void note_other_bits(Context& context, const Trace& first, const Trace& second, 
            .excuse = "the two compute the same mathematics"});
 }
 
-/// Returns the doubt that explains the twins' gap, or else makes a finding.
-std::optional<Doubt> locate(Tracer& tracer, const std::array<const Tracer::Program*, 2>& programs,
-                            const Trace& first, const Trace& second, const TracePair& pair) {
+/// Returns the tracking gap that explains the twins' gap, or else makes a finding.
+std::optional<TrackingGap> locate(Tracer& tracer, const std::array<const Tracer::Program*, 2>& programs,
+                                  const Trace& first, const Trace& second, const TracePair& pair) {
   Trace second_again =
       tracer.trace(*programs[1], {.values = compare::ValueTable(), .graph = grad::WideGraph()});
   std::optional<grad::Difference> in_second;
@@ -52,9 +52,10 @@ std::optional<Doubt> locate(Tracer& tracer, const std::array<const Tracer::Progr
     require_repeat(first, first_again, pair.gap, "first");
     in_first = leaves_at(first_again, second, std::array{&table_of(second_again)});
   });
-  for (const Doubt* doubt : {doubt_in(second_again, first_again, in_second, pair.gap.of_twins),
-                             doubt_in(first_again, second_again, in_first, pair.gap.of_twins)}) {
-    if (doubt != nullptr) return *doubt;
+  for (const TrackingGap* untracked :
+       {tracking_gap_in(second_again, first_again, in_second, pair.gap.of_twins),
+        tracking_gap_in(first_again, second_again, in_first, pair.gap.of_twins)}) {
+    if (untracked != nullptr) return *untracked;
   }
   const bool blames_first = !in_second && (in_first || (first_again.first_nan && !second_again.first_nan));
   const std::optional<grad::Difference>& blamed = blames_first ? in_first : in_second;
@@ -82,12 +83,14 @@ void same(Tracer& tracer, const Tracer::Program& first, const Tracer::Program& s
   tracer.exclusively([&] { pair = std::make_unique<TracePair>(a, b, /*shares_constants=*/false); });
   const rules::Gap& gap = pair->gap;
   Agreement agreement{.distance = gap.of_programs, .wide_distance = gap.of_twins};
-  const std::optional<Doubt> doubt =
+  const std::optional<TrackingGap> untracked =
       gap.is_mismatch ? locate(tracer, {&first, &second}, a, b, *pair) : std::nullopt;
-  agreement.verdict = gap.is_mismatch && !doubt ? "different" : pair->is_identical ? "identical" : "rounding";
-  if (doubt)
+  agreement.verdict = gap.is_mismatch && !untracked ? "different"
+                      : pair->is_identical          ? "identical"
+                                                    : "rounding";
+  if (untracked)
     agreement.remarks.push_back(
-        "At " + line_of(*doubt->place) + ' ' + doubt->what +
+        "At " + line_of(*untracked->place) + ' ' + untracked->what +
         ", which may explain that. It may also hide a fault; compare them in a wider dtype to be sure.");
   if (agreement.verdict == "rounding") note_other_bits(tracer.context(), a, b, *pair, agreement);
   tracer.context().report.conclude(std::move(agreement));

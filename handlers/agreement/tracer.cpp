@@ -10,7 +10,7 @@
 namespace freebench::handlers {
 namespace {
 
-const bool kTrace = add_handler("trace", {.traits = {.is_internal = true}, .make = make<Tracer>});
+const bool kTrace = add_handler("trace", {.traits = {.is_internal = true}});
 
 using GraphInputs = std::vector<grad::WideKernel::Input>;
 
@@ -40,11 +40,6 @@ at::Tensor Trace::keys_of(std::size_t position, const at::Tensor& values) const 
   return grad::arbitrary_like(values).add_(site * 0x1p-32).mul_(values);
 }
 
-Tracer::Tracer(Context& context, perturb::Runner& runner)
-    : Handler(context, runner), shadow_(dynamic_cast<perturb::Shadow&>(runner)) {
-  shadow_.observer = this;
-}
-
 Trace Tracer::trace(const Program& program, Trace wanted) {
   exclusively([&] {
     trace_ = std::move(wanted);
@@ -71,24 +66,22 @@ Trace Tracer::trace(const Program& program, Trace wanted) {
   return made;
 }
 
-std::optional<Skip> Tracer::before(Trial& trial) {
-  if (trace_.graph && !shadow_.twins.has_room_for(trace_.graph->bytes(), trial.replay->device()))
+TwinHandler::Judge Tracer::before(CheckedCall& checked, perturb::TwinRun& run) {
+  if (trace_.graph && !shadow_.twins.has_room_for(trace_.graph->bytes(), checked.replay->device()))
     trace_.graph.reset();
-  if (trace_.graph)
-    trial.handler_state = trace_.graph->inputs_of(trial, std::any_cast<perturb::TwinRun&>(trial.layer_state));
-  return std::nullopt;
+  return
+      [this, &checked, &run, inputs = trace_.graph ? trace_.graph->inputs_of(checked, run) : GraphInputs()] {
+        if (trace_.graph) trace_.graph->add(checked, run, inputs);
+        return note(checked, run);
+      };
 }
 
-compare::Lazy<Measurement> Tracer::handle(Trial& trial) {
-  const Precision& precision = *trial.precision;
+Measurement Tracer::note(const CheckedCall& checked, const perturb::TwinRun& run) {
+  const Precision& precision = *checked.precision;
   Measurement measured{.dtype = precision.name, .roundoff = precision.roundoff};
-  if (!trial.cotangents.empty()) throw Skipped{Skip::kOtherStage};
-  const auto& run = std::any_cast<perturb::TwinRun&>(trial.layer_state);
-  if (trace_.graph)
-    trace_.graph->add(trial, run, std::move(std::any_cast<GraphInputs&>(trial.handler_state)));
-  trace_.kernels.push_back({trial.label, trial.op, trial.named, trial.precision});
-  note_choices(trial);
-  for (const ResultPair& pair : trial.pairs) {
+  trace_.kernels.push_back({checked.label, checked.op, checked.named, checked.precision});
+  note_choices(checked, run);
+  for (const ResultPair& pair : checked.pairs) {
     trace_.precision = coarser(trace_.precision, coarser(&precision, pair.own));
     trace_.wide = coarser(trace_.wide, pair.wide);
     note_values(pair);
@@ -113,42 +106,45 @@ void Tracer::note_values(const ResultPair& pair) {
     (*trace_.non_finite)[{position, pair.index}] = pair.actual.isfinite().logical_not_();
 }
 
-void Tracer::note_choices(const Trial& trial) {
-  for (const ResultPair& pair : trial.others) {
+void Tracer::note_choices(const CheckedCall& checked, const perturb::TwinRun& run) {
+  for (const ResultPair& pair : checked.others) {
     if (pair.sort != ResultPair::Sort::kChoices) continue;
-    doubt("rounding flips a choice", HUGE_VAL);
-    trace_.doubts.back().flips =
-        flips_of(pair, trial.pairs.empty() ? at::Tensor() : trial.pairs.front().reference);
+    note_tracking_gap("rounding flips a choice", HUGE_VAL);
+    trace_.tracking_gaps.back().flips =
+        flips_of(pair, checked.pairs.empty() ? at::Tensor() : checked.pairs.front().reference);
   }
   const auto is_choice = [](const at::Tensor& each) { return each.defined() && !each.is_floating_point(); };
-  if (!trace_.graph || std::ranges::none_of(trial.results, is_choice)) return;
-  const auto& inputs = std::any_cast<const perturb::TwinRun&>(trial.layer_state).inputs;
+  if (!trace_.graph || std::ranges::none_of(checked.results, is_choice)) return;
+  const auto& inputs = run.inputs;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (const at::Tensor& tensor = trial.replay->whole(i); inputs[i].twin && tensor.is_floating_point())
+    if (const at::Tensor& tensor = checked.replay->whole(i); inputs[i].twin && tensor.is_floating_point())
       trace_.deciders.push_back({inputs[i].twin, tensor});
   }
 }
 
-void Tracer::doubt(const char* what, double limit) {
-  trace_.doubts.push_back({trace_.kernels.size(), context_.locator.here(), what, limit});
+void Tracer::note_tracking_gap(const char* what, double limit) {
+  trace_.tracking_gaps.push_back({trace_.kernels.size(), context_.locator.here(), what, limit});
 }
 
 void Tracer::is_read(const at::Tensor& tensor, perturb::Twin* twin) {
   if (twin == nullptr || twin->real_dtype != tensor.scalar_type()) return;
   if (!twin->values.is_floating_point()) return not_followed(*twin);
-  doubt("a rounded value is read into Python",
-        rules::kJump * compare::distance(tensor, twin->view_for(tensor)).relative());
+  note_tracking_gap("a rounded value is read into Python",
+                    rules::kJump * compare::distance(tensor, twin->view_for(tensor)).relative());
 }
 
-void Tracer::unchecked() {
-  doubt("a call cannot be run wide", rules::default_tolerance(*coarser(trace_.precision, &kFloat32)));
+void Tracer::on_gap(perturb::Gap gap) {
+  if (gap == perturb::Gap::kLevelsLost) note_tracking_gap("quantised values are packed", rules::kAllNoise);
+  if (gap == perturb::Gap::kUnchecked || gap == perturb::Gap::kWrittenUnseen)
+    note_tracking_gap("a call cannot be run wide",
+                      rules::default_tolerance(*coarser(trace_.precision, &kFloat32)));
 }
 
 void Tracer::dropped(std::int64_t twins) {
   if (twins == 0) return;
   context_.report.dropped_twins(twins);
-  doubt("twins are dropped at the memory limit",
-        rules::default_tolerance(*coarser(trace_.precision, &kFloat32)));
+  note_tracking_gap("twins are dropped at the memory limit",
+                    rules::default_tolerance(*coarser(trace_.precision, &kFloat32)));
   trace_.graph.reset();
 }
 

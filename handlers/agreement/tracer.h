@@ -6,14 +6,13 @@
 #include <set>
 
 #include "grad/first_difference.h"
-#include "handlers/handler.h"
-#include "perturb/shadow/shadow.h"
+#include "handlers/twin_handler.h"
 
 namespace freebench::handlers {
 
 /// A place where the twins took over the program's rounding, so that those of two runs may differ for no
 /// fault.
-struct Doubt {
+struct TrackingGap {
   std::size_t position;  ///< of the next kernel
   const Place* place;
   const char* what;
@@ -43,7 +42,7 @@ struct Trace {
 
   std::vector<rules::Kernel> kernels;
   std::vector<Result> results;
-  std::vector<Doubt> doubts;
+  std::vector<TrackingGap> tracking_gaps;
   std::optional<OtherBits> other_bits;
   std::optional<std::size_t> first_nan;
   std::vector<grad::Seed> deciders;  ///< with a graph: the values from which choices were made
@@ -55,39 +54,34 @@ struct Trace {
   [[nodiscard]] at::Tensor keys_of(std::size_t position, const at::Tensor& values) const;
 };
 
-class Tracer final : public Handler, private perturb::TwinObserver {
+class Tracer final : public TwinHandler {
  public:
   using Program = std::function<std::vector<at::Tensor>()>;
 
-  Tracer(Context& context, perturb::Runner& runner);
+  Tracer(Context& context, perturb::Shadow& shadow) : TwinHandler(context, shadow) {
+    shadow.keeps_gradients = true;
+  }
 
   /// Runs the program, and fills the trace in. Throws what the program throws, or std::invalid_argument.
   Trace trace(const Program& program, Trace wanted);
-  /// For work on traces.
-  void exclusively(c10::function_ref<void()> work) { shadow_.exclusively(work); }
   [[nodiscard]] Context& context() const { return context_; }
 
-  /// Whether a quantiser counts as part of the mathematics, and not as rounding.
-  bool keeps_quantizers = false;
+  /// From now on a quantiser counts as part of the mathematics, and not as rounding.
+  void keep_quantizers() { shadow_.quantizes_twins = true; }
 
-  std::optional<Skip> before(Trial& trial) override;
-  compare::Lazy<Measurement> handle(Trial& trial) override;
+  Judge before(CheckedCall& checked, perturb::TwinRun& run) override;
 
  private:
   void note_values(const ResultPair& pair);
-  void note_choices(const Trial& trial);
-  void doubt(const char* what, double limit);
+  Measurement note(const CheckedCall& checked, const perturb::TwinRun& run);
+  void note_choices(const CheckedCall& checked, const perturb::TwinRun& run);
+  void note_tracking_gap(const char* what, double limit);
 
-  [[nodiscard]] bool keeps_gradients() const override { return true; }
-  [[nodiscard]] bool quantizes_twins() const override { return keeps_quantizers; }
   void is_read(const at::Tensor& tensor, perturb::Twin* twin) override;
   void not_followed(perturb::Twin& /*choices*/) override { trace_.sets_choices_aside = true; }
-  void loses_levels() override { doubt("quantised values are packed", rules::kAllNoise); }
-  void unchecked() override;
-  void was_written_unseen() override { unchecked(); }
+  void on_gap(perturb::Gap gap) override;
   void dropped(std::int64_t twins) override;
 
-  perturb::Shadow& shadow_;
   Trace trace_;
   std::int64_t runs_ = 0;
 };

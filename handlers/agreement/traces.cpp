@@ -82,16 +82,16 @@ std::optional<grad::Difference> leaves_at(const Trace& traced, const Trace& othe
   return right.empty() ? found : sweep(right).value_or(*found);
 }
 
-const Doubt* doubt_in(const Trace& trace, const Trace& other, std::optional<grad::Difference> arose,
-                      double gap) {
+const TrackingGap* tracking_gap_in(const Trace& trace, const Trace& other,
+                                   std::optional<grad::Difference> arose, double gap) {
   std::set<std::uint64_t> theirs;
-  for (const Doubt& each : other.doubts) theirs.insert(each.flips.begin(), each.flips.end());
-  const auto found = std::ranges::find_if(trace.doubts, [&](const Doubt& each) {
+  for (const TrackingGap& each : other.tracking_gaps) theirs.insert(each.flips.begin(), each.flips.end());
+  const auto found = std::ranges::find_if(trace.tracking_gaps, [&](const TrackingGap& each) {
     const bool is_harmless =
         !each.flips.empty() && (!trace.sets_choices_aside || std::ranges::includes(theirs, each.flips));
     return !is_harmless && gap <= each.limit && (!arose || each.position <= arose->position);
   });
-  return found == trace.doubts.end() ? nullptr : &*found;
+  return found == trace.tracking_gaps.end() ? nullptr : &*found;
 }
 
 void require_repeat(const Trace& trace, const Trace& repeat, const rules::Gap& gap, const std::string& name) {

@@ -22,8 +22,8 @@ std::optional<grad::Difference> leaves_at(const Trace& traced, const Trace& othe
                                           std::span<const compare::ValueTable* const> tables);
 
 /// One in `trace` that explains a gap, if that arose at `position`. Null if there is none.
-const Doubt* doubt_in(const Trace& trace, const Trace& other, std::optional<grad::Difference> arose,
-                      double gap);
+const TrackingGap* tracking_gap_in(const Trace& trace, const Trace& other,
+                                   std::optional<grad::Difference> arose, double gap);
 
 /// Throws std::invalid_argument, with the name of the argument, if the repeat explains the gap.
 void require_repeat(const Trace& trace, const Trace& repeat, const rules::Gap& gap, const std::string& name);

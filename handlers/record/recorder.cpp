@@ -4,7 +4,6 @@
 #include <c10/core/GradMode.h>
 
 #include "common/lock.h"
-#include "intercept/internal_ops_guard.h"
 #include "intercept/subclasses.h"
 #include "intercept/tensors.h"
 #include "intercept/traverse.h"
@@ -33,8 +32,7 @@ std::vector<at::Tensor> written_by(const intercept::Call& call) {
   return written;
 }
 
-const bool kRecord =
-    handlers::add_handler("record", {.traits = {.runs_again = false}, .make = handlers::make<Recorder>});
+const bool kRecord = handlers::add_handler("record", {.traits = {.runs_again = false}});
 
 }  // namespace
 
@@ -48,8 +46,8 @@ Entry Recorder::Open::entry(const std::string& stage, Json value) const {
           .stack = is_forward ? stack : nullptr};
 }
 
-Recorder::Recorder(handlers::Context& context, perturb::Runner& runner)
-    : Handler(context, runner),
+Recorder::Recorder(handlers::Context& context)
+    : context_(context),
       records_operators_(context_.options.level == "L1" || context_.options.level == "mix"),
       files_(context_.options, context_.output, context_.queue, context_.report,
              context_.host->framework() == "mindspore"),
@@ -157,10 +155,8 @@ std::optional<Skip> Recorder::begin_operator(const Operator& op, Open& call) {
   return std::nullopt;
 }
 
-std::optional<Skip> Recorder::before(perturb::Trial& trial) {
-  const intercept::Call& call = *trial.call;
-  Open open{.writes_uninitialised = uninitialised_.fills_in_part(call) || call.arrives_later()};
-  if (call.op().is(Family::kUninitialised)) return std::nullopt;  // only its results are wanted
+std::optional<Skip> Recorder::begin_call(const intercept::Call& call, Open& open) {
+  open.writes_uninitialised = uninitialised_.fills_in_part(call) || call.arrives_later();
   if (const std::optional<Skip> skip = begin_operator(call.op(), open)) return skip;
   const intercept::InternalOpsGuard internal;
   Thread& thread = this_thread();
@@ -180,31 +176,26 @@ std::optional<Skip> Recorder::before(perturb::Trial& trial) {
       describer_.add_inputs(open.inputs, call, open.name("forward"), open.writes_uninitialised);
   }
   open.written = written_by(call);
-  trial.handler_state = std::move(open);
   return std::nullopt;
 }
 
-compare::Lazy<Measurement> Recorder::handle(perturb::Trial& trial) {
-  const intercept::Call& call = *trial.call;
-  Open* open = std::any_cast<Open>(&trial.handler_state);
-  if (open == nullptr) {
-    uninitialised_.add_results(call);
-    context_.report.skipped(Skip::kFactory);
-    return {};
-  }
+void Recorder::on_skipped(const intercept::Call& call) {
+  if (call.op().is(Family::kUninitialised)) uninitialised_.add_results(call);
+}
+
+void Recorder::end_call(const intercept::Call& call, Open open) {
+  const intercept::InternalOpsGuard internal;
   if (!context_.checks(Stage::kForward)) context_.report.skipped(Skip::kOtherStage);
   const c10::IValue outputs =
-      call.values().empty() ? c10::IValue(std::exchange(open->written, {})) : as_list(call.values());
-  Last last = end(std::move(*open), outputs);
+      call.values().empty() ? c10::IValue(std::exchange(open.written, {})) : as_list(call.values());
+  Last last = end(std::move(open), outputs);
   const auto lock = lock_unblocking_host(mutex_, *context_.host);
   Thread& thread = this_thread();
   thread.last = std::move(last);
   if (!context_.locator.has_aliases()) add_last(thread);
-  return {};
 }
 
-intercept::Collectives::OnArrival Recorder::transfers(const intercept::Transfer& transfer,
-                                                      Select /*select*/) {
+intercept::Collectives::OnArrival Recorder::on_transfer(const intercept::Transfer& transfer) {
   Open call;
   std::optional<Skip> skip =
       context_.checks(Stage::kForward) ? begin_operator(*transfer.op, call) : Skip::kOtherStage;

@@ -2,6 +2,8 @@
 // recorder_modules.cpp its modules and saved values.
 #pragma once
 
+#include <freebench/session.h>
+
 #include <map>
 #include <thread>
 
@@ -12,24 +14,9 @@
 
 namespace freebench::record {
 
-class Recorder final : public handlers::Handler {
+/// Any of its functions may run on any thread.
+class Recorder {
  public:
-  Recorder(handlers::Context& context, perturb::Runner& runner);
-
-  [[nodiscard]] std::optional<Skip> ignores(const Operator& op) const override;
-  std::optional<Skip> before(perturb::Trial& trial) override;
-  compare::Lazy<Measurement> handle(perturb::Trial& trial) override;
-  intercept::Collectives::OnArrival transfers(const intercept::Transfer& transfer, Select select) override;
-
-  void begin_module(const ModuleCall& call) override;
-  void end_module(const c10::IValue& outputs) override;
-  void save(const std::string& name, const c10::IValue& value, bool with_gradients) override;
-
-  void flush() override { write_out(/*close=*/false); }
-  void end_step() override;
-  [[nodiscard]] std::vector<std::string> unmatched() const override;
-
- private:
   /// A call of an operator or a module that has begun.
   struct Open {
     std::string prefix;  // its name is this, its stage, and the next
@@ -54,6 +41,29 @@ class Recorder final : public handlers::Handler {
     [[nodiscard]] Entry entry(const std::string& stage, Json value) const;
   };
 
+  explicit Recorder(handlers::Context& context);
+
+  /// Why no call of the operator is recorded now.
+  [[nodiscard]] std::optional<Skip> ignores(const Operator& op) const;
+  /// Before the real call: describes its inputs. Returns why it is not recorded.
+  std::optional<Skip> begin_call(const intercept::Call& call, Open& open);
+  /// After it: one of these two.
+  void end_call(const intercept::Call& call, Open open);
+  void on_skipped(const intercept::Call& call);
+  intercept::Collectives::OnArrival on_transfer(const intercept::Transfer& transfer);
+
+  /// See their namesakes in Session.
+  void begin_module(const ModuleCall& call);
+  void end_module(const c10::IValue& outputs);
+  void save(const std::string& name, const c10::IValue& value, bool with_gradients);
+
+  /// The session is being paused.
+  void flush() { write_out(/*close=*/false); }
+  void end_step();
+  /// Warnings about filters of its own that have matched nothing.
+  [[nodiscard]] std::vector<std::string> unmatched() const;
+
+ private:
   /// Under msprobe's names, one call may be made of several operators. It is written when the next one
   /// begins.
   struct Last {
@@ -86,6 +96,7 @@ class Recorder final : public handlers::Handler {
   /// Counts the calls of this name in this step.
   std::string next_count(const std::string& name);
 
+  handlers::Context& context_;
   bool records_operators_;
   Files files_;
   Describer describer_;

@@ -28,6 +28,7 @@ FunctionCheck::FunctionCheck(Context& context, perturb::Shadow& shadow, Flag fla
       op_(op),
       names_(function.input_names),
       needs_gradient_(function.needs_gradient),
+      is_within_custom_call_(function.is_within_custom_call),
       tape_(std::make_unique<grad::ForwardTape>(shadow)) {
   for (const at::Tensor& input : function.inputs) {
     call_.inputs.push_back(is_measurable(input) ? std::optional(tape_->view_of(input)) : std::nullopt);
@@ -52,6 +53,15 @@ void FunctionCheck::record(c10::function_ref<void(grad::ForwardTape&)> work) {
   if (!attempt(context_.report, *label_.op, [&] { work(*tape_); })) stage_ = Progress::kEnded;
 }
 
+void FunctionCheck::ran(const perturb::CheckedCall& checked) {
+  record([&](grad::ForwardTape& tape) { tape.ran(*checked.replay, checked.results); });
+  // A backward may add a gradient to a buffer of its own, such as Megatron's main_grad, and return none.
+  for (const perturb::ResultPair& pair : checked.pairs) {
+    if (stage_ == Progress::kBackward && pair.written && pair.twin && pair.twin->is_state)
+      updated_sizes_.push_back(pair.actual.numel());
+  }
+}
+
 void FunctionCheck::lost_track() {
   if (stage_ == Progress::kBackward ||
       (stage_ == Progress::kForward && thread_ == std::this_thread::get_id()))
@@ -69,12 +79,12 @@ void FunctionCheck::forward_ended(std::span<const at::Tensor> outputs) {
   guarded(Progress::kForward, [&] {
     if (outputs.empty()) throw Skipped{Skip::kRaised};
     for (const at::Tensor& each : outputs) outputs_.push_back(each.defined() ? each.tensor_data() : each);
-    if (!is_within_custom_call) take_outputs();
+    if (!is_within_custom_call_) take_outputs();
   });
 }
 
 void FunctionCheck::custom_call_ended() {
-  if (is_within_custom_call && !outputs_.empty() && thread_ == std::this_thread::get_id())
+  if (is_within_custom_call_ && !outputs_.empty() && thread_ == std::this_thread::get_id())
     guarded(Progress::kForward, [&] { take_outputs(); });
 }
 
@@ -105,11 +115,11 @@ void FunctionCheck::judge() {
           view && view->buffer == input->buffer && !needs_gradient_[other])
         throw Skipped{Skip::kNotSmooth};
     }
-    rules::Slopes slopes = grad::slopes_of(*tape_, call_, i);
-    slopes.argument = names_[i];
-    if (!std::isfinite(slopes.doubt)) throw Skipped{Skip::kNotSmooth};
-    std::optional<Verdict> verdict =
-        rules::assess_slopes(slopes, precision, tolerance_for(context_.options.tolerance, *label_.op));
+    rules::DirectionalDerivatives derivatives = grad::derivatives_of(*tape_, call_, i);
+    derivatives.argument = names_[i];
+    if (!std::isfinite(derivatives.uncertainty)) throw Skipped{Skip::kNotSmooth};
+    std::optional<Verdict> verdict = rules::assess_derivatives(
+        derivatives, precision, tolerance_for(context_.options.tolerance, *label_.op));
     if (!verdict || (worst && std::pair(worst->excuse.empty(), worst->error) >=
                                   std::pair(verdict->excuse.empty(), verdict->error)))
       continue;

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "grad/slopes.h"
+#include "grad/finite_difference.h"
 #include "handlers/context.h"
 #include "intercept/opaque.h"
 
@@ -25,17 +25,13 @@ class FunctionCheck final : public intercept::BackwardCheck {
   void record(c10::function_ref<void(grad::ForwardTape&)> work);
   /// The outputs of a custom operator's Function are on the tape only once the operator's own call has ended.
   void custom_call_ended();
-  /// A backward may add a gradient to a buffer of its own, such as Megatron's main_grad, and return none.
-  void updated_state(const at::Tensor& tensor) {
-    if (stage_ == Progress::kBackward) updated_sizes_.push_back(tensor.numel());
-  }
+  /// After a kernel's second run.
+  void ran(const perturb::CheckedCall& checked);
   /// Some call may have taken values where the twins do not follow.
   void lost_track();
   /// The step has ended, and the session may. It does nothing more.
   void end();
   [[nodiscard]] bool has_ended() const { return stage_ == Progress::kEnded; }
-
-  bool is_within_custom_call = false;
 
  private:
   enum class Progress : std::uint8_t { kForward, kWaiting, kBackward, kEnded };
@@ -52,6 +48,7 @@ class FunctionCheck final : public intercept::BackwardCheck {
   const Operator& op_;
   std::vector<std::string> names_;
   std::vector<bool> needs_gradient_;
+  bool is_within_custom_call_;
   std::unique_ptr<grad::ForwardTape> tape_;
   grad::TapedCall call_;
   std::vector<at::Tensor> outputs_;

@@ -15,17 +15,17 @@ namespace freebench::handlers {
 using intercept::is_floating;
 using intercept::Operand;
 
-KernelCheck::KernelCheck(TwinCheck& check, Trial& trial)
+KernelCheck::KernelCheck(TwinCheck& check, CheckedCall& checked, perturb::TwinRun& run)
     : check_(check),
-      trial_(trial),
-      replay_(*trial.replay),
-      run_(std::any_cast<perturb::TwinRun&>(trial.layer_state)),
+      checked_(checked),
+      replay_(*checked.replay),
+      run_(run),
       errors_(check.pending_, check.history_, check.substitutes_,
-              {trial.label, &replay_.op(), trial.named, trial.precision}, {replay_, run_.wide},
+              {checked.label, &replay_.op(), checked.named, checked.precision}, {replay_, run_.wide},
               replay_.hidden_precision()) {
   const Operator& op = replay_.op();
   const auto operands = replay_.operands();
-  const bool may_update = op.is(Family::kUpdates) && trial.label.stage == Stage::kForward &&
+  const bool may_update = op.is(Family::kUpdates) && checked.label.stage == Stage::kForward &&
                           !check.substitutes_ && !replay_.records_graph();
   for (std::size_t i = 0; i < operands.size(); ++i) {
     const Operand& operand = operands[i];
@@ -45,7 +45,7 @@ KernelCheck::KernelCheck(TwinCheck& check, Trial& trial)
     }
     errors_.add(std::move(input), /*begins_argument=*/i == 0 || operands[i - 1].argument != operand.argument);
   }
-  for_shares_ = check.accuracy_.will_run(trial, run_);
+  for_shares_ = check.accuracy_.will_run(checked, run_);
   if (check.context_.queue.defers()) return;
   check_axis();
   watch_increment();
@@ -55,7 +55,7 @@ KernelCheck::KernelCheck(TwinCheck& check, Trial& trial)
 void KernelCheck::check_axis() {
   if (!run_.quantization) return;
   if (const auto verdict = rules::assess_axis(run_.quantization->error_of_wrong_axis()))
-    check_.flag(trial_.label, replay_.op(), *trial_.precision, *verdict);
+    check_.flag(checked_.label, replay_.op(), *checked_.precision, *verdict);
 }
 
 void KernelCheck::watch_increment() {
@@ -85,7 +85,7 @@ void KernelCheck::prepare_probes() {
       op.is(Family::kCompiledResult))
     return;
   is_sampled_ =
-      !run_.has_narrow_levels() && !replay_.pass_through && check_.sampler_.chooses(op, trial_.label);
+      !run_.has_narrow_levels() && !replay_.pass_through && check_.sampler_.chooses(op, checked_.label);
   if (!is_sampled_ && !op.is(Family::kOpaque)) return;
   std::unordered_set<const c10::StorageImpl*> written;
   for (const Operand& operand : operands) {
@@ -112,7 +112,7 @@ void KernelCheck::probe_with_noise(std::vector<at::Tensor>& twins) const {
   if (twins.empty() || !twins[0].defined() || !twins[0].is_floating_point()) return;
   std::vector<at::Tensor> moved = replay_.run(noisy_, {.widen_to = run_.dtype});
   if (moved[0].sizes() != twins[0].sizes()) return;
-  perturb::align_signs(replay_.op(), trial_.results, moved);
+  perturb::align_signs(replay_.op(), checked_.results, moved);
   if (rules::is_moved_by_noise(compare::distance(moved[0], twins[0]),
                                replay_.op().is(Family::kSolvers) || replay_.op().custom))
     twins = std::move(moved);
@@ -126,7 +126,7 @@ std::shared_ptr<const CallSnapshot> KernelCheck::snapshot() const {
     return nullptr;  // only a sampled call has kept what it overwrote
   intercept::Replay as_it_was = replay_;
   for (std::size_t i = 0; i < repeat_.size(); ++i) as_it_was.operands()[i].tensor = repeat_[i];
-  return check_.context_.reproducers.record(trial_.label, as_it_was);
+  return check_.context_.reproducers.record(checked_.label, as_it_was);
 }
 
 bool KernelCheck::varies(const at::Tensor& result) {
@@ -156,11 +156,11 @@ bool KernelCheck::varies(const at::Tensor& result) {
 
 /// Those on the way to a gradient count. One in a metric, or in decoding, would only be noise.
 bool KernelCheck::follows_near_ties() const {
-  const Place* place = trial_.label.place;
+  const Place* place = checked_.label.place;
   const bool is_rehearsal = intercept::current_source() != nullptr;
-  return run_.has_own_choices() || trial_.label.stage == Stage::kBackward ||
+  return run_.has_own_choices() || checked_.label.stage == Stage::kBackward ||
          ((replay_.records_graph() || is_rehearsal) &&
-          (!trial_.pairs.empty() || (place != nullptr && place->is_in_module)));
+          (!checked_.pairs.empty() || (place != nullptr && place->is_in_module)));
 }
 
 void KernelCheck::check_chance() {
@@ -174,17 +174,17 @@ void KernelCheck::check_chance() {
     return;
   const std::size_t side = is_drawn(operands[0]) ? 0 : 1;
   const at::Tensor& drawn = operands[side].tensor;
-  const at::Tensor& happened = trial_.results[0];
+  const at::Tensor& happened = checked_.results[0];
   if (drawn.numel() != happened.numel() || check_.shadow_.twins.peek(drawn) != nullptr)
     return;  // reused, or changed
   const double bound = operands.size() == 1
                            ? replay_.arguments()[1].toScalar().toDouble()
                            : run_.wide[1 - side].to(run_.dtype).clamp(0, 1).mean().item<double>();
-  const bool is_below = replay_.op().name->starts_with("aten.l") == (side == 0);
+  const bool is_below = replay_.op().is(Family::kComparesBelow) == (side == 0);
   const Precision& precision = compare::precision_of(drawn.scalar_type());
   if (const auto verdict = rules::assess_chance(
           is_below ? bound : 1 - bound, happened.sum().item<std::int64_t>(), happened.numel(), precision))
-    check_.flag(trial_.label, replay_.op(), precision, *verdict);
+    check_.flag(checked_.label, replay_.op(), precision, *verdict);
 }
 
 KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
@@ -196,7 +196,7 @@ KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
   if (const std::optional<perturb::Quantization>& quantization = run_.quantization) {
     const auto& step = quantization->step;
     if (step && step->result == pair.index)
-      result.quantizer = check_.quantizers_.judge(*step, trial_.label, check_.context_.queue.readout());
+      result.quantizer = check_.quantizers_.judge(*step, checked_.label, check_.context_.queue.readout());
     result.is_tentative = quantization->is_tentative();
     result.shifts_levels = quantization->reads_levels() && replay_.op().is(Family::kAdds);
     result.is_range = pair.twin->lineage.role == perturb::Lineage::Role::kRange;
@@ -223,9 +223,9 @@ KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
 
 void KernelCheck::study(rules::Cause& cause, std::size_t result) const {
   if (!replay_.op().is(Family::kOpaque) || check_.substitutes_ || cause.explain ||
-      check_.explained_.contains({trial_.label.op, trial_.label.place}))
+      check_.explained_.contains({checked_.label.op, checked_.label.place}))
     return;
-  const double came_in = cause.origin == cause.grew ? 0 : cause.error / cause.gain;
+  const double came_in = cause.origin == cause.amplified_at ? 0 : cause.error / cause.gain;
   if (std::isfinite(came_in))
     cause.explain = intercept::code_of(replay_.arguments()).study(repeat_, result, came_in);
 }
@@ -260,17 +260,18 @@ void KernelCheck::judge_now(ResultPair& pair) {
                                                 cause->origin == errors_.kernel_for(result.own) &&
                                                 cause->error > check_.pending_.tolerance(*state))
     cause->snapshot = snapshot();
-  if (state->cause && state->cause->grew == errors_.kernel_for(result.own)) study(*state->cause, pair.index);
+  if (state->cause && state->cause->amplified_at == errors_.kernel_for(result.own))
+    study(*state->cause, pair.index);
   KernelErrors::keep(std::move(*state), result, *state_of(*pair.twin));
 }
 
 compare::Lazy<Measurement> KernelCheck::judge() {
-  const std::array<std::span<ResultPair>, 2> lists{trial_.pairs, trial_.others};
+  const std::array<std::span<ResultPair>, 2> lists{checked_.pairs, checked_.others};
   compare::Readout* readout = check_.context_.queue.readout();
-  check_.accuracy_.ran(trial_, run_, std::move(for_shares_));
+  check_.accuracy_.ran(checked_, run_, std::move(for_shares_));
   if (readout == nullptr) {
     check_chance();
-    errors_.begin(replay_.op().writes && trial_.results.size() > 1);
+    errors_.begin(replay_.op().writes && checked_.results.size() > 1);
     for (const std::span<ResultPair> list : lists) {
       for (ResultPair& pair : list) judge_now(pair);
     }

@@ -10,7 +10,7 @@ namespace freebench::handlers {
 class KernelCheck {
  public:
   /// Before the real call.
-  KernelCheck(TwinCheck& check, Trial& trial);
+  KernelCheck(TwinCheck& check, CheckedCall& checked, perturb::TwinRun& run);
 
   compare::Lazy<Measurement> judge();
 
@@ -29,7 +29,7 @@ class KernelCheck {
   [[nodiscard]] bool follows_near_ties() const;
 
   TwinCheck& check_;
-  Trial& trial_;
+  CheckedCall& checked_;
   const intercept::Replay& replay_;
   perturb::TwinRun& run_;
   KernelErrors errors_;

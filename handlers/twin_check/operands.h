@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "compare/measures.h"
-#include "perturb/trial.h"
+#include "perturb/checked_call.h"
 #include "rules/observation.h"
 
 namespace freebench::handlers {

@@ -36,14 +36,14 @@ std::optional<double> StepAccuracy::Error::relative() const {
 
 StepAccuracy::StepAccuracy(Context& context, perturb::Shadow& shadow, rules::PendingFindings& pending)
     : context_(context), shadow_(shadow), pending_(pending) {
-  if (!shadow.context.handler.substitutes) graph_.emplace();
+  if (!shadow.context.substitutes) graph_.emplace();
 }
 
-std::optional<std::vector<grad::WideKernel::Input>> StepAccuracy::will_run(const perturb::Trial& trial,
-                                                                           const perturb::TwinRun& run) {
+std::optional<std::vector<grad::WideKernel::Input>> StepAccuracy::will_run(
+    const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
   if (!graph_ || context_.queue.defers()) return std::nullopt;
-  if (shadow_.twins.has_room_for(graph_->bytes(), trial.replay->device()))
-    return graph_->inputs_of(trial, run);
+  if (shadow_.twins.has_room_for(graph_->bytes(), checked.replay->device()))
+    return graph_->inputs_of(checked, run);
   graph_.reset();
   graph_did_not_fit_ = true;
   if (context_.options.explain)
@@ -52,31 +52,32 @@ std::optional<std::vector<grad::WideKernel::Input>> StepAccuracy::will_run(const
   return std::nullopt;
 }
 
-void StepAccuracy::ran(const perturb::Trial& trial, const perturb::TwinRun& run,
+void StepAccuracy::ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run,
                        std::optional<std::vector<grad::WideKernel::Input>> inputs) {
-  if (graph_ && inputs) graph_->add(trial, run, std::move(*inputs));
-  if (trial.pairs.empty()) return;
+  if (graph_ && inputs) graph_->add(checked, run, std::move(*inputs));
+  if (checked.pairs.empty()) return;
   step_.wide = coarser(step_.wide, &compare::precision_of(run.dtype));
-  step_.precision = coarser(step_.precision, trial.precision);
-  if (trial.label.stage == Stage::kBackward) return end_forward();
-  const bool is_rehearsal = intercept::current_source() != nullptr && !trial.op->is(Family::kOpaque);
-  if (!intercept::running_node() && !is_rehearsal && !trial.op->is(Family::kSavedResult)) note_results(trial);
+  step_.precision = coarser(step_.precision, checked.precision);
+  if (checked.label.stage == Stage::kBackward) return end_forward();
+  const bool is_rehearsal = intercept::current_source() != nullptr && !checked.op->is(Family::kOpaque);
+  if (!intercept::running_node() && !is_rehearsal && !checked.op->is(Family::kSavedResult))
+    note_results(checked);
 }
 
-void StepAccuracy::note_results(const perturb::Trial& trial) {
-  const std::pair call(trial.label.op, trial.label.ordinal);
+void StepAccuracy::note_results(const perturb::CheckedCall& checked) {
+  const std::pair call(checked.label.op, checked.label.ordinal);
   if (std::exchange(last_call_, call) != call) settle_output();
-  const perturb::TwinRef& twin = trial.pairs.front().twin;
-  const bool is_in_module = trial.label.place != nullptr && trial.label.place->is_in_module;
+  const perturb::TwinRef& twin = checked.pairs.front().twin;
+  const bool is_in_module = checked.label.place != nullptr && checked.label.place->is_in_module;
   has_seen_module_ = has_seen_module_ || is_in_module;
   if (twin->is_loss) {
     note_if_infinite(loss_.state);
     loss_ = {twin, state_of(*twin)};
-    loss_kernel_ = {trial.label, trial.op, trial.named, trial.precision};
-  } else if (trial.pairs.front().actual.dim() > 0 && twin->lineage.role != perturb::Lineage::Role::kLevels &&
-             !twin->is_state &&
+    loss_kernel_ = {checked.label, checked.op, checked.named, checked.precision};
+  } else if (checked.pairs.front().actual.dim() > 0 &&
+             twin->lineage.role != perturb::Lineage::Role::kLevels && !twin->is_state &&
              (has_seen_module_ ? is_in_module
-                               : trial.replay->records_graph() || trial.op->is(Family::kCompiledResult) ||
+                               : checked.replay->records_graph() || checked.op->is(Family::kCompiledResult) ||
                                      !has_seen_backward_)) {
     of_last_call_.push_back({twin, state_of(*twin)});
   }
@@ -190,7 +191,7 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
 }
 
 void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
-  if (gradients.empty() || step_.precision == nullptr || shadow_.context.handler.substitutes) return;
+  if (gradients.empty() || step_.precision == nullptr || shadow_.context.substitutes) return;
   has_seen_backward_ = true;
   const bool accumulates = std::exchange(step_.has_run_backward, true);
   context_.queue.then(kAccuracy, [this] { step_.gaps.merge(new_gaps_); });
@@ -320,7 +321,7 @@ Accuracy StepAccuracy::entry() const {
 }
 
 void StepAccuracy::end_step() {
-  if (shadow_.context.handler.substitutes) return;
+  if (shadow_.context.substitutes) return;
   settle_output();
   note_if_infinite(loss_.state);
   context_.queue.flush();

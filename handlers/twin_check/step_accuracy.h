@@ -17,10 +17,10 @@ class StepAccuracy {
   StepAccuracy(Context& context, perturb::Shadow& shadow, rules::PendingFindings& pending);
 
   /// Before a kernel's real call. The result is for ran().
-  std::optional<std::vector<grad::WideKernel::Input>> will_run(const perturb::Trial& trial,
+  std::optional<std::vector<grad::WideKernel::Input>> will_run(const perturb::CheckedCall& checked,
                                                                const perturb::TwinRun& run);
   /// After its second run, and before any twin of it is given up.
-  void ran(const perturb::Trial& trial, const perturb::TwinRun& run,
+  void ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run,
            std::optional<std::vector<grad::WideKernel::Input>> inputs);
 
   /// The twins could not follow the program, so the errors may be larger than they say. `why` is static text.
@@ -74,7 +74,7 @@ class StepAccuracy {
     bool has_run_backward = false;
   };
 
-  void note_results(const perturb::Trial& trial);
+  void note_results(const perturb::CheckedCall& checked);
   void settle_output();
   void note_if_infinite(std::shared_ptr<const rules::ErrorState> loss);
   void measure_rest_of_output();

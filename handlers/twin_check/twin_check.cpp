@@ -1,12 +1,9 @@
 #include "handlers/twin_check/twin_check.h"
 
-#include "common/patterns.h"
 #include "compare/precision.h"
-#include "grad/grad_check.h"
 #include "handlers/twin_check/kernel_check.h"
 #include "intercept/traverse.h"
 #include "rules/diagnosis.h"
-#include "rules/probes.h"
 
 namespace freebench::handlers {
 namespace {
@@ -18,42 +15,31 @@ const std::string kWork = "the shadow";
 }  // namespace
 
 TwinCheck::TwinCheck(Context& context, perturb::Shadow& shadow)
-    : Handler(context, shadow),
-      shadow_(shadow),
-      substitutes_(shadow.context.handler.substitutes),
+    : TwinHandler(context, shadow),
+      substitutes_(context.handler.substitutes),
       pending_(context.options, substitutes_,
                [this](const auto& cause, const Verdict& verdict) { report_once(cause, verdict); }),
       accuracy_(context, shadow, pending_),
       updates_(context.locator),
       sampler_(context.options) {
-  shadow.observer = this;
   if (context.scans()) pending_.leave_given_non_finite();
 }
 
-std::optional<Skip> TwinCheck::before(Trial& trial) {
+TwinHandler::Judge TwinCheck::before(CheckedCall& checked, perturb::TwinRun& run) {
+  std::shared_ptr<KernelCheck> kernel;
   compare::Readout::together(context_.queue.readout(),
-                             [&] { trial.handler_state.emplace<KernelCheck>(*this, trial); });
-  if (std::any_cast<perturb::TwinRun&>(trial.layer_state).has_narrow_levels()) lose_track();
+                             [&] { kernel = std::make_shared<KernelCheck>(*this, checked, run); });
+  if (run.has_narrow_levels()) lose_track();
   for (const auto& function : functions_)
-    function->record([&](grad::ForwardTape& tape) { tape.will_run(*trial.replay); });
-  return std::nullopt;
-}
-
-compare::Lazy<Measurement> TwinCheck::handle(Trial& trial) {
-  if (!trial.cotangents.empty()) return check_gradient(trial);
-  for (const auto& function : functions_)
-    function->record([&](grad::ForwardTape& tape) { tape.ran(*trial.replay, trial.results); });
-  for (const auto& function : functions_) {
-    for (const ResultPair& pair : trial.pairs) {
-      if (pair.written && pair.twin && pair.twin->is_state) function->updated_state(pair.actual);
-    }
-  }
-  return std::any_cast<KernelCheck&>(trial.handler_state).judge();
+    function->record([&](grad::ForwardTape& tape) { tape.will_run(*checked.replay); });
+  return [this, &checked, kernel] {
+    for (const auto& function : functions_) function->ran(checked);
+    return kernel->judge();
+  };
 }
 
 std::shared_ptr<intercept::BackwardCheck> TwinCheck::check_backward(
-    const Label& label, const Operator& op, const intercept::BackwardCheck::Function& function,
-    bool is_within_custom_call) {
+    const Label& label, const Operator& op, const intercept::BackwardCheck::Function& function) {
   if (substitutes_ || context_.queue.defers()) return nullptr;
   const auto flag_it = [this](const Label& at, const Operator& of, const Precision& precision,
                               const Verdict& verdict) {
@@ -66,7 +52,6 @@ std::shared_ptr<intercept::BackwardCheck> TwinCheck::check_backward(
     std::erase_if(functions_, [](const auto& each) { return each->has_ended(); });
     made = functions_.emplace_back(
         std::make_shared<FunctionCheck>(context_, shadow_, flag_it, label, op, function));
-    made->is_within_custom_call = is_within_custom_call;
     has_functions_ = true;
   });
   return made;
@@ -111,26 +96,20 @@ void TwinCheck::unpacked(perturb::Twin& twin, const perturb::PackedValues::Match
   *state_of(twin) = errors.state_of(result).value_or(ErrorState());
 }
 
-void TwinCheck::unchecked() {
-  accuracy_.is_lower_bound("unchecked calls");
-  lose_track();
-}
-
-Measurement TwinCheck::check_gradient(const Trial& trial) {
-  std::optional<double> error;
-  try {
-    error = grad::gradient_error(*trial.replay, trial.cotangents);
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a step beyond the operator's domain
+void TwinCheck::on_gap(perturb::Gap gap) {
+  switch (gap) {
+    case perturb::Gap::kUnchecked:
+      lose_track();
+      return accuracy_.is_lower_bound("unchecked calls");
+    case perturb::Gap::kWrittenUnseen:
+      return detours_.was_written_unseen();
+    case perturb::Gap::kLevelsLost:
+      return accuracy_.is_lower_bound("quantised values that were packed or looked up");
+    case perturb::Gap::kReinterpreted:
+      return accuracy_.is_lower_bound("operations on the bits of floating values");
+    case perturb::Gap::kSent:
+      return accuracy_.is_lower_bound("values that went to other ranks");
   }
-  if (!error) throw Skipped{Skip::kNotSmooth};
-  const Precision& precision = *trial.precision;
-  if (auto verdict = rules::assess_gradient(*error, precision,
-                                            tolerance_for(context_.options.tolerance, *trial.label.op))) {
-    verdict->record = [snapshot = context_.reproducers.record(trial.label, *trial.replay, trial.cotangents)](
-                          const Label&) { return snapshot; };
-    shadow_.exclusively([&] { flag(trial.label, trial.replay->op(), precision, *verdict); });
-  }
-  return {.error = *error, .dtype = precision.name, .roundoff = precision.roundoff};
 }
 
 compare::Lazy<double> TwinCheck::error_of(const at::Tensor& tensor) {
@@ -243,7 +222,7 @@ void TwinCheck::end_step() {
 }
 
 void TwinCheck::explain(const rules::Cause& cause, Label& label, Verdict& verdict) {
-  Label opaque = cause.grew->label;
+  Label opaque = cause.amplified_at->label;
   const std::pair site(opaque.op, opaque.place);
   if (cause.explain && verdict.excuse.empty() && !explained_.contains(site)) {
     auto& [explanation, script] = explained_[site];
@@ -252,8 +231,8 @@ void TwinCheck::explain(const rules::Cause& cause, Label& label, Verdict& verdic
               [&] { explanation = cause.explain(place); });
       return explanation.has_script;
     };
-    cause.origin == cause.grew ? void(script = context_.reproducers.write_script(opaque, explain_it))
-                               : void(explain_it({}));
+    cause.origin == cause.amplified_at ? void(script = context_.reproducers.write_script(opaque, explain_it))
+                                       : void(explain_it({}));
   }
   const auto known = explained_.find(site);
   if (known == explained_.end()) return;
@@ -264,7 +243,7 @@ void TwinCheck::explain(const rules::Cause& cause, Label& label, Verdict& verdic
     std::tie(verdict.path.back().file, verdict.path.back().line) =
         std::tie(opaque.place->file, opaque.place->line);
   }
-  if (cause.origin != cause.grew) {
+  if (cause.origin != cause.amplified_at) {
     // As among operators, a sum that cancels is blamed itself, unless a cast has rounded its terms.
     if (!explanation.kind || cause.origin->outer->is(Family::kCasts)) return;
     verdict.path = {verdict.path.back()};
@@ -284,7 +263,7 @@ void TwinCheck::explain(const rules::Cause& cause, Label& label, Verdict& verdic
 void TwinCheck::report_once(const rules::Cause& cause, Verdict verdict) {
   Label origin = cause.origin->label;
   explain(cause, origin, verdict);
-  const Label& grew = cause.grew->label;
+  const Label& grew = cause.amplified_at->label;
   const bool is_note = !verdict.excuse.empty();
   const Reported now{.label = origin, .error = verdict.error, .is_explained = !cause.is_unexplained};
   const auto [entry, is_new] = reported_.try_emplace({grew.op, grew.stage, grew.place, is_note}, now);

@@ -1,26 +1,23 @@
 // Handler "check" with the shadow: follows errors from twin to twin, and judges them by what they reach.
 #pragma once
 
-#include "handlers/handler.h"
 #include "handlers/twin_check/detours.h"
 #include "handlers/twin_check/error_states.h"
 #include "handlers/twin_check/function_check.h"
 #include "handlers/twin_check/kernel_errors.h"
 #include "handlers/twin_check/step_accuracy.h"
+#include "handlers/twin_handler.h"
 #include "perturb/probes.h"
-#include "perturb/shadow/shadow.h"
 
 namespace freebench::handlers {
 
-class TwinCheck final : public Handler, private perturb::TwinObserver {
+class TwinCheck final : public TwinHandler {
  public:
   TwinCheck(Context& context, perturb::Shadow& shadow);
 
-  std::optional<Skip> before(Trial& trial) override;
-  compare::Lazy<Measurement> handle(Trial& trial) override;
-  std::shared_ptr<intercept::BackwardCheck> check_backward(const Label& label, const Operator& op,
-                                                           const intercept::BackwardCheck::Function& function,
-                                                           bool is_within_custom_call) override;
+  Judge before(CheckedCall& checked, perturb::TwinRun& run) override;
+  std::shared_ptr<intercept::BackwardCheck> check_backward(
+      const Label& label, const Operator& op, const intercept::BackwardCheck::Function& function) override;
   void passed(const intercept::Call& call) override;
   void end_step() override;
 
@@ -34,7 +31,6 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
     bool is_explained;
   };
 
-  Measurement check_gradient(const Trial& trial);
   void report_once(const rules::Cause& cause, Verdict verdict);
 
   compare::Lazy<double> error_of(const at::Tensor& tensor) override;
@@ -53,20 +49,15 @@ class TwinCheck final : public Handler, private perturb::TwinObserver {
   void dropped(std::int64_t twins) override;
   void not_followed(perturb::Twin& choices) override;
   void may_be_stale(perturb::Twin& twin, const compare::Lazy<bool>& is_stale) override;
-  void loses_levels() override { accuracy_.is_lower_bound("quantised values that were packed or looked up"); }
+  void on_gap(perturb::Gap gap) override;
   void copied(perturb::Twin& source, perturb::Twin& target) override;
   void unpacked(perturb::Twin& twin, const perturb::PackedValues::Match& match) override;
-  void unchecked() override;
-  void was_written_unseen() override { detours_.was_written_unseen(); }
   void is_given(const at::Tensor& tensor) override { detours_.is_given(tensor); }
-  void is_reinterpreted() override { accuracy_.is_lower_bound("operations on the bits of floating values"); }
   void is_root(perturb::Twin& loss) override { accuracy_.is_root(loss); }
-  void is_sent() override { accuracy_.is_lower_bound("values that went to other ranks"); }
   void lose_track();
   /// Lets an opaque call say where within it the fault lies.
   void explain(const rules::Cause& cause, Label& label, Verdict& verdict);
 
-  perturb::Shadow& shadow_;
   bool substitutes_;
   rules::PendingFindings pending_;
   StepAccuracy accuracy_;

@@ -11,7 +11,7 @@
 namespace freebench::perturb {
 
 /// What the last few calls have rounded or clamped away, in case they turn out to be a quantiser.
-struct Undone {
+struct PendingRounding {
   at::Tensor of_real;  ///< both are flat like the twin's values, and give back the earlier ones when added
   at::Tensor of_twin;
   bool is_rounded = false;
@@ -34,7 +34,7 @@ struct Lineage {
   bool is_shifted = false;     ///< since it was scaled, as by a zero point
   bool has_own_scale = false;  ///< it was divided, or scaled by a range; pixels are only multiplied
   at::Tensor scale;            ///< the range by which it was divided
-  std::shared_ptr<const Undone> undone;
+  std::shared_ptr<const PendingRounding> pending;
 };
 
 }  // namespace freebench::perturb

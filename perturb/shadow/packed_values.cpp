@@ -15,14 +15,16 @@ bool is_rounding_of(const at::Tensor& rounded, const at::Tensor& values, const P
 
 }  // namespace
 
-void PackedValues::add(TwinRef twin, const at::Tensor& bits, const Trial& trial, std::int64_t most_bytes) {
+void PackedValues::add(TwinRef twin, const at::Tensor& bits, const CheckedCall& checked,
+                       std::int64_t most_bytes) {
   if (!entries_.empty() && entries_.back().twin == twin) return;
   const auto size_of = [](const Entry& each) {
     return static_cast<std::int64_t>(each.real.nbytes() + each.twin->values.nbytes());
   };
   at::Tensor real = compare::flat_view(bits.storage(), twin->real_dtype)
                         .to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-  bytes_ += size_of(entries_.emplace_back(Entry{std::move(twin), std::move(real), trial.label, trial.op}));
+  bytes_ +=
+      size_of(entries_.emplace_back(Entry{std::move(twin), std::move(real), checked.label, checked.op}));
   for (; bytes_ > most_bytes; entries_.pop_front()) {
     bytes_ -= size_of(entries_.front());
     has_dropped_ = has_dropped_ || !entries_.front().was_found;

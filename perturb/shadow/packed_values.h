@@ -21,7 +21,7 @@ class PackedValues {
   };
 
   /// `bits` is a view of the twin's tensor in another dtype. The oldest go, to stay within `most_bytes`.
-  void add(TwinRef twin, const at::Tensor& bits, const Trial& trial, std::int64_t most_bytes);
+  void add(TwinRef twin, const at::Tensor& bits, const CheckedCall& checked, std::int64_t most_bytes);
   /// It waits for a device.
   std::optional<Match> find(const at::Tensor& tensor);
   [[nodiscard]] bool empty() const { return entries_.empty(); }

@@ -44,7 +44,7 @@ at::Tensor as_part_of(const at::Tensor& flat, const at::Tensor& tensor) {
 
 }  // namespace
 
-Quantization::Quantization(Twins& twins, Trial& trial) : trial_(trial), replay_(*trial.replay) {
+Quantization::Quantization(Twins& twins, CheckedCall& checked) : checked_(checked), replay_(*checked.replay) {
   const Operator& op = replay_.op();
   const auto operands = replay_.operands();
   const bool takes_levels =
@@ -68,16 +68,16 @@ Quantization::Quantization(Twins& twins, Trial& trial) : trial_(trial), replay_(
   find_part();
   find_role();
   find_step();
-  if (!step && made_.role != Role::kRange) begin_undone();
+  if (!step && made_.role != Role::kRange) begin_pending();
   if (target_ && is_plain_integer(*target_)) {
     // Floats that are cast to int64 are indices.
     on_integers_ = step || on_integers_ || (lineage(source_).role == Role::kLevels && target_ != at::kLong);
   }
   const bool casts_to_integers = on_integers_ && target_ && is_plain_integer(*target_);
-  if (step || casts_to_integers || (undone_ && part_ >= Part::kRounds)) {
+  if (step || casts_to_integers || (pending_ && part_ >= Part::kRounds)) {
     replay_.pass_through = std::make_shared<intercept::PassThrough>(
-        intercept::PassThrough{.operand = source_, .is_on = !undone_.has_value() || casts_to_integers});
-    if (undone_) undone_->calls.push_back(replay_.pass_through);
+        intercept::PassThrough{.operand = source_, .is_on = !pending_.has_value() || casts_to_integers});
+    if (pending_) pending_->calls.push_back(replay_.pass_through);
   }
 }
 
@@ -107,9 +107,8 @@ double Quantization::error_of_wrong_axis() const {
       scale.sizes() == other.sizes() || scale.device() != other.device())
     return 0;
   const at::Tensor factor = other.to(at::kFloat);
-  return compare::error_of_wrong_axis(
-      replay_.operands()[levels].tensor, scale,
-      replay_.op().name->starts_with("aten.div") ? factor.reciprocal() : factor);
+  return compare::error_of_wrong_axis(replay_.operands()[levels].tensor, scale,
+                                      replay_.op().is(Family::kDivides) ? factor.reciprocal() : factor);
 }
 
 void Quantization::find_part() {
@@ -126,11 +125,8 @@ void Quantization::find_part() {
   } else if (op.is(Family::kAdds) && op.is(Family::kTakesLevels)) {
     part_ = Part::kAdds;
   } else if (op.is(Family::kRounds) && intercept::is_floating(source())) {
-    const bool is_nearest = op.name->starts_with("aten.round") && !op.overload.starts_with("decimals");
-    const bool is_directed = *op.name != "aten.floor_divide" &&
-                             (op.name->starts_with("aten.floor") || op.name->starts_with("aten.ceil") ||
-                              op.name->starts_with("aten.trunc"));
-    part_ = is_nearest ? Part::kRounds : is_directed ? Part::kFloors : Part::kNone;
+    if (op.is(Family::kRoundsToNearest) && argument("decimals").isNone()) part_ = Part::kRounds;
+    if (op.is(Family::kRoundsOneWay)) part_ = Part::kFloors;
   } else if (op.is(Family::kClamps)) {
     part_ = Part::kClamps;
     find_bounds();
@@ -146,20 +142,20 @@ void Quantization::find_bounds() {
   if (low.isTensor() || high.isTensor()) return;
   const Lineage& from = lineage(source_);
   Bounds bounds{low.isNone() ? 0 : low.toScalar().toDouble(), high.isNone() ? 0 : high.toScalar().toDouble()};
-  if ((low.isNone() || high.isNone()) && from.role < Role::kScaled && !from.undone) return;
+  if ((low.isNone() || high.isNone()) && from.role < Role::kScaled && !from.pending) return;
   if (high.isNone()) {
     // Alone it is a rectifier, but it must not hide the rounding from the other half.
-    if (bounds.first == 0 && from.undone) return void(bounds_ = Bounds(0, HUGE_VAL));
+    if (bounds.first == 0 && from.pending) return void(bounds_ = Bounds(0, HUGE_VAL));
     bounds.second =
         -bounds.first - (bounds.first < -1 && is_integer_range({bounds.first, -bounds.first - 1}) ? 1 : 0);
-  } else if (low.isNone() && from.undone && from.undone->bounds) {
-    bounds.first = from.undone->bounds->first;
+  } else if (low.isNone() && from.pending && from.pending->bounds) {
+    bounds.first = from.pending->bounds->first;
   } else if (low.isNone()) {
     const bool is_signed = from.role == Role::kLevels && !from.is_shifted && bounds.second <= kInt8.largest;
     if (is_signed || !is_integer_range(bounds)) bounds.first = -bounds.second;
   }
   // Pixels saturate on purpose, so their twins do too. A zero point comes after the rounding.
-  const bool has_zero_point = from.is_shifted && from.undone && from.undone->is_rounded;
+  const bool has_zero_point = from.is_shifted && from.pending && from.pending->is_rounded;
   if (bounds == range_of(at::kByte) && !from.has_own_scale && !has_zero_point)
     return void(part_ = Part::kMoves);
   const bool is_telling = bounds.second > 1 || (low.isScalar() && high.isScalar());
@@ -187,12 +183,12 @@ void Quantization::find_role() {
     made_.role = furthest->role == Role::kLevels    ? Role::kData
                  : scale != nullptr || was_by_range ? Role::kScaledByRange
                                                     : Role::kScaled;
-    made_.has_own_scale = made_.role == Role::kScaledByRange ||
-                          (made_.role == Role::kScaled && op.name->starts_with("aten.div"));
+    made_.has_own_scale =
+        made_.role == Role::kScaledByRange || (made_.role == Role::kScaled && op.is(Family::kDivides));
     if (made_.role == Role::kScaledByRange && scale != nullptr && scale == &operands.back() &&
         !scale->is_written()) {
       const at::Tensor own = scale->tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-      made_.scale = op.name->starts_with("aten.div") ? own : own.reciprocal();
+      made_.scale = op.is(Family::kDivides) ? own : own.reciprocal();
     }
   } else if (part_ != Part::kNone || op.is(Family::kCompiledResult) ||
              (has_narrow_levels() && op.is(Family::kTakesLevels) && !op.is(Family::kProducts))) {
@@ -207,8 +203,8 @@ void Quantization::find_role() {
 
 void Quantization::find_step() {
   const Lineage& from = lineage(source_);
-  const Undone none;
-  const Undone& earlier = from.undone ? *from.undone : none;
+  const PendingRounding none;
+  const PendingRounding& earlier = from.pending ? *from.pending : none;
   std::optional<Bounds> bounds = bounds_ ? bounds_ : earlier.bounds;
   const bool has_levels = bounds && is_integer_range(*bounds);
   // Coordinates are floored and clamped to [0, size - 1] too.
@@ -224,7 +220,7 @@ void Quantization::find_step() {
     format = &compare::format_of(*target_);
     bounds = range_of(*target_);
   } else if (target_ == at::kChar || target_ == at::kByte) {
-    if (from.role < Role::kScaled && !from.undone) return;
+    if (from.role < Role::kScaled && !from.pending) return;
     truncates = truncates || !is_rounded;
     if (!has_levels) std::tie(format, bounds) = std::pair(&kInt8, range_of(*target_));
   } else if (part_ == Part::kRounds || part_ == Part::kFloors) {
@@ -238,7 +234,7 @@ void Quantization::find_step() {
   begin_step(earlier, format, bounds.value_or(Bounds()), truncates);
 }
 
-void Quantization::begin_step(const Undone& earlier, const Precision* format,
+void Quantization::begin_step(const PendingRounding& earlier, const Precision* format,
                               std::pair<double, double> bounds, bool truncates) {
   const Lineage& from = lineage(source_);
   const auto [low, high] = bounds;
@@ -254,36 +250,36 @@ void Quantization::begin_step(const Undone& earlier, const Precision* format,
   for (const auto& call : earlier.calls) call->is_on = true;
 }
 
-void Quantization::begin_undone() {
+void Quantization::begin_pending() {
   const bool begins = made_.role != Role::kLevels && intercept::is_floating(source()) &&
                       (part_ == Part::kClamps ? bounds_.has_value()
-                                              : part_ >= Part::kRounds &&
-                                                    (made_.role >= Role::kScaled || lineage(source_).undone));
+                                              : part_ >= Part::kRounds && (made_.role >= Role::kScaled ||
+                                                                           lineage(source_).pending));
   const c10::IValue alpha = part_ == Part::kAdds ? argument("alpha") : c10::IValue();
-  const bool goes_on = part_ == Part::kMoves ||
-                       (alpha.isScalar() && alpha.toScalar().equal(1) && *replay_.op().name != "aten.rsub");
+  const bool goes_on = part_ == Part::kMoves || (alpha.isScalar() && alpha.toScalar().equal(1) &&
+                                                 !replay_.op().is(Family::kNegatesFirst));
   if (!begins && !goes_on) return;
-  Undone made;
+  PendingRounding made;
   bool has_earlier = false;
   for (const Lineage& each : lineages_) {
-    if (!each.undone || each.undone->age >= kLongestQuantizer) continue;
+    if (!each.pending || each.pending->age >= kLongestQuantizer) continue;
     has_earlier = true;
-    made.is_rounded = made.is_rounded || each.undone->is_rounded;
-    made.is_floored = made.is_floored || each.undone->is_floored;
-    if (each.undone->bounds)
-      std::tie(made.bounds, made.clamped_at) = std::tie(each.undone->bounds, each.undone->clamped_at);
-    made.age = std::max(made.age, each.undone->age + 1);
-    made.calls.insert(made.calls.end(), each.undone->calls.begin(), each.undone->calls.end());
+    made.is_rounded = made.is_rounded || each.pending->is_rounded;
+    made.is_floored = made.is_floored || each.pending->is_floored;
+    if (each.pending->bounds)
+      std::tie(made.bounds, made.clamped_at) = std::tie(each.pending->bounds, each.pending->clamped_at);
+    made.age = std::max(made.age, each.pending->age + 1);
+    made.calls.insert(made.calls.end(), each.pending->calls.begin(), each.pending->calls.end());
   }
   if (!begins && !has_earlier) return;
   made.is_rounded = made.is_rounded || part_ == Part::kRounds;
   made.is_floored = made.is_floored || part_ == Part::kFloors;
-  if (bounds_) std::tie(made.bounds, made.clamped_at) = std::tie(bounds_, trial_.label);
-  undone_ = std::move(made);
+  if (bounds_) std::tie(made.bounds, made.clamped_at) = std::tie(bounds_, checked_.label);
+  pending_ = std::move(made);
 }
 
 void Quantization::prepare(std::span<at::Tensor> wide, at::ScalarType dtype) {
-  if (!step && !undone_) return;
+  if (!step && !pending_) return;
   const bool keeps_values = step || part_ >= Part::kRounds;
   const auto copy = [&](const at::Tensor& each) {
     return each.to(dtype, /*non_blocking=*/false, /*copy=*/true);
@@ -291,9 +287,9 @@ void Quantization::prepare(std::span<at::Tensor> wide, at::ScalarType dtype) {
   at::Tensor real = keeps_values ? copy(source()) : at::Tensor();
   at::Tensor twin = keeps_values ? copy(wide[source_]) : at::Tensor();
   for (std::size_t i = 0; i < lineages_.size(); ++i) {
-    const std::shared_ptr<const Undone>& earlier = lineages_[i].undone;
+    const std::shared_ptr<const PendingRounding>& earlier = lineages_[i].pending;
     if (!earlier || (keeps_values && i != source_)) continue;
-    const double sign = i == 1 && replay_.op().name->starts_with("aten.sub") ? -1 : 1;
+    const double sign = i == 1 && replay_.op().is(Family::kNegatesSecond) ? -1 : 1;
     const auto add = [&](at::Tensor& sum, const at::Tensor& flat) {
       const at::Tensor part = as_part_of(flat, replay_.operands()[i].tensor);
       sum = sum.defined() ? sum.add(part, sign) : part.mul(sign);
@@ -301,7 +297,7 @@ void Quantization::prepare(std::span<at::Tensor> wide, at::ScalarType dtype) {
     add(real, earlier->of_real);
     add(twin, earlier->of_twin);
   }
-  if (undone_) return void(std::tie(undone_->of_real, undone_->of_twin) = std::tie(real, twin));
+  if (pending_) return void(std::tie(pending_->of_real, pending_->of_twin) = std::tie(real, twin));
   step->tensors.before = real;
   wide[source_] = twin;
 }
@@ -328,12 +324,12 @@ void Quantization::ran() {
   if (!replay_.pass_through) return;
   const bool is_fake = replay_.op().is(Family::kFakeQuantizes);
   // An observer's state comes first, and the mask last.
-  const std::size_t result = is_fake ? trial_.results.size() - 2 : 0;
-  replay_.pass_through->results = trial_.results.size();
+  const std::size_t result = is_fake ? checked_.results.size() - 2 : 0;
+  replay_.pass_through->results = checked_.results.size();
   replay_.pass_through->result = result;
   if (!step) return;
   step->result = result;
-  step->tensors.after = trial_.results[result];
+  step->tensors.after = checked_.results[result];
   step->tensors.before = step->tensors.before.to(step->tensors.after.device()).expand_as(step->tensors.after);
   if (is_fake) undo_fake_quantization(*step);
 }
@@ -352,18 +348,18 @@ Lineage Quantization::lineage_of(const ResultPair& pair) const {
   const at::Tensor& real = pair.actual;
   if (!real.is_floating_point() || (real.itemsize() == 1 && made.role != Role::kRange))
     made.role = Role::kLevels;
-  if (!undone_ || !real.is_floating_point() || !real.is_non_overlapping_and_dense() ||
+  if (!pending_ || !real.is_floating_point() || !real.is_non_overlapping_and_dense() ||
       real.numel() != pair.twin->values.numel())
     return made;
-  Undone undone = *undone_;
+  PendingRounding pending = *pending_;
   const auto flatten = [&](at::Tensor& values, const at::Tensor& now) {
     const at::Tensor flat = at::empty_like(pair.twin->values);
     as_part_of(flat, real).copy_(part_ >= Part::kRounds ? values.sub(now) : values);
     values = flat;
   };
-  flatten(undone.of_real, real);
-  flatten(undone.of_twin, pair.reference);
-  made.undone = std::make_shared<const Undone>(std::move(undone));
+  flatten(pending.of_real, real);
+  flatten(pending.of_twin, pair.reference);
+  made.pending = std::make_shared<const PendingRounding>(std::move(pending));
   return made;
 }
 

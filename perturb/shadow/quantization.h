@@ -13,8 +13,8 @@
 #pragma once
 
 #include "compare/quantize.h"
+#include "perturb/checked_call.h"
 #include "perturb/shadow/twins.h"
-#include "perturb/trial.h"
 
 namespace freebench::perturb {
 
@@ -32,7 +32,7 @@ class Quantization {
   };
 
   /// Before the twins are gathered.
-  Quantization(Twins& twins, Trial& trial);
+  Quantization(Twins& twins, CheckedCall& checked);
 
   /// Whether the second run takes this integer operand as floating.
   [[nodiscard]] bool widens(std::size_t operand) const;
@@ -40,7 +40,7 @@ class Quantization {
   [[nodiscard]] bool has_narrow_levels() const { return on_integers_ || has_float8_; }
   [[nodiscard]] bool reads_levels() const { return reads_levels_; }
   /// Whether its result may yet turn out to be quantised.
-  [[nodiscard]] bool is_tentative() const { return undone_.has_value(); }
+  [[nodiscard]] bool is_tentative() const { return pending_.has_value(); }
 
   /// Before the real call, for one that scales levels back; see compare::error_of_wrong_axis.
   [[nodiscard]] double error_of_wrong_axis() const;
@@ -62,15 +62,15 @@ class Quantization {
   void find_bounds();
   void find_role();
   void find_step();
-  void begin_step(const Undone& earlier, const Precision* format, std::pair<double, double> bounds,
+  void begin_step(const PendingRounding& earlier, const Precision* format, std::pair<double, double> bounds,
                   bool truncates);
-  void begin_undone();
+  void begin_pending();
   void undo_fake_quantization(Step& made) const;
   [[nodiscard]] const at::Tensor& source() const { return replay_.operands()[source_].tensor; }
   [[nodiscard]] const Lineage& lineage(std::size_t operand) const;
   [[nodiscard]] c10::IValue argument(std::string_view name) const;
 
-  Trial& trial_;
+  CheckedCall& checked_;
   intercept::Replay& replay_;
   c10::SmallVector<Lineage, 2> lineages_;  // of the operands
   Part part_ = Part::kNone;
@@ -78,8 +78,8 @@ class Quantization {
   std::optional<at::ScalarType> target_;  // of a cast or a copy
   std::optional<std::pair<double, double>> bounds_;
   Lineage made_;
-  std::optional<Undone>
-      undone_;  // until the result is there, with the earlier values themselves or their difference
+  std::optional<PendingRounding>
+      pending_;  // until the result is there, with the earlier values themselves or their difference
   bool on_integers_ = false;
   bool has_float8_ = false;
   bool reads_levels_ = false;

@@ -6,9 +6,9 @@
 #include "compare/checksums.h"
 #include "compare/device/traits.h"
 #include "intercept/graph.h"
+#include "intercept/internal_ops_guard.h"
 #include "intercept/references.h"
 #include "intercept/traverse.h"
-#include "perturb/shadow/twin_run.h"
 
 namespace freebench::perturb {
 namespace {
@@ -17,16 +17,6 @@ using intercept::Call;
 using intercept::for_each_operand;
 
 const std::string kChecksums = "the checksums";
-
-struct ShadowLayer final : CarryingLayer {
-  ShadowLayer() : CarryingLayer(Expectation::kWider) {}
-  bool perturb(Rerun& /*rerun*/) const override { return false; }
-  [[nodiscard]] std::unique_ptr<Runner> start(const RunnerContext& context) const override {
-    return std::make_unique<Shadow>(context);
-  }
-};
-
-const bool kShadow = add_layer("shadow", std::make_shared<ShadowLayer>());
 
 /// Such a call computes no values, so the twins miss none.
 bool is_on_meta(const intercept::Replay& replay) {
@@ -49,8 +39,8 @@ bool copies_storage(const intercept::Replay& replay) {
 
 }  // namespace
 
-Shadow::Shadow(const RunnerContext& given)
-    : context(given), twins(given.options.twin_memory.bytes, given.queue, given.handler.substitutes) {
+Shadow::Shadow(const Context& given)
+    : context(given), twins(given.options.twin_memory.bytes, given.queue, given.substitutes) {
   if (given.options.twin_dtype != "auto")
     dtype_ = given.options.twin_dtype == "float32" ? at::kFloat : at::kDouble;
   twins.on_checksum = [this](Twin& twin, const compare::Lazy<bool>& is_stale) {
@@ -85,12 +75,8 @@ void Shadow::exclusively(c10::function_ref<void()> work) {
   }
 }
 
-std::optional<Skip> Shadow::prepare(Trial& trial) {
-  turn_to(trial.label.place);
-  return trial.layer_state.emplace<TwinRun>(*this, trial).prepare();
-}
-
 void Shadow::follow_byte_copy(const intercept::Replay& replay) {
+  if (!copies_storage(replay)) return;
   const at::Tensor& bytes = replay.operands()[1].tensor;
   const Twin* known = twins.peek(bytes);
   if (known == nullptr || !c10::isFloatingType(known->real_dtype)) return;
@@ -103,9 +89,9 @@ void Shadow::follow_byte_copy(const intercept::Replay& replay) {
   observer->copied(*source, *target);
 }
 
-void Shadow::follow_packing(const Trial& trial) {
-  if (copies_storage(*trial.replay)) return;
-  for (const intercept::Operand& operand : trial.replay->operands()) {
+void Shadow::follow_packing(const CheckedCall& checked) {
+  if (copies_storage(*checked.replay)) return;
+  for (const intercept::Operand& operand : checked.replay->operands()) {
     const at::Tensor& real = operand.tensor;
     const Twin* twin = twins.peek(real);
     const bool has_other_dtype = twin != nullptr && twin->real_dtype != real.scalar_type();
@@ -114,10 +100,11 @@ void Shadow::follow_packing(const Trial& trial) {
           !context.queue.defers() && !twin->is_quantized() && c10::isFloatingType(twin->real_dtype);
       const TwinRef held =
           can_follow ? twins.find(compare::flat_view(real.storage(), twin->real_dtype)) : nullptr;
-      held ? packed_values.add(held, real, trial, twins.limit(real.device()) / 4) : observer->loses_levels();
+      held ? packed_values.add(held, real, checked, twins.limit(real.device()) / 4)
+           : observer->on_gap(Gap::kLevelsLost);
     } else if (has_other_dtype && c10::isFloatingType(twin->real_dtype) &&
                twin->lineage.role == Lineage::Role::kData && !operand.is_written()) {
-      observer->is_reinterpreted();
+      observer->on_gap(Gap::kReinterpreted);
     }
     if (twin != nullptr || packed_values.empty() || operand.required_grad || operand.is_written() ||
         !intercept::is_floating(real) || real.itemsize() == 1)
@@ -133,12 +120,7 @@ void Shadow::follow_packing(const Trial& trial) {
   }
 }
 
-void Shadow::run(Trial& trial, c10::function_ref<void()> handle) {
-  std::any_cast<TwinRun&>(trial.layer_state).run(handle);
-  if (copies_storage(*trial.replay)) follow_byte_copy(*trial.replay);
-}
-
-std::optional<Skip> Shadow::ignores(const Operator& op) const {
+std::optional<Skip> Shadow::ignores(const Operator& op) {
   const bool touches_twins = op.skip == Skip::kSideEffects || op.skip == Skip::kCollective || op.writes ||
                              op.is(Family::kComputedFactory) || op.is(Family::kUniforms) ||
                              op.is(Family::kSamples) || op.is(Family::kReads) || op.is(Family::kMagnitudes) ||
@@ -146,7 +128,7 @@ std::optional<Skip> Shadow::ignores(const Operator& op) const {
   return touches_twins ? std::nullopt : op.skip;
 }
 
-bool Shadow::looks_within(const Call& call) const {
+bool Shadow::looks_within(const Call& call) {
   if (call.keys().has(c10::DispatchKey::Python) || (call.op().composite && call.op().reference->is_set()))
     return false;
   return call.decomposes() || call.keys().has_any(c10::autocast_dispatch_keyset);
@@ -182,7 +164,7 @@ void Shadow::call_ends(const Call& call, bool made_nodes, bool looked_within) {
   }
 }
 
-void Shadow::sees(const Call& call) {
+void Shadow::on_call(const Call& call) {
   if (const std::optional<std::size_t> found = call.op().found_inf;
       found && call.values()[*found].isTensor() && call.values()[*found - 1].isTensor()) {
     exclusively([&] {
@@ -216,7 +198,7 @@ void Shadow::bypass(const Argument& argument, const at::Tensor& tensor, bool esc
   if (argument.use != Argument::Use::kRead) twins.drop(tensor);
 }
 
-std::function<void()> Shadow::skips(const Call& call, Skip reason) {
+std::function<void()> Shadow::after_factory(const Call& call) {
   if (call.op().is(Family::kUniforms) && !call.op().writes) {
     return [this, &call] {
       const at::Tensor& drawn = call.values()[0].toTensor();
@@ -234,7 +216,7 @@ std::function<void()> Shadow::skips(const Call& call, Skip reason) {
   }
   const bool is_uninitialised = call.op().is(Family::kUninitialised);
   if ((is_uninitialised || call.op().skip == Skip::kFactory) && !call.op().writes &&
-      !context.queue.defers() && !context.handler.substitutes) {
+      !context.queue.defers() && !context.substitutes) {
     return [this, &call, is_uninitialised] {
       if (!call.values()[0].isTensor()) return;
       const at::Tensor& made = call.values()[0].toTensor();
@@ -242,6 +224,11 @@ std::function<void()> Shadow::skips(const Call& call, Skip reason) {
         exclusively([&] { empty_tensors.add(made, is_uninitialised); });
     };
   }
+  return nullptr;
+}
+
+std::function<void()> Shadow::on_skipped(const Call& call, Skip reason) {
+  if (std::function<void()> afterwards = after_factory(call)) return afterwards;
   if (call.op().is(Family::kSamples)) {
     // The positions mean something only in the program's own order, as that of a sort for top-p.
     const std::int64_t count = call.values()[0].toTensor().numel();
@@ -255,7 +242,7 @@ std::function<void()> Shadow::skips(const Call& call, Skip reason) {
   exclusively([&] {
     for_each_operand(
         call, [&](const Argument& argument, const at::Tensor& each) { bypass(argument, each, escapes); });
-    if (escapes) observer->unchecked();
+    if (escapes) observer->on_gap(Gap::kUnchecked);
     if (call.op().is(Family::kScalerUpdates)) observer->scaler_updated();
   });
   if (!call.op().is(Family::kScalerChecks)) return nullptr;
@@ -264,11 +251,11 @@ std::function<void()> Shadow::skips(const Call& call, Skip reason) {
   };
 }
 
-void Shadow::abandon(const intercept::Replay& replay) {
+void Shadow::on_rerun_failed(const intercept::Replay& replay) {
   exclusively([&] {
     for (std::size_t i = 0; i < replay.operands().size(); ++i)
       bypass(*replay.operands()[i].argument, replay.whole(i), /*escapes=*/true);
-    if (replay.skip_reason() != Skip::kAsynchronous && !is_on_meta(replay)) observer->unchecked();
+    if (replay.skip_reason() != Skip::kAsynchronous && !is_on_meta(replay)) observer->on_gap(Gap::kUnchecked);
   });
 }
 
@@ -282,13 +269,13 @@ void Shadow::send(const at::Tensor& tensor) {
   Twin* twin = twins.peek(tensor);
   if (twin == nullptr) return;
   if (!twin->is_gradient) {
-    if (tensor.numel() > 1) observer->is_sent();
+    if (tensor.numel() > 1) observer->on_gap(Gap::kSent);
     return observer->escapes(*twin);
   }
   sent_gradients_.push_back(std::make_shared<Twin>(Twin{.real = twin->real, .state = twin->state}));
 }
 
-void Shadow::transfers(const intercept::Transfer& transfer) {
+void Shadow::on_transfer(const intercept::Transfer& transfer) {
   exclusively([&] {
     for (const at::Tensor& tensor : transfer.sent) send(tensor);
     for (const at::Tensor& tensor : transfer.received) {
@@ -307,22 +294,22 @@ void Shadow::end_backward() {
     if (!twin || !std::exchange(twin->is_gradient, false)) continue;
     if (!twin->real.expired()) gradients.push_back(twin);
   }
-  if (packed_values.has_lost_some()) observer->loses_levels();
+  if (packed_values.has_lost_some()) observer->on_gap(Gap::kLevelsLost);
   observer->gradients_done(gradients);
   for (const TwinRef& twin : gradients) {
-    if (!context.handler.substitutes && !observer->keeps_gradients()) twins.park(*twin);
+    if (!context.substitutes && !keeps_gradients) twins.park(*twin);
   }
 }
 
 void Shadow::end_step(c10::function_ref<void()> judge) {
   context.queue.join_streams();
   if (in_backward_.exchange(false) || !sent_gradients_.empty()) end_backward();
-  if (packed_values.has_lost_some()) observer->loses_levels();
+  if (packed_values.has_lost_some()) observer->on_gap(Gap::kLevelsLost);
   packed_values.clear();
   judge();
   owners.clear();
   empty_tensors.clear();
-  if (context.handler.substitutes) return twins.drop_if([](const Twin& twin) { return twin.is_copy; });
+  if (context.substitutes) return twins.drop_if([](const Twin& twin) { return twin.is_copy; });
   twins.start_afresh(/*keep_memory=*/context.options.steps.empty() && context.options.budget.value == 0,
                      /*keep_quantized=*/true);
 }

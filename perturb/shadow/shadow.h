@@ -6,26 +6,36 @@
 // and backward is as wide as forward.
 #pragma once
 
+#include <freebench/host.h>
+#include <freebench/options.h>
+
 #include <thread>
 #include <unordered_map>
 #include <unordered_set>
 
-#include "perturb/runner.h"
+#include "intercept/transfer.h"
+#include "perturb/checked_call.h"
 #include "perturb/shadow/empty_tensors.h"
 #include "perturb/shadow/packed_values.h"
 #include "perturb/shadow/twins.h"
 
 namespace freebench::perturb {
 
+/// Why the twins miss some of what the program computes.
+enum class Gap : std::uint8_t {
+  kUnchecked,      ///< a kernel that computes has run only once
+  kWrittenUnseen,  ///< a kernel is about to read what was written behind the dispatcher's back
+  kLevelsLost,     ///< quantised values go where their twins cannot follow, such as into bit operations
+  kReinterpreted,  ///< a kernel reads floating values as another dtype
+  kSent,           ///< values that are no gradient go to other ranks, and their twin does not
+};
+
 /// Hears, within Shadow::exclusively, what becomes of the twins outside their second runs.
 class TwinObserver {
  public:
   virtual ~TwinObserver() = default;
 
-  /// Whether gradients keep their twins when their backward pass has ended.
-  [[nodiscard]] virtual bool keeps_gradients() const { return false; }
-  /// Whether twins are quantised as their tensors are; see Note [Twins pass through quantisation].
-  [[nodiscard]] virtual bool quantizes_twins() const { return false; }
+  virtual void on_gap(Gap gap) = 0;
   /// The program has copied the bytes of a whole storage.
   virtual void copied(Twin& /*source*/, Twin& /*target*/) {}
   /// The program reads the tensor's values.
@@ -36,24 +46,14 @@ class TwinObserver {
   virtual void escapes(Twin& /*twin*/) {}
   /// The program's own choices have decided a shape or an order, and the twin's were set aside.
   virtual void not_followed(Twin& /*choices*/) {}
-  /// Quantised values go where their twins cannot follow, such as into bit operations.
-  virtual void loses_levels() {}
-  /// They have come back, in the tensor whose twin this now is.
+  /// Quantised values have come back from bit operations, in the tensor whose twin this now is.
   virtual void unpacked(Twin& /*twin*/, const PackedValues::Match& /*match*/) {}
   /// See Note [Hidden writes on a device].
   virtual void may_be_stale(Twin& /*twin*/, const compare::Lazy<bool>& /*is_stale*/) {}
-  /// A kernel that computes has run only once.
-  virtual void unchecked() {}
-  /// A kernel is about to read what was written behind the dispatcher's back.
-  virtual void was_written_unseen() {}
   /// The program has made the tensor from an array or a list.
   virtual void is_given(const at::Tensor& /*tensor*/) {}
-  /// A kernel reads floating values as another dtype.
-  virtual void is_reinterpreted() {}
   /// A backward pass begins at this number.
   virtual void is_root(Twin& /*loss*/) {}
-  /// Values that are no gradient go to other ranks, and their twin does not.
-  virtual void is_sent() {}
   /// A backward pass has given these. They start afresh, so the optimizer answers for its own arithmetic
   /// alone.
   virtual void gradients_done(std::span<const TwinRef> /*gradients*/) {}
@@ -64,26 +64,47 @@ class TwinObserver {
   virtual void dropped(std::int64_t /*twins*/) {}
 };
 
-class Shadow final : public Runner {
+/// It must hear of all that touches a twin's values. Safe to use from several threads.
+class Shadow {
  public:
-  explicit Shadow(const RunnerContext& given);
+  struct Context {
+    const Options& options;
+    bool substitutes;  ///< the program goes on with the twins' values
+    Host& host;
+    compare::DeferredQueue& queue;
+  };
 
-  void exclusively(c10::function_ref<void()> work) override;
-  std::optional<Skip> prepare(Trial& trial) override;
-  void run(Trial& trial, c10::function_ref<void()> handle) override;
-  [[nodiscard]] std::optional<Skip> ignores(const Operator& op) const override;
-  [[nodiscard]] bool looks_within(const intercept::Call& call) const override;
-  bool updates_chosen_weight(const intercept::Call& call) override;
-  void call_begins() override;
-  void call_ends(const intercept::Call& call, bool made_nodes, bool looked_within) override;
-  void sees(const intercept::Call& call) override;
-  std::function<void()> skips(const intercept::Call& call, Skip reason) override;
-  void abandon(const intercept::Replay& replay) override;
-  void forget(std::span<const at::Tensor> tensors) override;
-  void transfers(const intercept::Transfer& transfer) override;
+  explicit Shadow(const Context& given);
+
+  /// Runs freebench's own work, within an InternalOpsGuard and on one thread at a time.
+  void exclusively(c10::function_ref<void()> work);
+  /// Runs work that needs the measurements so far, now or when they are there.
+  void then(const std::string& op, const auto& work) {
+    context.queue.may_defer() ? exclusively([&] { context.queue.then(op, work); }) : work();
+  }
+
+  /// Why it has no use for any call of the operator.
+  [[nodiscard]] static std::optional<Skip> ignores(const Operator& op);
+  /// Whether it follows the kernels within the call instead of the call.
+  [[nodiscard]] static bool looks_within(const intercept::Call& call);
+  bool updates_chosen_weight(const intercept::Call& call);
+
+  /// Around each call of the program's.
+  void call_begins();
+  void call_ends(const intercept::Call& call, bool made_nodes, bool looked_within);
+  /// Before each call and each kernel.
+  void on_call(const intercept::Call& call);
+  /// Before one that runs only once. It may return work for after it.
+  std::function<void()> on_skipped(const intercept::Call& call, Skip reason);
+  /// After one whose second run came to nothing.
+  void on_rerun_failed(const intercept::Replay& replay);
+  void on_transfer(const intercept::Transfer& transfer);
+  /// These have new values, from code that it has not seen.
+  void forget(std::span<const at::Tensor> tensors);
   /// Starts all twins afresh, so that errors do not pile up over the steps; unless results are substituted.
-  void end_step(c10::function_ref<void()> judge) override;
-  at::Tensor wide_value(const at::Tensor& tensor) override;
+  /// `judge` is the handler's end of the step.
+  void end_step(c10::function_ref<void()> judge);
+  at::Tensor wide_value(const at::Tensor& tensor);
 
   /// What `dtype` is widened to. Unless the options say, that is float64 on a CPU, and one step wider
   /// elsewhere.
@@ -91,27 +112,31 @@ class Shadow final : public Runner {
   /// Leaves an operand out of a second run.
   void bypass(const Argument& argument, const at::Tensor& tensor, bool escapes);
 
+  /// Says where the kernel in progress is.
+  void turn_to(const Place* place);
+  /// After a kernel, which may have copied the bytes of a whole storage.
+  void follow_byte_copy(const intercept::Replay& replay);
   /// Before a kernel: see PackedValues.
-  void follow_packing(const Trial& trial);
+  void follow_packing(const CheckedCall& checked);
 
-  const RunnerContext context;
+  const Context context;
   Twins twins;
   EmptyTensors empty_tensors;  ///< in a step that does not defer
   PackedValues packed_values;  ///< likewise
   /// Where forward used each weight in this step: its update is made elsewhere, by the optimizer.
   std::unordered_map<const c10::StorageImpl*, const Place*> owners;
   std::vector<std::weak_ptr<Twin>> made_in_backward;  ///< so that its end need not look at every twin
-  TwinObserver* observer = &nobody_;
+  TwinObserver* observer = nullptr;
+  bool keeps_gradients = false;  ///< gradients keep their twins when their backward pass has ended
+  bool quantizes_twins = false;  ///< as their tensors are; see Note [Twins pass through quantisation]
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>>
       last_uniform;  ///< what torch.rand gave, if in 16 bits
 
  private:
-  void follow_byte_copy(const intercept::Replay& replay);
-  void turn_to(const Place* place);
+  std::function<void()> after_factory(const intercept::Call& call);
   void send(const at::Tensor& tensor);
   void end_backward();
 
-  TwinObserver nobody_;
   std::mutex mutex_;                     // never held during the program's own work
   std::vector<TwinRef> sent_gradients_;  // they are judged with the others
   std::optional<at::ScalarType> dtype_;

@@ -104,13 +104,13 @@ void TwinRun::find_twin(std::size_t index, Input& input) {
     shadow_.observer->not_followed(*own_choices);
   }
   if (twin && !is_floating(real) && twin->holds_levels_of_integers() != is_widened(index)) {
-    if (twin->holds_levels_of_integers() && !input.is_overwritten) shadow_.observer->loses_levels();
+    if (twin->holds_levels_of_integers() && !input.is_overwritten) shadow_.observer->on_gap(Gap::kLevelsLost);
     if (operand.is_written()) shadow_.twins.drop(real);
     twin.reset();
   }
 }
 
-void TwinRun::gather(std::size_t index) {
+void TwinRun::gather_operand(std::size_t index) {
   const Operand& operand = replay_.operands()[index];
   const at::Tensor& real = replay_.whole(index);
   const intercept::Rows* rows = rows_of(index);
@@ -129,35 +129,40 @@ void TwinRun::gather(std::size_t index) {
   if (!input.is_overwritten &&
       (shadow_.twins.hidden_writes > hidden_writes ||
        (!twin && rows == nullptr && !Part(real).is_small() && shadow_.empty_tensors.was_filled_unseen(real))))
-    shadow_.observer->was_written_unseen();
+    shadow_.observer->on_gap(Gap::kWrittenUnseen);
   const bool uses_weight = operand.required_grad && !is_backward() && is_weight(real);
   if (uses_weight && replay_.records_graph())
-    shadow_.owners.try_emplace(intercept::storage_of(real), trial_.label.place);
+    shadow_.owners.try_emplace(intercept::storage_of(real), checked_.label.place);
   input.had_twin = twin != nullptr;
   if (!twin && operand.is_written() && is_widened(index)) {
     twin = shadow_.twins.create(part_of(real, index), dtype_of_twin(real));
     twin->is_state = (!input.is_overwritten && !op.is(Family::kOpaque)) || real.requires_grad();
   }
 
+  wide.push_back(wide_operand(index, own, uses_weight));
+}
+
+at::Tensor TwinRun::wide_operand(std::size_t index, at::ScalarType own, bool keep) {
+  const auto operands = replay_.operands();
+  const Operand& operand = operands[index];
+  const at::Tensor& real = replay_.whole(index);
+  const intercept::Rows* rows = rows_of(index);
+  const Operator& op = replay_.op();
+  const TwinRef& twin = inputs[index].twin;
   // A cast on a device needs no launch to prepare its input.
   const bool converts_itself = !real.is_cpu() && !operand.is_written() &&
                                (op.is(Family::kOverwrites) || (op.is(Family::kCasts) && dtype_argument()));
-  if (converts_itself) {
-    wide.push_back(twin ? twin->view_for(real) : real);
-  } else if (twin) {
+  if (converts_itself) return twin ? twin->view_for(real) : real;
+  if (twin) {
     if (twin->values.scalar_type() != own) shadow_.twins.fill();
-    wide.push_back(rows != nullptr ? rows->read(twin->view_for(real))
-                                   : intercept::converted(twin->view_for(real), own));
-  } else if (rows != nullptr) {
-    wide.push_back(operand.tensor.to(own, /*non_blocking=*/false, /*copy=*/true));
-  } else if (index > 0 && !operand.is_written() && !inputs[index - 1].twin &&
-             !replay_.operands()[index - 1].is_written() &&
-             replay_.operands()[index - 1].tensor.is_same(real)) {
-    wide.push_back(wide.back());  // as in x * x
-  } else {
-    wide.push_back(operand.is_written() ? intercept::copy_of(real)
-                                        : shadow_.twins.wide_copy(real, own, uses_weight));
+    return rows != nullptr ? rows->read(twin->view_for(real))
+                           : intercept::converted(twin->view_for(real), own);
   }
+  if (rows != nullptr) return operand.tensor.to(own, /*non_blocking=*/false, /*copy=*/true);
+  if (operand.is_written()) return intercept::copy_of(real);
+  const bool is_repeated = index > 0 && !inputs[index - 1].twin && !operands[index - 1].is_written() &&
+                           operands[index - 1].tensor.is_same(real);  // as in x * x
+  return is_repeated ? wide.back() : shadow_.twins.wide_copy(real, own, keep);
 }
 
 std::int64_t TwinRun::bytes_needed() const {
@@ -186,7 +191,7 @@ void TwinRun::keep_items_that_fit() {
     elements += operands[i].tensor.numel();
   }
   bounds.push_back(count);
-  const std::size_t group = trial_.label.step / 2 % (bounds.size() - 1);
+  const std::size_t group = checked_.label.step / 2 % (bounds.size() - 1);
   for (std::size_t i = 0, item = 0; i < operands.size(); ++i) {
     item = i > 0 && operands[i].argument == operands[i - 1].argument ? item + 1 : 0;
     if (item < bounds[group] || item >= bounds[group + 1])
@@ -196,19 +201,20 @@ void TwinRun::keep_items_that_fit() {
   shadow_.observer->dropped(static_cast<std::int64_t>(count - (bounds[group + 1] - bounds[group])));
 }
 
-std::optional<Skip> TwinRun::prepare() {
+std::optional<Skip> TwinRun::gather() {
+  shadow_.turn_to(checked_.label.place);
   auto operands = replay_.operands();
-  if (!shadow_.context.handler.substitutes && !shadow_.observer->quantizes_twins()) {
-    shadow_.follow_packing(trial_);
-    quantization.emplace(shadow_.twins, trial_);
+  if (!shadow_.context.substitutes && !shadow_.quantizes_twins) {
+    shadow_.follow_packing(checked_);
+    quantization.emplace(shadow_.twins, checked_);
   }
   const std::optional<at::ScalarType> floating = floating_dtype();
   const auto has_twin = [&](const Operand& operand) { return shadow_.twins.peek(operand.tensor) != nullptr; };
   if (!floating && std::ranges::none_of(operands, has_twin)) return Skip::kNotFloating;
   if (replay_.is_transfer() && std::ranges::none_of(operands, has_twin)) return Skip::kTransfer;
-  trial_.precision = coarser(&compare::precision_of(floating.value_or(at::kFloat)),
-                             replay_.op().custom ? nullptr : replay_.hidden_precision());
-  trial_.may_substitute = true;
+  checked_.precision = coarser(&compare::precision_of(floating.value_or(at::kFloat)),
+                               replay_.op().custom ? nullptr : replay_.hidden_precision());
+  checked_.may_substitute = true;
   dtype = dtype_of_call(floating.value_or(at::kFloat));
   shadow_.context.queue.note(replay_.device());
 
@@ -224,15 +230,15 @@ std::optional<Skip> TwinRun::prepare() {
 
   wide.reserve(operands.size());
   compare::Readout::together(shadow_.context.queue.readout(), [&] {
-    for (std::size_t i = 0; i < operands.size(); ++i) gather(i);
+    for (std::size_t i = 0; i < operands.size(); ++i) gather_operand(i);
   });
   shadow_.twins.fill();
   replay_.prepare(/*keep_operands=*/false);
   if (quantization) quantization->prepare(wide, dtype);
   // A clamp's backward compares with the same bounds.
   const bool clamps =
-      replay_.op().is(Family::kClamps) ||
-      (replay_.op().is(Family::kCompares) && trial_.named != nullptr && trial_.named->is(Family::kClamps));
+      replay_.op().is(Family::kClamps) || (replay_.op().is(Family::kCompares) && checked_.named != nullptr &&
+                                           checked_.named->is(Family::kClamps));
   if (clamps && !replay_.pass_through && is_floating(operands[0].tensor) &&
       operands[0].tensor.itemsize() == 2) {
     with_wide_bounds = std::make_shared<intercept::Replay>(replay_);
@@ -248,7 +254,7 @@ bool TwinRun::has_own_choices() const {
 }
 
 std::vector<at::Tensor> TwinRun::wide_results() const {
-  const std::vector<at::Tensor>& results = trial_.results;
+  const std::vector<at::Tensor>& results = checked_.results;
   if (auto masked = with_programs_mask(replay_, wide, results)) return std::move(*masked);
   std::vector<at::Tensor> twins;
   try {
@@ -264,7 +270,7 @@ std::vector<at::Tensor> TwinRun::wide_results() const {
     if (is_measured && twins[i].sizes() != results[i].sizes()) throw Skipped{Skip::kOtherShape};
   }
   align_signs(replay_.op(), results, twins);
-  if (!shadow_.context.handler.substitutes) align_order(replay_, wide, results, twins);
+  if (!shadow_.context.substitutes) align_order(replay_, wide, results, twins);
   if (probe) probe(twins);
   return twins;
 }
@@ -278,14 +284,14 @@ void TwinRun::store(ResultPair& pair) {
     intercept::overwrite(twin->view_for(real), pair.reference);
   if (!twin) {
     // A rehearsal's result is not used again.
-    const bool may_adopt = pair.written ||
-                           (replay_.op().is(Family::kCompiledResult) && inputs[0].twin &&
-                            !shadow_.context.handler.substitutes) ||
-                           !std::ranges::binary_search(wide_storages_, intercept::storage_of(pair.reference));
+    const bool may_adopt =
+        pair.written ||
+        (replay_.op().is(Family::kCompiledResult) && inputs[0].twin && !shadow_.context.substitutes) ||
+        !std::ranges::binary_search(wide_storages_, intercept::storage_of(pair.reference));
     twin = shadow_.twins.put(real, pair.reference,
                              pair.reference.is_floating_point() ? dtype_of_twin(real) : real.scalar_type(),
                              may_adopt);
-    twin->is_internal = (trial_.is_internal || replay_.op().is(Family::kSavedResult)) && !pair.written;
+    twin->is_internal = (checked_.is_internal || replay_.op().is(Family::kSavedResult)) && !pair.written;
   }
   if (quantization) twin->lineage = quantization->lineage_of(pair);
   const bool is_gradient = is_backward() && real.is_floating_point() && real.itemsize() > 1;
@@ -300,9 +306,9 @@ bool TwinRun::add_integers(ResultPair pair) {
   if (pair.reference.scalar_type() != real.scalar_type()) return false;
   const bool is_pivots = real.scalar_type() == at::kInt && replay_.op().is(Family::kSolvers);
   pair.sort = is_pivots ? ResultPair::Sort::kPivots : ResultPair::Sort::kChoices;
-  if (shadow_.context.handler.substitutes) {  // the program then takes the twin's
+  if (shadow_.context.substitutes) {  // the program then takes the twin's
     const bool is_workspace = real.scalar_type() == at::kByte;
-    if (!is_workspace) trial_.others.push_back(std::move(pair));
+    if (!is_workspace) checked_.others.push_back(std::move(pair));
     return false;
   }
   if (quantization && quantization->reads_levels())
@@ -314,12 +320,12 @@ bool TwinRun::add_integers(ResultPair pair) {
   // An index beyond what the program had could fail a device's assertion, which ends the program.
   if (!real.is_cpu() && !is_pivots && real.scalar_type() != at::kBool)
     pair.reference.clamp_(real.min(), real.max());
-  store(trial_.others.emplace_back(std::move(pair)));
+  store(checked_.others.emplace_back(std::move(pair)));
   return true;
 }
 
 bool TwinRun::add(ResultPair pair) {
-  if (trial_.only_weights &&
+  if (checked_.only_weights &&
       !shadow_.owners.contains(intercept::storage_of(part_of(pair.actual, pair.written).tensor)))
     return false;
   if (!pair.reference.defined() || pair.reference.sizes() != pair.actual.sizes()) return false;
@@ -332,12 +338,12 @@ bool TwinRun::add(ResultPair pair) {
   }
   const bool is_statistic = pair.index > 0 && replay_.op().is(Family::kFirstResultOnly);
   if (is_statistic) pair.sort = ResultPair::Sort::kStatistic;
-  store(is_statistic ? trial_.others.emplace_back(std::move(pair))
-                     : trial_.pairs.emplace_back(std::move(pair)));
+  store(is_statistic ? checked_.others.emplace_back(std::move(pair))
+                     : checked_.pairs.emplace_back(std::move(pair)));
   return true;
 }
 
-void TwinRun::run(c10::function_ref<void()> handle) {
+void TwinRun::run() {
   if (quantization) quantization->ran();
   std::vector<at::Tensor> twins = wide_results();
   std::ranges::transform(wide, std::back_inserter(wide_storages_), intercept::storage_of);
@@ -350,7 +356,7 @@ void TwinRun::run(c10::function_ref<void()> handle) {
       (operands[i].argument->use == Use::kHiddenWrite ? hidden : targets).push_back(i);
   }
   for (std::size_t i = 0; i < twins.size(); ++i) {
-    const at::Tensor& real = trial_.results[i];
+    const at::Tensor& real = checked_.results[i];
     const std::optional<std::size_t> written = i < targets.size() ? std::optional(targets[i]) : std::nullopt;
     if (!real.defined() || real.numel() == 0 || (!written && !replay_.is_new(real))) continue;
     if (!add({.actual = real, .reference = std::move(twins[i]), .index = i, .written = written}))
@@ -358,23 +364,26 @@ void TwinRun::run(c10::function_ref<void()> handle) {
   }
   for (const std::size_t i : hidden) {
     if (inputs[i].twin)
-      store(trial_.others.emplace_back(ResultPair{.actual = operands[i].tensor,
-                                                  .reference = wide[i],
-                                                  .sort = ResultPair::Sort::kStatistic,
-                                                  .written = i}));
+      store(checked_.others.emplace_back(ResultPair{.actual = operands[i].tensor,
+                                                    .reference = wide[i],
+                                                    .sort = ResultPair::Sort::kStatistic,
+                                                    .written = i}));
   }
   for (const Operand& operand : operands) {
     if (operand.is_written()) shadow_.empty_tensors.is_written(operand.tensor);
   }
-  handle();
+}
+
+void TwinRun::seal() {
   const auto keep_or_drop = [&](const ResultPair& pair) {
     const Part part = part_of(pair.actual, pair.written);
     pair.twin ? shadow_.twins.seal(*pair.twin, part) : shadow_.twins.drop(part.tensor);
   };
   compare::Readout::together(shadow_.context.queue.readout(), [&] {
-    std::ranges::for_each(trial_.pairs, keep_or_drop);
-    std::ranges::for_each(trial_.others, keep_or_drop);
+    std::ranges::for_each(checked_.pairs, keep_or_drop);
+    std::ranges::for_each(checked_.others, keep_or_drop);
   });
+  shadow_.follow_byte_copy(replay_);
 }
 
 }  // namespace freebench::perturb

@@ -15,12 +15,15 @@ class TwinRun {
     bool is_overwritten = false;  ///< so its old values play no part
   };
 
-  TwinRun(Shadow& shadow, Trial& trial) : shadow_(shadow), trial_(trial), replay_(*trial.replay) {}
+  TwinRun(Shadow& shadow, CheckedCall& checked)
+      : shadow_(shadow), checked_(checked), replay_(*checked.replay) {}
 
   /// Before the real call: gathers the twins. Returns why there is to be no second run, or throws Skipped.
-  std::optional<Skip> prepare();
-  /// After it: runs the kernel, and stores the results' twins. Throws Skipped.
-  void run(c10::function_ref<void()> handle);
+  std::optional<Skip> gather();
+  /// After it: runs the kernel, and pairs the results with their twins. Throws Skipped.
+  void run();
+  /// Once those are judged: keeps the twins that the handler has not given up.
+  void seal();
 
   /// Whether an operand holds integers of its own in its twin.
   [[nodiscard]] bool has_own_choices() const;
@@ -42,7 +45,7 @@ class TwinRun {
   std::function<void(std::vector<at::Tensor>&)> probe;
 
  private:
-  [[nodiscard]] bool is_backward() const { return trial_.label.stage == Stage::kBackward; }
+  [[nodiscard]] bool is_backward() const { return checked_.label.stage == Stage::kBackward; }
   [[nodiscard]] std::optional<at::ScalarType> floating_dtype() const;
   [[nodiscard]] at::ScalarType dtype_of_call(at::ScalarType coarsest) const;
   /// Whether the second run takes the operand as floating.
@@ -52,7 +55,8 @@ class TwinRun {
   [[nodiscard]] std::optional<at::ScalarType> dtype_argument() const;
   [[nodiscard]] std::int64_t bytes_needed() const;
   void keep_items_that_fit();
-  void gather(std::size_t index);
+  void gather_operand(std::size_t index);
+  at::Tensor wide_operand(std::size_t index, at::ScalarType own, bool keep);
   void find_twin(std::size_t index, Input& input);
   [[nodiscard]] std::vector<at::Tensor> wide_results() const;
   /// Each returns false if the result is to have no twin.
@@ -68,7 +72,7 @@ class TwinRun {
   }
 
   Shadow& shadow_;
-  Trial& trial_;
+  CheckedCall& checked_;
   intercept::Replay& replay_;
   c10::SmallVector<const c10::StorageImpl*, 4> wide_storages_;  // sorted
 };

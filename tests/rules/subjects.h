@@ -19,7 +19,7 @@ inline Distance off_by(double error, std::int64_t count = 1 << 20, double norm =
 inline Operator operator_of(std::initializer_list<Family> families = {}) {
   static const std::string name = "aten.op";
   Operator op{.name = &name};
-  for (const Family family : families) op.families |= std::uint64_t{1} << static_cast<int>(family);
+  for (const Family family : families) op.families.set(static_cast<std::size_t>(family));
   return op;
 }
 
@@ -53,7 +53,7 @@ struct Subject final : Experiments {
   ErrorState tainted(double error) {
     ErrorState state = rounded();
     state.error = state.absolute = error;
-    state.cause = pending.add({.origin = kernel, .grew = kernel, .error = error, .gain = HUGE_VAL});
+    state.cause = pending.add({.origin = kernel, .amplified_at = kernel, .error = error, .gain = HUGE_VAL});
     return state;
   }
 

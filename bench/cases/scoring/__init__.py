@@ -26,4 +26,6 @@ def reported(reports, name):
     with tempfile.TemporaryDirectory() as out:
         yield out
         text = Path(out, "report.json").read_text()
-        reports[name] = json.loads(text.replace(str(Path(__file__).resolve().parents[1]), "."))
+        report = reports[name] = json.loads(text.replace(str(Path(__file__).resolve().parents[1]), "."))
+        for finding in report["findings"] + report["notes"]:
+            finding["stack"] = [frame for frame in finding["stack"] if not frame["file"].startswith("./scor")]

@@ -93,4 +93,6 @@ def other_modes(path, reports):
 def score(folder, reports):
     for path in sorted(folder.glob("*.py")):
         marks = detection(path, reports) | other_modes(path, reports)
+        if load(path).KIND == "nondeterministic":
+            reports.update({run: None for run in reports if run.startswith(f"{path.stem} ")})
         yield path.stem, {"present": is_present(load(path)), **marks}

@@ -3,10 +3,9 @@
 
 #include <c10/util/SmallVector.h>
 
-#include <any>
-
 #include "common/label.h"
 #include "common/precision.h"
+#include "compare/deferred_queue.h"
 #include "intercept/replay.h"
 #include "perturb/layers.h"
 
@@ -46,22 +45,21 @@ struct ResultPair {
   }
 };
 
-struct Trial {
+struct CheckedCall {
   Label label;
-  const intercept::Call* call = nullptr;  ///< null for a vjp
   const Operator* op = nullptr;
   const Operator* named = nullptr;  ///< the operator that `label` names, of which the call may be a kernel
-  intercept::Replay* replay = nullptr;  ///< null if nothing runs again
-  bool is_internal = false;             ///< it is a kernel within a composite
-  bool only_weights = false;            ///< the filters leave it out, but for the weights that it updates
+  intercept::Replay* replay = nullptr;
+  bool is_internal = false;   ///< it is a kernel within a composite
+  bool only_weights = false;  ///< the filters leave it out, but for the weights that it updates
 
   std::vector<at::Tensor> results;         ///< of the real call, as Replay::finish orders them
   std::span<const at::Tensor> cotangents;  ///< for a vjp: one per result
   const Precision* precision = nullptr;    ///< the coarsest that the real call used
   bool is_autocast = false;
   bool adds_in_any_order = false;
-  /// Makes the pairs under a one-operator layer. False if that finds nothing to alter. Throws Skipped.
-  bool (*rerun)(Trial&, const Layer&, compare::Readout*) = nullptr;
+  /// Makes the pairs under a one-operator layer. Throws Skipped.
+  void (*rerun)(CheckedCall&, const RegisteredLayer&, compare::DeferredQueue&) = nullptr;
 
   Expectation expectation = Expectation::kWider;
   c10::SmallVector<ResultPair, 2> pairs;  ///< the floating results, which are measured
@@ -69,9 +67,6 @@ struct Trial {
   c10::SmallVector<Altered, 1> changes;   ///< of the inputs that moved a little
   bool may_substitute = false;            ///< the program goes on with each `actual`
   bool was_substituted = false;
-
-  std::any layer_state;  ///< what each keeps from before the real call
-  std::any handler_state;
 };
 
 }  // namespace freebench::perturb

@@ -165,11 +165,6 @@ at::Tensor drawn(at::IntArrayRef shape, at::ScalarType dtype, Recorded recorded,
   return values.to(dtype);
 }
 
-double relative_distance(const at::Tensor& actual, const at::Tensor& reference) {
-  const Distance found = distance(actual, reference);
-  return mismatches(found.non_finite) > 0 ? HUGE_VAL : found.relative();
-}
-
 at::Tensor stands_apart(const at::Tensor& tensor) {
   const Rest rest = distance(tensor, tensor).rest;
   return tensor.abs().lt(rest.count > 0 ? rest.bound : HUGE_VAL).logical_not_();

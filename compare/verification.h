@@ -33,8 +33,6 @@ struct Recorded {
 FREEBENCH_API at::Tensor drawn(at::IntArrayRef shape, at::ScalarType dtype, Recorded recorded,
                                double mask_from, std::uint64_t seed);
 
-/// Distance::relative(), or infinity if the two differ in a NaN or an infinity.
-FREEBENCH_API double relative_distance(const at::Tensor& actual, const at::Tensor& reference);
 /// Which of its values are not finite, or are huge beside the rest. See Note [Huge values].
 FREEBENCH_API at::Tensor stands_apart(const at::Tensor& tensor);
 

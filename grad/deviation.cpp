@@ -6,7 +6,7 @@
 
 #include "compare/measures.h"
 #include "intercept/internal_ops_guard.h"
-#include "rules/runs.h"
+#include "rules/step_error.h"
 
 namespace freebench {
 namespace {
@@ -31,21 +31,9 @@ std::optional<std::vector<Distance>> distances(const Tensors& actual, const Tens
   return all;
 }
 
-/// The root mean square of all reference values.
-double typical(const std::vector<Distance>& all) {
-  double squares = 0;
-  double count = 0;
-  for (const Distance& each : all) {
-    squares += each.reference * each.reference;
-    count += static_cast<double>(each.count);
-  }
-  return count > 0 ? std::sqrt(squares / count) : 0;
-}
-
-double worst_error(const Tensors& actual, const Tensors& wide, bool share_a_scale, Deviation& deviation) {
-  const auto all = distances(actual, wide, deviation);
+double worst_error(const std::optional<std::vector<Distance>>& all, bool share_a_scale) {
   if (!all) return kInfinity;
-  const double size = share_a_scale ? typical(*all) : 0;
+  const double size = share_a_scale ? rules::step_error(*all).typical() : 0;
   double worst = 0;
   for (const Distance& each : *all) {
     const double scale = size * std::sqrt(static_cast<double>(each.count));
@@ -62,7 +50,7 @@ double worst_shortfall(const StepValues& actual, const StepValues& wide, Deviati
   if (!apart) return kInfinity;
   if (!made || !wanted) return 0;  // both runs have the same NaNs
   const auto gradients = distances(wide.gradients, wide.gradients, unused).value_or(std::vector<Distance>());
-  const double typical_gradient = typical(gradients);
+  const double typical_gradient = rules::step_error(gradients).typical();
   double worst = 0;
   for (std::size_t i = 0; i < apart->size(); ++i) {
     const double step = (*wanted)[i].error;
@@ -83,8 +71,10 @@ double worst_shortfall(const StepValues& actual, const StepValues& wide, Deviati
 Deviation deviation(const StepValues& actual, const StepValues& wide) {
   const intercept::InternalOpsGuard internal;
   Deviation result;
-  result.outputs = worst_error(actual.outputs, wide.outputs, /*share_a_scale=*/false, result);
-  result.gradients = worst_error(actual.gradients, wide.gradients, /*share_a_scale=*/true, result);
+  const auto outputs = distances(actual.outputs, wide.outputs, result);
+  result.all_outputs = outputs ? rules::step_error(*outputs).relative().value_or(0) : kInfinity;
+  result.outputs = worst_error(outputs, /*share_a_scale=*/false);
+  result.gradients = worst_error(distances(actual.gradients, wide.gradients, result), /*share_a_scale=*/true);
   result.updates = worst_shortfall(actual, wide, result);
   result.absorbs = !(result.updates <= rules::kAbsorbedShare);
   result.identical = result.identical && std::isfinite(result.outputs + result.gradients + result.updates);

@@ -10,12 +10,12 @@
 // shares then add up to less than 1.
 #pragma once
 
-#include "grad/wide_graph.h"
+#include "grad/tape.h"
 #include "rules/shares.h"
 
 namespace freebench::grad {
 
-/// Largest first. It uses the graph up. Call it within Shadow::exclusively, without Python's lock.
-std::vector<rules::SiteShare> error_shares(WideGraph graph, std::span<const perturb::TwinRef> of);
+/// Largest first. It uses the tape up. Call it within Shadow::exclusively, without Python's lock.
+std::vector<rules::SiteShare> error_shares(Tape tape, std::span<const perturb::TwinRef> of);
 
 }  // namespace freebench::grad

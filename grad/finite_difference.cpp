@@ -111,36 +111,33 @@ double gradient_error(const intercept::Replay& replay, std::span<const at::Tenso
   throw Skipped{Skip::kNotSmooth};
 }
 
-rules::DirectionalDerivatives derivatives_of(const ForwardTape& tape, const TapedCall& call,
-                                             std::size_t input) {
+rules::DirectionalDerivatives derivatives_of(const Tape& tape, const TapedCall& call, std::size_t input) {
   constexpr int kDirections = 4;
-  const ForwardTape::View& view = call.inputs[input].value();  // NOLINT(bugprone-unchecked-optional-access)
-  const at::Tensor values = view.of(tape.start()).nan_to_num(0, 0, 0);
-  std::vector<at::Tensor> change(tape.start().size());
-  change[view.buffer] = at::zeros_like(tape.start()[view.buffer]);
+  const Access& view = call.inputs[input];
+  const at::Tensor values = view.read(view.buffer->start).nan_to_num(0, 0, 0);
+  const at::Tensor change = at::zeros_like(view.buffer->start);
   const auto results_at = [&](double step) {
-    std::vector<at::Tensor> start = tape.start();
-    start[view.buffer] = start[view.buffer].add(change[view.buffer], step);
-    const std::vector<at::Tensor> buffers = tape.run(std::move(start));
+    Tape::Values buffers = tape.replay({{view.buffer.get(), view.buffer->start.add(change, step)}});
     std::vector<at::Tensor> results;
-    for (const auto& output : call.outputs) results.push_back(output ? output->of(buffers) : at::Tensor());
+    for (const Access& each : call.outputs) {
+      const Buffer* buffer = each.buffer.get();
+      results.push_back(buffer ? each.read(buffers.try_emplace(buffer, buffer->start).first->second)
+                               : at::Tensor());
+    }
     return results;
   };
   const std::vector<at::Tensor> middle = results_at(0);
 
   rules::DirectionalDerivatives found{
-      .has_steps = tape.has_steps,
       .is_identity = std::ranges::any_of(middle, std::bind_front(are_equal, values)),
       .passes_through =
           std::ranges::any_of(call.cotangents, std::bind_front(are_equal, call.gradients[input]))};
   for (int seed = 1; seed <= kDirections; ++seed) {
-    intercept::overwrite(view.of(change),
-                         direction_at(values.any().item<bool>() ? values : values.add(1), seed));
+    view.write(change, direction_at(values.any().item<bool>() ? values : values.add(1), seed));
     double& claimed = found.claimed.emplace_back();
     for (std::size_t i = 0; i < call.inputs.size(); ++i) {  // arguments may share memory
-      if (const auto& other = call.inputs[i];
-          other && other->buffer == view.buffer && call.gradients[i].defined())
-        claimed += call.gradients[i].mul(other->of(change)).sum().item<double>();
+      if (call.inputs[i].buffer == view.buffer && call.gradients[i].defined())
+        claimed += call.gradients[i].mul(call.inputs[i].read(change)).sum().item<double>();
     }
     const CentralDifference difference(results_at, call.cotangents);
     found.measured.push_back(difference.derivative().sum);

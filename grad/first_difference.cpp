@@ -31,8 +31,8 @@ bool only_copies(const Pullback& pullback, const at::Tensor& wide, const at::Ten
 }
 
 /// Without a derivative, any of its inputs' values may matter.
-void give_arbitrary_adjoints(const WideKernel& kernel, double scale) {
-  for (const WideKernel::Input& input : kernel.inputs) {
+void give_arbitrary_adjoints(const TapedKernel& kernel, double scale) {
+  for (const TapedKernel::Input& input : kernel.inputs) {
     if (!input.access.buffer || input.access.buffer->is_statistic) continue;
     const at::Tensor wide = input.access.read(input.access.buffer->wide).nan_to_num(0, 0, 0);
     if (const auto size = wide.norm().item<double>(); size > 0)
@@ -51,18 +51,18 @@ at::Tensor arbitrary_like(const at::Tensor& tensor) {
       .to(tensor.options());
 }
 
-Masks values_shown_right(WideGraph graph, LookUp look_up) {
+Masks values_shown_right(Tape tape, LookUp look_up) {
   const c10::InferenceMode with_autograd(false);
   const c10::AutoGradMode recording(false);
-  std::deque<WideKernel> kernels = std::move(graph.kernels);
-  graph = {};
+  std::deque<TapedKernel> kernels = std::move(tape.kernels);
+  tape = {};
   Masks masks;
 
   for (; !kernels.empty(); kernels.pop_back()) {
-    WideKernel& kernel = kernels.back();
+    TapedKernel& kernel = kernels.back();
     for (std::size_t index = 0; index < kernel.results.size(); ++index) {
       const Access& result = kernel.results[index];
-      if (!result.buffer) continue;
+      if (!result.buffer || result.buffer->is_statistic) continue;
       const at::Tensor wide = result.read(result.buffer->wide);
       const auto [present, absent] = look_up(kernel.position, index, wide);
       if (result.buffer->adjoint.defined() && absent.any().item<bool>())
@@ -84,25 +84,23 @@ Masks values_shown_right(WideGraph graph, LookUp look_up) {
   return masks;
 }
 
-std::optional<Difference> first_difference(WideGraph graph, std::span<const Seed> seeds, LookUp look_up,
+std::optional<Difference> first_difference(Tape tape, std::span<const Seed> seeds, LookUp look_up,
                                            bool counts_copies, const Masks& excused) {
   const c10::InferenceMode with_autograd(false);
   const c10::AutoGradMode recording(false);
   double squares = 0;
   for (const auto& [twin, tensor, adjoint] : seeds) {
-    const std::shared_ptr<Buffer> buffer = twin ? graph.buffer_of(*twin) : nullptr;
+    const std::shared_ptr<Buffer> buffer = twin ? tape.buffer_of(*twin) : nullptr;
     if (!buffer) continue;
-    add_adjoint(
-        {buffer, at::DimVector(tensor.sizes()), at::DimVector(tensor.strides()), tensor.storage_offset()},
-        adjoint);
+    add_adjoint({buffer, tensor}, adjoint);
     squares += adjoint.square().sum().item<double>();
   }
-  std::deque<WideKernel> kernels = std::move(graph.kernels);
-  graph = {};
+  std::deque<TapedKernel> kernels = std::move(tape.kernels);
+  tape = {};
 
   std::optional<Difference> first;
   for (; !kernels.empty(); kernels.pop_back()) {
-    WideKernel& kernel = kernels.back();
+    TapedKernel& kernel = kernels.back();
     Pullback pullback(kernel);
     double passed_on = 0;
     for (const auto& [index, wide] : pullback.wide_results) {

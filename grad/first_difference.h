@@ -11,7 +11,7 @@
 #include <map>
 
 #include "compare/value_table.h"
-#include "grad/wide_graph.h"
+#include "grad/tape.h"
 
 namespace freebench::grad {
 
@@ -35,12 +35,12 @@ using LookUp = c10::function_ref<compare::ValueTable::Found(std::size_t position
                                                             const at::Tensor& wide)>;
 
 /// The earliest kernel that computes values which matter and are absent; one that only passes them on counts
-/// if `counts_copies`. It uses the graph up. Call it within Shadow::exclusively, without Python's lock.
-std::optional<Difference> first_difference(WideGraph graph, std::span<const Seed> seeds, LookUp look_up,
+/// if `counts_copies`. It uses the tape up. Call it within Shadow::exclusively, without Python's lock.
+std::optional<Difference> first_difference(Tape tape, std::span<const Seed> seeds, LookUp look_up,
                                            bool counts_copies, const Masks& excused = {});
 
 /// The values on which present ones depend. Call it like the function above.
-Masks values_shown_right(WideGraph graph, LookUp look_up);
+Masks values_shown_right(Tape tape, LookUp look_up);
 
 /// The same in every call, and without any pattern that a computation might cancel.
 at::Tensor arbitrary_like(const at::Tensor& tensor);

@@ -6,10 +6,10 @@
 
 #include "common/file_lock.h"
 #include "common/files.h"
+#include "common/npy.h"
 #include "common/patterns.h"
 #include "common/text.h"
 #include "compare/statistics.h"
-#include "grad/monitor_files.h"
 #include "intercept/internal_ops_guard.h"
 #include "intercept/tensors.h"
 #include "report/earlier_runs.h"
@@ -48,16 +48,15 @@ Cells row(const std::string& level, const std::string& name, const at::Tensor& g
     add_share(gradient.numel() - statistics.summary.finite.nans - below);
     add_share(statistics.zeros);
   }
-  cells.insert(cells.end(),
-               {python_float(statistics.summary.max), python_float(statistics.summary.min),
-                python_float(statistics.summary.norm), '[' + grad::joined(gradient.sizes()) + ']'});
+  cells.insert(cells.end(), {python_float(statistics.summary.max), python_float(statistics.summary.min),
+                             python_float(statistics.summary.norm), '[' + joined(gradient.sizes()) + ']'});
   return cells;
 }
 
 /// A monitor's files are known by their names and beginnings: there are too many for a ledger.
 bool is_monitors(const std::filesystem::path& file) {
   const std::string head = head_of(file, 64);
-  return file.extension() == ".npy" ? grad::is_array_of_directions(head)
+  return file.extension() == ".npy" ? is_array_of_directions(head)
                                     : head.find("param_name,") <= kByteOrderMark.size();
 }
 
@@ -89,7 +88,7 @@ Cells record_one(const MonitorOptions& options, const std::string& name, const a
   const compare::Statistics statistics = compare::statistics(gradient, wanted);
   if (wanted.directions) {
     write_over_own(folder / (as_file_name(name) + ".npy"),
-                   grad::encode_array("|b1", gradient.sizes(), statistics.directions));
+                   encode_array("|b1", gradient.sizes(), statistics.directions));
   }
   const compare::Summary& summary = statistics.summary;
   scalars["gradient_norm/" + name] = summary.norm;

@@ -23,7 +23,7 @@ double along_error(const at::Tensor& adjoint, const at::Tensor& real, const at::
 
 }  // namespace
 
-Pullback::Pullback(WideKernel& kernel) : adjoints(kernel.results.size()), kernel_(kernel) {
+Pullback::Pullback(TapedKernel& kernel) : adjoints(kernel.results.size()), kernel_(kernel) {
   for (std::size_t i = 0; i < adjoints.size(); ++i) {
     const Access& result = kernel_.results[i];
     if (!result.buffer || !result.buffer->adjoint.defined()) continue;
@@ -40,7 +40,7 @@ Pullback::Pullback(WideKernel& kernel) : adjoints(kernel.results.size()), kernel
 }
 
 void Pullback::undo_writes() {
-  for (const WideKernel::Input& input : kernel_.inputs) {
+  for (const TapedKernel::Input& input : kernel_.inputs) {
     if (!input.real.defined()) continue;
     Buffer& buffer = *input.access.buffer;
     if (std::exchange(buffer.is_shared, false))

@@ -3,14 +3,14 @@
 
 #include <map>
 
-#include "grad/wide_graph.h"
+#include "grad/tape.h"
 
 namespace freebench::grad {
 
 class Pullback {
  public:
   /// Takes the results' adjoints, and puts back what the kernel overwrote.
-  explicit Pullback(WideKernel& kernel);
+  explicit Pullback(TapedKernel& kernel);
 
   [[nodiscard]] bool has_adjoints() const { return std::ranges::any_of(adjoints, &at::Tensor::defined); }
   /// Adds the vjps to the inputs' adjoints, and returns the sum of their <vjp, e>. Nothing if it has no
@@ -29,7 +29,7 @@ class Pullback {
   void undo_writes();
   [[nodiscard]] std::vector<at::Tensor> vjps();
 
-  WideKernel& kernel_;
+  TapedKernel& kernel_;
 };
 
 }  // namespace freebench::grad

@@ -8,9 +8,9 @@
 #include <stdexcept>
 
 #include "common/files.h"
+#include "common/npy.h"
 #include "common/own_files.h"
 #include "common/text.h"
-#include "grad/monitor_files.h"
 #include "rules/runs.h"
 
 namespace freebench {
@@ -49,8 +49,8 @@ Similarities compare_rank(const fs::path& first, const fs::path& second) {
           by_parameter.try_emplace(file.stem(), steps.size(), kAbsent).first->second;
       const fs::path other = second / folder / file.filename();
       if (!fs::exists(other)) continue;
-      const grad::Directions a = grad::read_directions(file);
-      const grad::Directions b = grad::read_directions(other);
+      const Directions a = read_directions(file);
+      const Directions b = read_directions(other);
       if (a.shape != b.shape) {
         throw std::invalid_argument(file.string() + " has shape (" + a.shape + ") and " + other.string() +
                                     " has (" + b.shape + "); compare two runs of one model");

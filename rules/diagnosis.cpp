@@ -95,6 +95,8 @@ Symptoms of_own_error(const Observation& seen) {
           .is_own = true};
 }
 
+}  // namespace
+
 InputValues input_values_of(const Observation& seen) {
   InputValues given = seen.experiments.input_values();
   for (const ErrorState* input : seen.inputs) {
@@ -104,11 +106,9 @@ InputValues input_values_of(const Observation& seen) {
   return given;
 }
 
-/// For NaNs and infinities that the twin has too.
-std::optional<Cause> diagnose_shared(const Observation& seen) {
+std::optional<Cause> diagnose_shared(const Observation& seen, const InputValues& given) {
   const NonFinite& counts = seen.distance.non_finite;
   if (belongs_to(seen, Family::kCompiledResult)) return std::nullopt;
-  const InputValues given = input_values_of(seen);
   if (given.as_constant) {
     if (seen.kernel->op != seen.kernel->outer) return std::nullopt;  // an operator's own mask
     Cause cause = cause_at(seen, {.exceeds_range = true}, kInfinity,
@@ -118,22 +118,14 @@ std::optional<Cause> diagnose_shared(const Observation& seen) {
   }
   if (counts.shared_nan > 0) {
     if (std::ranges::any_of(seen.inputs, &ErrorState::has_nan)) return std::nullopt;
-    Cause cause =
-        cause_at(seen, {.is_non_finite = true}, kInfinity,
-                 share_of(seen, counts.shared_nan) + (given.nan ? " are NaN, as an input already held NaN."
-                                                                : " are NaN, in a wider run too."));
-    cause.may_be_deliberate = given.nan;
-    cause.came_in_non_finite =
-        given.nan || (seen.kernel->op->writes && seen.inputs.size() < seen.experiments.operand_count());
-    cause.needs_non_finite_input = given.nan || given.infinity || cause.came_in_non_finite;
-    return cause;
+    return cause_at(seen, {.is_non_finite = true}, kInfinity,
+                    share_of(seen, counts.shared_nan) + (given.nan ? " are NaN, as an input already held NaN."
+                                                                   : " are NaN, in a wider run too."));
   }
   if (given.infinity) return std::nullopt;
   return cause_at(seen, {.exceeds_range = !given.zero, .is_non_finite = true}, kInfinity,
                   share_of(seen, counts.shared_infinite) + " are infinite, in a wider run too.");
 }
-
-}  // namespace
 
 bool is_own_error(const Observation& seen) {
   const std::optional<Distance> own = on_real_inputs(seen);
@@ -244,12 +236,6 @@ Cause diagnose_drift(const Observation& seen, const Loop& loop, double error) {
 
 std::optional<Cause> diagnose_non_finite(const Observation& seen, const ErrorState* tainted) {
   const NonFinite& counts = seen.distance.non_finite;
-  if (counts.nan + counts.infinite == 0) {
-    std::optional<Cause> cause = diagnose_shared(seen);
-    if (cause) cause->is_shared = true;
-    return cause;
-  }
-
   if (belongs_to(seen, Family::kCompiledResult))
     return tainted != nullptr ? std::nullopt : std::optional(diagnose_compiler(seen, kInfinity, 1));
   const std::string what = counts.nan > 0 ? share_of(seen, counts.nan) + " are NaN"

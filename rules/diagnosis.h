@@ -26,4 +26,8 @@ bool is_own_error(const Observation& seen);
 /// too few to leave a gradient far off, or were not made within a module.
 std::optional<Cause> diagnose_routing(const ErrorState& choices);
 
+/// For those that the twin has too.
+std::optional<Cause> diagnose_shared(const Observation& seen, const InputValues& given);
+InputValues input_values_of(const Observation& seen);
+
 }  // namespace freebench::rules

@@ -11,7 +11,7 @@
 #include "common/operator.h"
 #include "common/precision.h"
 #include "common/source.h"
-#include "rules/verdict.h"
+#include "rules/nan_origins.h"
 
 namespace freebench::handlers {
 struct Update;
@@ -44,10 +44,6 @@ struct Cause {
   bool is_shared = false;  ///< a wider run has it too
   /// It comes from rounded inputs cancelling in backward, as happens in every gradient that is nearly zero.
   bool is_gradient_noise = false;
-  /// Keeping it is not enough to count: it is an infinity that was used harmlessly, or a NaN from outside.
-  bool may_be_deliberate = false;
-  bool came_in_non_finite = false;      ///< it is, or may be, a NaN that was there before this step
-  bool needs_non_finite_input = false;  ///< the call was handed a NaN or an infinity that has no cause
   bool is_unexplained = false;  ///< its tensors were gone, so no experiment could tell its kind and origin
   std::string input;            ///< the argument whose gradient it is
   std::string gain_of_repair;
@@ -60,7 +56,8 @@ struct Cause {
 
   std::shared_ptr<const CallSnapshot> snapshot;  ///< of `origin`, if the fault lies in that call alone
 
-  Explain explain;  ///< if `amplified_at` is an opaque call
+  std::shared_ptr<NanOrigin> non_finite;  ///< of the NaNs or infinities that it has made
+  Explain explain;                        ///< if `amplified_at` is an opaque call
   std::set<std::string> reached;
   double effect = 0;  ///< the largest error that it left in what it reached
   double limit = 0;
@@ -110,6 +107,7 @@ struct ErrorState {
   const Precision* wide = nullptr;       ///< and the coarsest that its twin was computed in
   bool has_nan = false;
   bool has_infinity = false;
+  StorageState non_finite;  ///< where those began
   /// It is nearly zero, so its relative error means nothing; on the scale of its operands the error is
   /// ordinary.
   bool is_noise = false;
@@ -136,6 +134,9 @@ struct ErrorState {
     return is_noise ? 0 : error;
   }
 
+  [[nodiscard]] bool may_be_deliberate() const {
+    return non_finite.origin && non_finite.origin->may_be_deliberate();
+  }
   [[nodiscard]] bool is_finite() const { return !has_nan && !has_infinity; }
 };
 

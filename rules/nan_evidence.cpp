@@ -1,5 +1,4 @@
 // The words for the origin of a NaN or an infinity.
-#include <array>
 #include <cmath>
 #include <filesystem>
 #include <functional>
@@ -91,9 +90,8 @@ Verdict describe(const NanOrigin& origin) {
   };
   if (origin.source != NanSource::kUnscanned) add_step("origin", origin.label);
   if (origin.became_nan && !verdict.path.empty()) add_step("became NaN", *origin.became_nan);
-  constexpr std::array kNames{"", "loss", "gradient", "weight", "value read", "output"};
   for (const Reach each : origin.reached) {
-    if (each != Reach::kModelInput) verdict.reached.emplace_back(kNames.at(static_cast<std::size_t>(each)));
+    if (each != Reach::kModelInput) verdict.reached.emplace_back(name_of(each));
   }
   if (origin.snapshot) verdict.record = [held = origin.snapshot](const Label& /*label*/) { return held; };
   return verdict;

@@ -1,9 +1,11 @@
 #include "rules/nan_origins.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
+#include "rules/error_state.h"
 #include "rules/exemptions.h"
 #include "rules/growth.h"
 
@@ -18,6 +20,7 @@ bool has_done_harm(const NanOrigin& origin) {
 bool may_be_scaled_overflow(const NanOrigin& origin) {
   if (origin.source == NanSource::kOtherRank) return true;
   if (origin.source != NanSource::kComputed || origin.label.stage != Stage::kBackward) return false;
+  if (const std::shared_ptr<Cause> cause = origin.cause.lock()) return cause->kind == Kind::kOverflow;
   // A fused kernel's infinity may have become a NaN within it.
   const bool is_fused = origin.op->custom || origin.op->is(Family::kFewDtypes) ||
                         origin.op->is(Family::kOpaque) || origin.op->is(Family::kProducts);
@@ -27,6 +30,12 @@ bool may_be_scaled_overflow(const NanOrigin& origin) {
 }
 
 }  // namespace
+
+const char* name_of(Reach reach) {
+  constexpr std::array kNames{"",           "loss",   "gradient",    "weight",
+                              "value read", "output", "kept tensor", "unchecked call"};
+  return kNames.at(static_cast<std::size_t>(reach));
+}
 
 Finiteness finiteness_of(const Extremes& values) {
   if (values.has_nan) return Finiteness::kNan;
@@ -44,11 +53,13 @@ std::shared_ptr<NanOrigin> NanOrigins::begin(const ScannedCall& call, const Scan
                                                    .precision = tensor.precision,
                                                    .shape = tensor.shape,
                                                    .order = ++count_,
+                                                   .is_skipped = scaler_skips_,
                                                    .batch = call.batch});
 }
 
 bool NanOrigins::is_mask(const NanOrigin& origin) const {
-  return origin.held == Finiteness::kMinusInfinity && harmless_.contains(site_of(origin.label));
+  return origin.held == Finiteness::kMinusInfinity &&
+         (origin.source == NanSource::kConstant || harmless_.contains(site_of(origin.label)));
 }
 
 Finiteness NanOrigins::read(const ScannedCall& call, const ScannedTensor& input) {
@@ -101,6 +112,7 @@ void NanOrigins::add_result(const ScannedCall& call, const ScannedTensor& each, 
   StorageState& storage = *each.storage;
   const Finiteness held = each.values ? finiteness_of(*each.values) : std::get<Finiteness>(worst);
   if (held == Finiteness::kFinite) {
+    if (inherited) inherited->was_harmless = true;
     if (each.covers_storage) storage = {};
     storage.largest = each.values ? largest_of(*each.values, *each.precision) : largest_input;
     return;
@@ -114,6 +126,7 @@ void NanOrigins::add_result(const ScannedCall& call, const ScannedTensor& each, 
     made = begin(call, each, held);
     made->largest_input = largest_input;
     if (inherited) made->mask = inherited->label;
+    if (held != Finiteness::kNan && !made->may_be_deliberate()) unused_ = made;
   }
   const bool keeps_its_own = !each.covers_storage && storage.origin && storage.held >= held &&
                              storage.origin->label.step == call.label.step;
@@ -152,33 +165,30 @@ void NanOrigins::scaler_ran(std::optional<double> scale) {
   scale_ = scale.value_or(scale_.value_or(HUGE_VAL));
 }
 
-void NanOrigins::reach(const StorageState& storage, Reach what) {
+bool NanOrigins::reach(const StorageState& storage, Reach what) {
   NanOrigin& origin = *storage.origin;
   const bool is_computed = origin.source == NanSource::kComputed;
-  // A weight may be initialised later, or hold a mask.
-  if (what == Reach::kWeight && (origin.source == NanSource::kUninitialised ||
-                                 (!is_computed && storage.held == Finiteness::kMinusInfinity)))
-    return;
-  // Programs keep and read infinities and NaNs of their own making, such as the best loss so far.
-  // An output may hold masks that have overflowed in their sum.
-  const bool is_overflow =
-      is_computed && !origin.op->is(Family::kPoles) &&
-      (what == Reach::kRead || std::max(storage.held, origin.held) == Finiteness::kInfinity);
-  if ((what == Reach::kRead || what == Reach::kOutput) &&
-      !(storage.held == Finiteness::kNan
-            ? is_computed || origin.source == NanSource::kBatch || origin.source == NanSource::kWeight
-            : is_overflow))
-    return;
-  if (what == Reach::kNothing || !origin.reached.insert(what).second) return;
-  if (what == Reach::kModelInput || origin.is_entered || std::ranges::count(due_, storage.origin) > 0) return;
-  const auto later = std::ranges::upper_bound(due_, origin.order, {}, &NanOrigin::order);
-  due_.insert(later, storage.origin);
+  const bool is_nan = storage.held == Finiteness::kNan;
+  const bool is_given = origin.source == NanSource::kBatch || origin.source == NanSource::kWeight;
+  bool counts = what != Reach::kNothing;
+  if (what == Reach::kWeight)  // it may be initialised later, or hold a mask
+    counts = origin.source != NanSource::kUninitialised &&
+             (is_computed || storage.held != Finiteness::kMinusInfinity);
+  if (what == Reach::kRead) counts = is_nan ? is_computed || is_given : is_computed && !origin.mask;
+  if (what == Reach::kOutput) counts = is_nan ? is_computed || is_given : !origin.may_be_deliberate();
+  if (what == Reach::kKept || what == Reach::kUnchecked) counts = !origin.may_be_deliberate();
+  if (counts && origin.reached.insert(what).second && what != Reach::kModelInput && !origin.is_entered &&
+      std::ranges::count(due_, storage.origin) == 0)
+    due_.insert(std::ranges::upper_bound(due_, origin.order, {}, &NanOrigin::order), storage.origin);
+  return counts;
 }
 
 const char* NanOrigins::excuse_of(const NanOrigin& origin) const {
-  if (!has_done_harm(origin)) return has_backward_ ? kOnlyRead : "";
-  const bool is_skipped = !origin.reached.contains(Reach::kLoss) && !origin.reached.contains(Reach::kWeight);
-  if (scale_ > 1 && is_skipped && may_be_scaled_overflow(origin)) return kScalerSkipped;
+  if (!has_done_harm(origin) && has_backward_) return kOnlyRead;
+  const bool seems_skipped =
+      scale_ > 1 && !origin.reached.contains(Reach::kLoss) && !origin.reached.contains(Reach::kWeight);
+  if (origin.is_skipped || ((has_skipped_ || seems_skipped) && may_be_scaled_overflow(origin)))
+    return kScalerSkipped;
   return origin.source == NanSource::kOtherRank ? kFromAnotherRank : "";
 }
 
@@ -201,7 +211,7 @@ void NanOrigins::end_step() {
     origin->batch.reset();
   }
   in_forward_.clear();
-  has_backward_ = false;
+  has_backward_ = has_skipped_ = false;
 }
 
 }  // namespace freebench::rules

@@ -3,8 +3,11 @@
 // inherits the origin of its worst input, or is an origin itself if it has none. An origin is a finding once
 // it reaches the loss, a gradient or a weight. So an infinity that a later call makes harmless needs no rule.
 //
-// A site whose -inf has been harmless for a whole step is a mask. What a later call makes of it is that
-// call's fault.
+// A -inf that the program passed as a number is a mask, and so is that of a site which has been harmless for
+// a whole step. What a later call makes of it is that call's fault.
+//
+// The scan of catch_nan feeds it every call. The shadow feeds it the kernels whose results are not finite,
+// and adds the cause that the twins show.
 #pragma once
 
 #include <map>
@@ -25,6 +28,8 @@ class Batch;
 
 namespace freebench::rules {
 
+struct Cause;
+
 /// From the best to the worst.
 enum class Finiteness : std::uint8_t { kFinite, kMinusInfinity, kInfinity, kNan };
 Finiteness finiteness_of(const Extremes& values);
@@ -41,7 +46,19 @@ enum class NanSource : std::uint8_t {
   kUnscanned,  ///< it may have been written while nothing was scanned
 };
 
-enum class Reach : std::uint8_t { kNothing, kLoss, kGradient, kWeight, kRead, kOutput, kModelInput };
+enum class Reach : std::uint8_t {
+  kNothing,
+  kLoss,
+  kGradient,
+  kWeight,
+  kRead,
+  kOutput,
+  kKept,
+  kUnchecked,
+  kModelInput
+};
+/// As a finding has it.
+const char* name_of(Reach reach);
 
 struct NanOrigin {
   Label label;
@@ -57,11 +74,19 @@ struct NanOrigin {
   std::set<Reach> reached;
   bool is_entered = false;
   bool has_stopped = false;
+  bool was_harmless = false;  ///< a later call has made finite values of it
+  bool is_skipped = false;    ///< it began while a loss scaler skipped the step
+  std::weak_ptr<Cause> cause;
 
   // Only where the call's tensors were still there.
   std::optional<NonFinite> counts;
   std::shared_ptr<const CallSnapshot> snapshot;
   std::shared_ptr<const Batch> batch;
+
+  /// Programs keep infinities and NaNs of their own making, such as masks or the best loss so far.
+  [[nodiscard]] bool may_be_deliberate() const {
+    return source != NanSource::kComputed || was_harmless || (mask && held != Finiteness::kNan);
+  }
 };
 
 struct StorageState {
@@ -100,7 +125,16 @@ class NanOrigins {
   void backward_ran() { has_backward_ = true; }
   /// A loss scaler has looked at the gradients. Its scale is not always known.
   void scaler_ran(std::optional<double> scale);
+  /// It has found an overflow and skips this step, until it has been updated.
+  void scaler_skips(bool skips) { has_skipped_ |= scaler_skips_ = skips; }
   [[nodiscard]] bool has_scaler() const { return scale_.has_value(); }
+
+  /// Returns whether that counts against the storage's origin.
+  bool reach(const StorageState& storage, Reach what);
+  /// Whether it would learn something from the inputs of a call whose results are finite.
+  [[nodiscard]] bool awaits_use() const { return !unused_.expired() && !unused_.lock()->was_harmless; }
+  /// Why it is only a note; empty if it is a finding.
+  [[nodiscard]] const char* excuse_of(const NanOrigin& origin) const;
 
   /// Those that have reached something and are not entered yet, earliest first.
   [[nodiscard]] const std::vector<std::shared_ptr<NanOrigin>>& due() const { return due_; }
@@ -125,8 +159,6 @@ class NanOrigins {
   };
   void add_input(const ScannedCall& call, const ScannedTensor& each, Seen& seen);
   void add_result(const ScannedCall& call, const ScannedTensor& each, Seen& seen);
-  void reach(const StorageState& storage, Reach what);
-  [[nodiscard]] const char* excuse_of(const NanOrigin& origin) const;
 
   std::map<Site, Finiteness> harmless_;
   std::map<Site, std::shared_ptr<NanOrigin>> of_this_step_;  // the last of each site
@@ -134,6 +166,9 @@ class NanOrigins {
   std::vector<std::shared_ptr<NanOrigin>> due_;
   std::int64_t count_ = 0;
   std::optional<double> scale_;
+  std::weak_ptr<NanOrigin> unused_;  // the last infinity that a call has computed
+  bool scaler_skips_ = false;
+  bool has_skipped_ = false;  // in this step
   bool has_backward_ = false;
 };
 

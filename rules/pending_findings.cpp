@@ -32,11 +32,6 @@ bool counts(const std::shared_ptr<Cause>& cause) {
 }  // namespace
 
 std::shared_ptr<Cause> PendingFindings::add(Cause cause) {
-  if (scaler_skips_ && std::isinf(cause.error)) cause.excuse = kScalerSkipped;
-  if (has_received_ && cause.needs_non_finite_input && cause.excuse.empty()) {
-    cause.excuse = kFromAnotherRank;
-    reported_non_finite_ = true;
-  }
   if (causes_.size() >=
       next_clearing_) {  // in a program that ends no step: a cause that nothing carries is over
     std::erase_if(causes_, [&](const std::shared_ptr<Cause>& each) {
@@ -82,23 +77,24 @@ double PendingFindings::tolerance(const ErrorState& state) const {
   return std::max(default_tolerance(*state.precision), kAboveOrdinary * state.ordinary);
 }
 
-void PendingFindings::reach(const ErrorState& state, const char* what, double scale) const {
+void PendingFindings::reach(const ErrorState& state, Reach what, double scale) {
   if (!state.cause || state.is_noise) return;
-  if (options_.stage == "backward" && what != std::string_view("gradient")) return;
+  if (options_.stage == "backward" && what != Reach::kGradient) return;
+  if (state.non_finite.origin && !origins.reach(state.non_finite, what)) return;
   Cause& cause = *state.cause;
   double error = std::max(state.error, state.rest_error);
   if (cause.is_gradient_noise && scale > state.norm) error = state.absolute / scale;
   if (!state.is_finite() && std::isinf(cause.peak)) error = std::numeric_limits<double>::infinity();
   const double limit = tolerance(state);
   if (error <= limit) return;
-  cause.reached.insert(what);
+  cause.reached.insert(name_of(what));
   cause.is_used = cause.is_used || !state.is_residual;
   if (error <= cause.effect) return;
   cause.effect = error;
   cause.limit = limit;
 }
 
-void PendingFindings::reach_gradients(std::span<const std::shared_ptr<const ErrorState>> gradients) const {
+void PendingFindings::reach_gradients(std::span<const std::shared_ptr<const ErrorState>> gradients) {
   double squares = 0;
   double count = 0;
   std::map<const Cause*, double> squared_errors;
@@ -113,7 +109,7 @@ void PendingFindings::reach_gradients(std::span<const std::shared_ptr<const Erro
         chosen_tolerance(*each->cause->amplified_at) ||
         each->absolute > far_off(*each->precision) * each->norm ||
         squared_errors[each->cause.get()] > std::pow(tolerance(*each), 2) * squares)
-      reach(*each, "gradient", std::sqrt(squares / count * static_cast<double>(each->count)));
+      reach(*each, Reach::kGradient, std::sqrt(squares / count * static_cast<double>(each->count)));
   }
 }
 
@@ -133,14 +129,6 @@ void PendingFindings::add_shares(std::span<const SiteShare> sites, double error,
     if (!counts(cause) || !parameter.empty()) continue;
     if (is_alone) correct_origin(*cause, sites);
     cause->gain_of_repair = gain_of(*cause, sites, error);
-  }
-}
-
-void PendingFindings::scaler_skips() {
-  scaler_skips_ = true;
-  for (const std::shared_ptr<Cause>& cause : causes_) {
-    if (cause->kind == Kind::kOverflow && cause->origin->label.stage == Stage::kBackward)
-      cause->excuse = kScalerSkipped;
   }
 }
 
@@ -164,16 +152,18 @@ void PendingFindings::enter(const Cause& cause) {
   if (cause.snapshot) verdict.record = [&](const Label& /*label*/) { return cause.snapshot; };
   if (cause.decision) verdict.path.push_back(step_of("flipped", *cause.decision));
   if (cause.amplified_at != cause.origin) verdict.path.push_back(step_of("grew", *cause.amplified_at));
+  if (verdict.excuse.empty() && cause.non_finite) verdict.excuse = origins.excuse_of(*cause.non_finite);
   if (verdict.excuse.empty() && is_residual(cause)) verdict.excuse = kResidual;
   if (verdict.excuse.empty() && cause.reached.empty()) {
     verdict.excuse = substitutes_ ? kSubstituted : kReachedNothing;
   }
-  reported_non_finite_ = reported_non_finite_ || (verdict.excuse.empty() && std::isinf(verdict.error));
+  reported_non_finite_ = reported_non_finite_ || verdict.excuse == kFromAnotherRank ||
+                         (verdict.excuse.empty() && std::isinf(verdict.error));
   sink_(cause, verdict);
 }
 
 void PendingFindings::flush() {
-  has_received_ = false;
+  has_received = false;
   std::shared_ptr<Cause> unscaled;
   for (const std::shared_ptr<Cause>& cause : std::exchange(causes_, {})) {
     const Kernel& origin = *cause->origin;
@@ -184,10 +174,12 @@ void PendingFindings::flush() {
       unscaled = cause;
     }
   }
-  if (!unscaled) return;
-  if (!unscaled_at_) unscaled_at_ = unscaled->origin;
-  unscaled->origin = unscaled_at_;
-  enter(*unscaled);
+  if (unscaled) {
+    if (!unscaled_at_) unscaled_at_ = unscaled->origin;
+    unscaled->origin = unscaled_at_;
+    enter(*unscaled);
+  }
+  origins.end_step();
 }
 
 }  // namespace freebench::rules

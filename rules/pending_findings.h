@@ -29,22 +29,19 @@ class PendingFindings {
   void add_verdict(const Label& label, const Operator& op, const Precision& precision,
                    const Verdict& verdict);
 
-  /// For the rest of the step, a NaN or an infinity that no call made may have come from another rank.
-  void received_gradients() { has_received_ = true; }
-
   /// The user's tolerance for the operator, if there is one.
   [[nodiscard]] std::optional<double> chosen_tolerance(const Kernel& kernel) const;
 
   /// The error from which a tensor with this state, which must have a cause, matters.
   [[nodiscard]] double tolerance(const ErrorState& state) const;
 
-  /// A tensor with this state became `what`: "loss", "gradient", and so on. `scale` is the norm against which
+  /// A tensor with this state became `what`. `scale` is the norm against which
   /// an error that is only gradient noise is judged, where that exceeds the tensor's own.
-  void reach(const ErrorState& state, const char* what, double scale = 0) const;
+  void reach(const ErrorState& state, Reach what, double scale = 0);
 
   /// A backward pass has left these gradients. A cause counts if it leaves them all, taken as one vector,
   /// beyond the tolerance, or one of them far off.
-  void reach_gradients(std::span<const std::shared_ptr<const ErrorState>> gradients) const;
+  void reach_gradients(std::span<const std::shared_ptr<const ErrorState>> gradients);
 
   /// After that: the sites' shares of the gradient's `error`: the whole gradient's, or one parameter's.
   void add_shares(std::span<const SiteShare> sites, double error, const Precision& precision,
@@ -52,20 +49,17 @@ class PendingFindings {
   /// Whether some cause of this step has reached something, and so will be a finding.
   [[nodiscard]] bool has_finding() const;
 
-  /// A loss scaler has found an overflow and will skip this step: what overflowed in backward was meant to.
-  void scaler_skips();
-  void scaler_updated() { scaler_skips_ = false; }
-
-  /// From now on somebody else reports the NaNs and infinities that a call was given, and knows where they
-  /// began.
-  void leave_given_non_finite() { leaves_given_ = true; }
-  [[nodiscard]] bool leaves_given_non_finite() const { return leaves_given_; }
-
   /// Whether a NaN or an infinity has been reported; later steps inherit it through the weights.
   [[nodiscard]] bool has_reported_non_finite() const { return reported_non_finite_; }
 
   /// Hands every cause to the sink.
   void flush();
+
+  NanOrigins origins;
+  /// For the rest of the step, a NaN or an infinity that no call made may have come from another rank.
+  bool has_received = false;
+  /// The scan reports the NaNs and infinities that a call was given, and knows where they began.
+  bool leaves_given = false;
 
  private:
   void enter(const Cause& cause);
@@ -77,9 +71,6 @@ class PendingFindings {
 
   KernelRef unscaled_at_;  // the one site for all float16 gradients that underflow
   std::size_t next_clearing_ = 0;
-  bool scaler_skips_ = false;
-  bool has_received_ = false;
-  bool leaves_given_ = false;
   bool reported_non_finite_ = false;
 };
 

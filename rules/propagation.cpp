@@ -90,25 +90,61 @@ Loop advance(const Observation& seen, double error) {
   return loop;
 }
 
+/// Tells the tracker of a result that is not finite. The twins do not measure an infinity's sign: one that
+/// they share may be a mask.
+StorageState follow_non_finite(const Observation& seen, NanSource source, NanOrigins& origins) {
+  const NonFinite& counts = seen.distance.non_finite;
+  ScannedCall call{.label = seen.kernel->label, .op = seen.kernel->op};
+  for (const ErrorState* input : seen.inputs) {
+    if (input->non_finite.origin) call.tensors.push_back({std::make_shared<StorageState>(input->non_finite)});
+  }
+  Extremes values{.below = HUGE_VAL, .has_nan = counts.nan + counts.shared_nan > 0};
+  if (counts.infinite > 0) values.above = HUGE_VAL;
+  call.tensors.push_back({.storage = std::make_shared<StorageState>(),
+                          .values = values,
+                          .precision = &seen.own,
+                          .is_result = true,
+                          .covers_storage = true,
+                          .source = source});
+  origins.add(call);
+  return *call.tensors.back().storage;
+}
+
 void propagate_non_finite(const Observation& seen, const Sources& sources, PendingFindings& pending,
                           ErrorState& state) {
-  if (sources.non_finite != nullptr) {
-    state.cause = sources.non_finite->cause;
+  const bool is_shared = seen.distance.non_finite.nan + seen.distance.non_finite.infinite == 0;
+  const InputValues given =
+      is_shared && sources.non_finite == nullptr ? input_values_of(seen) : InputValues();
+  // What a call overwrites is not measured, unless it has a twin.
+  const bool may_hold_nan =
+      is_shared && state.has_nan &&
+      (given.nan || (seen.kernel->op->writes && seen.inputs.size() < seen.experiments.operand_count()));
+  const bool may_be_given = may_hold_nan || given.infinity;
+  NanSource source = given.nan ? NanSource::kBatch : NanSource::kComputed;
+  if (given.as_constant || (given.infinity && !state.has_nan)) source = NanSource::kConstant;
+  if (may_be_given && !given.as_constant && pending.has_received) source = NanSource::kOtherRank;
+  state.non_finite = follow_non_finite(seen, source, pending.origins);
+  const std::shared_ptr<NanOrigin>& origin = state.non_finite.origin;
+  if ((state.cause = origin->cause.lock())) return;
+  if ((may_hold_nan && pending.has_reported_non_finite()) ||
+      (may_be_given && state.has_nan && pending.leaves_given))
     return;
-  }
+
   const bool is_grave =
       sources.tainted != nullptr && sources.tainted->error > pending.tolerance(*sources.tainted);
-  if (std::optional<Cause> cause = diagnose_non_finite(seen, is_grave ? sources.tainted : nullptr)) {
-    if (cause->came_in_non_finite && pending.has_reported_non_finite()) return;
-    if (cause->needs_non_finite_input && pending.leaves_given_non_finite()) return;
-    const bool is_excused = !cause->excuse.empty();
-    cause->is_own = !is_excused && !cause->came_in_non_finite && cause->origin == seen.kernel;
-    std::shared_ptr<Cause> added = pending.add(std::move(*cause));
-    if (!is_excused) state.cause = std::move(added);
-  } else if (is_grave && seen.distance.non_finite.nan + seen.distance.non_finite.infinite > 0) {
+  if (std::optional<Cause> cause = is_shared
+                                       ? diagnose_shared(seen, given)
+                                       : diagnose_non_finite(seen, is_grave ? sources.tainted : nullptr)) {
+    cause->is_shared = is_shared;
+    if (!cause->excuse.empty()) return void(pending.add(std::move(*cause)));
+    cause->is_own = !may_hold_nan && cause->origin == seen.kernel;
+    state.cause = pending.add(std::move(*cause));
+  } else if (is_grave && !is_shared) {
     state.cause = sources.tainted->cause;
     state.cause->peak = std::numeric_limits<double>::infinity();
   }
+  origin->cause = state.cause;
+  if (state.cause) state.cause->non_finite = origin;
 }
 
 /// Whether a result has only shrunk since an earlier step, and not out of its dtype's range.
@@ -224,8 +260,8 @@ void propagate_finite(const Observation& seen, const Sources& sources, PendingFi
       state.cause = carrier->cause;
       return;
     }
-  } else if (sources.non_finite != nullptr && state.is_finite()) {
-    sources.non_finite->cause->may_be_deliberate = true;
+  } else if (sources.non_finite != nullptr && sources.non_finite->non_finite.origin && state.is_finite()) {
+    sources.non_finite->non_finite.origin->was_harmless = true;
   }
 
   if (jumps) {

@@ -28,10 +28,10 @@ void ignore_non_finite(Trace& changed, const Trace& given) {
 
 /// The call that a NaN crosses a mask in is the first where it stands in the place of a value that matters.
 void flag_crossing(Tracer& tracer, const Trace& given, const Tracer::Program& changed) {
-  Trace clean = tracer.trace(changed, {.graph = grad::WideGraph()});
+  Trace clean = tracer.trace(changed, {.tape = grad::Tape()});
   std::optional<grad::Difference> found;
   tracer.exclusively([&] {
-    if (!clean.graph) return;
+    if (!clean.tape) return;
     std::vector<grad::Seed> seeds;
     for (std::size_t i = 0; i < clean.results.size(); ++i) {
       const Trace::Result& each = clean.results[i];
@@ -48,7 +48,7 @@ void flag_crossing(Tracer& tracer, const Trace& given, const Tracer::Program& ch
           is_known ? known->second.logical_and(wide.isfinite()) : wide.new_zeros(wide.sizes(), at::kBool);
       return compare::ValueTable::Found{absent.logical_not(), absent};
     };
-    found = grad::first_difference(std::move(*clean.graph), seeds, look_up, /*counts_copies=*/true);
+    found = grad::first_difference(std::move(*clean.tape), seeds, look_up, /*counts_copies=*/true);
   });
   flag_at(
       tracer.context(), found ? clean : given, found,
@@ -65,7 +65,7 @@ std::optional<TrackingGap> flag_mixing(Tracer& tracer, const Isolation& programs
                                        const Trace& changed, const TracePair& pair) {
   const Trace own_changed =
       tracer.trace(programs.with_own_changed, {.values = compare::ValueTable(), .is_positional = true});
-  Trace again = tracer.trace(programs.as_given, {.graph = grad::WideGraph(), .is_positional = true});
+  Trace again = tracer.trace(programs.as_given, {.tape = grad::Tape(), .is_positional = true});
   std::optional<grad::Difference> found;
   tracer.exclusively([&] {
     require_repeat(given, again, pair.gap, "fn");

@@ -12,8 +12,6 @@ namespace {
 
 const bool kTrace = add_handler("trace", {.traits = {.is_internal = true}});
 
-using GraphInputs = std::vector<grad::WideKernel::Input>;
-
 /// One key for each choice that the twin makes otherwise. `by` is the value that was chosen, if there is one.
 std::set<std::uint64_t> flips_of(const ResultPair& choices, const at::Tensor& by) {
   const at::Tensor differs = choices.actual.ne(choices.reference);
@@ -67,18 +65,16 @@ Trace Tracer::trace(const Program& program, Trace wanted) {
 }
 
 TwinHandler::Judge Tracer::before(CheckedCall& checked, perturb::TwinRun& run) {
-  if (trace_.graph && !shadow_.twins.has_room_for(trace_.graph->bytes(), checked.replay->device()))
-    trace_.graph.reset();
-  return
-      [this, &checked, &run, inputs = trace_.graph ? trace_.graph->inputs_of(checked, run) : GraphInputs()] {
-        if (trace_.graph) trace_.graph->add(checked, run, inputs);
-        return note(checked, run);
-      };
+  if (trace_.tape && !shadow_.twins.has_room_for(trace_.tape->bytes(), checked.replay->device()))
+    trace_.tape.reset();
+  if (trace_.tape) trace_.tape->will_run(checked, run);
+  return [this, &checked, &run] { return note(checked, run); };
 }
 
 Measurement Tracer::note(const CheckedCall& checked, const perturb::TwinRun& run) {
   const Precision& precision = *checked.precision;
   Measurement measured{.dtype = precision.name, .roundoff = precision.roundoff};
+  if (trace_.tape) trace_.tape->ran(checked, run);
   trace_.kernels.push_back({checked.label, checked.op, checked.named, checked.precision});
   note_choices(checked, run);
   for (const ResultPair& pair : checked.pairs) {
@@ -114,7 +110,7 @@ void Tracer::note_choices(const CheckedCall& checked, const perturb::TwinRun& ru
         flips_of(pair, checked.pairs.empty() ? at::Tensor() : checked.pairs.front().reference);
   }
   const auto is_choice = [](const at::Tensor& each) { return each.defined() && !each.is_floating_point(); };
-  if (!trace_.graph || std::ranges::none_of(checked.results, is_choice)) return;
+  if (!trace_.tape || std::ranges::none_of(checked.results, is_choice)) return;
   const auto& inputs = run.inputs;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (const at::Tensor& tensor = checked.replay->whole(i); inputs[i].twin && tensor.is_floating_point())
@@ -145,7 +141,7 @@ void Tracer::dropped(std::int64_t twins) {
   context_.report.dropped_twins(twins);
   note_tracking_gap("twins are dropped at the memory limit",
                     rules::default_tolerance(*coarser(trace_.precision, &kFloat32)));
-  trace_.graph.reset();
+  trace_.tape.reset();
 }
 
 }  // namespace freebench::handlers

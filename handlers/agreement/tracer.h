@@ -34,7 +34,7 @@ struct Trace {
 
   // Each of these is filled if it is there when the run begins.
   std::optional<compare::ValueTable> values;
-  std::optional<grad::WideGraph> graph;  ///< it is given up at the twins' memory limit
+  std::optional<grad::Tape> tape;  ///< it is given up at the twins' memory limit
   std::optional<grad::Masks> non_finite;
   const compare::ValueTable* beside = nullptr;  ///< in which to look for `other_bits`
 
@@ -45,7 +45,7 @@ struct Trace {
   std::vector<TrackingGap> tracking_gaps;
   std::optional<OtherBits> other_bits;
   std::optional<std::size_t> first_nan;
-  std::vector<grad::Seed> deciders;  ///< with a graph: the values from which choices were made
+  std::vector<grad::Seed> deciders;  ///< with a tape: the values from which choices were made
   bool sets_choices_aside = false;
   const Precision* precision = nullptr;  ///< the coarsest, like the next
   const Precision* wide = nullptr;

@@ -38,7 +38,7 @@ TracePair::TracePair(const Trace& first, const Trace& second, bool shares_consta
 
 std::optional<grad::Difference> leaves_at(const Trace& traced, const Trace& other,
                                           std::span<const compare::ValueTable* const> tables) {
-  if (!traced.graph || traced.wide != &kFloat64) return std::nullopt;
+  if (!traced.tape || traced.wide != &kFloat64) return std::nullopt;
   std::vector<grad::Seed> seeds;
   bool has_other_choices = false;
   for (std::size_t i = 0; i < traced.results.size(); ++i) {
@@ -60,7 +60,7 @@ std::optional<grad::Difference> leaves_at(const Trace& traced, const Trace& othe
     return found;
   };
   const auto sweep = [&](const grad::Masks& excused) {
-    return grad::first_difference(traced.graph->copy(), seeds, look_up,
+    return grad::first_difference(traced.tape->copy(), seeds, look_up,
                                   /*counts_copies=*/traced.is_positional, excused);
   };
   std::optional<grad::Difference> found = has_other_choices ? std::nullopt : sweep({});
@@ -77,7 +77,7 @@ std::optional<grad::Difference> leaves_at(const Trace& traced, const Trace& othe
   if (!found || traced.is_positional || is_shared(found->position)) return found;
   // At a line that both runs share, two wrong values may only have cancelled, as shifted positions do in a
   // score.
-  grad::Masks right = grad::values_shown_right(traced.graph->copy(), look_up);
+  grad::Masks right = grad::values_shown_right(traced.tape->copy(), look_up);
   std::erase_if(right, [&](const auto& each) { return is_shared(each.first.first); });
   return right.empty() ? found : sweep(right).value_or(*found);
 }
@@ -140,7 +140,7 @@ void flag_at(Context& context, const Trace& trace, const std::optional<grad::Dif
   } else {
     verdict.evidence =
         has_nan ? "This call gives the run's first NaN."
-        : trace.graph
+        : trace.tape
             ? "No call computes values that differ, so they are chosen or arranged otherwise. This is the "
               "last call."
             : "The run is too large to trace within twin_memory; use a shorter input. This is its last call.";

@@ -222,8 +222,8 @@ class CallScan {
     using rules::Reach;
     const std::scoped_lock lock(catcher_.mutex_);
     for (Operand& each : operands_) {
-      if (each.is_read && !each.is_added && needs_inputs)
-        add_input(each, storages()[each.tensor], !each.is_lost);
+      if (each.is_read && !each.is_added && (needs_inputs || catcher_.log_.origins.awaits_use()))
+        add_input(each, storages()[each.tensor], needs_inputs && !each.is_lost);
     }
     for (std::size_t i = 0; i < results.size(); ++i) {
       ScannedStorages::Entry& entry = storages()[results[i]];

@@ -3,7 +3,7 @@
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include "common/files.h"
-#include "grad/monitor_files.h"
+#include "common/npy.h"
 #include "report/run_files.h"
 
 namespace freebench::record {
@@ -25,8 +25,8 @@ std::string as_numpy_file(const at::Tensor& dense) {
                     : values.is_floating_point()      ? 'f'
                     : values.is_signed()              ? 'i'
                                                       : 'u';
-  return grad::encode_array(c10::str('<', kind, values.itemsize()), values.sizes(),
-                            {static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
+  return encode_array(c10::str('<', kind, values.itemsize()), values.sizes(),
+                      {static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
 }
 
 }  // namespace

@@ -28,13 +28,16 @@ FunctionCheck::FunctionCheck(Context& context, perturb::Shadow& shadow, Flag fla
       op_(op),
       names_(function.input_names),
       needs_gradient_(function.needs_gradient),
-      is_within_custom_call_(function.is_within_custom_call),
-      tape_(std::make_unique<grad::ForwardTape>(shadow)) {
-  for (const at::Tensor& input : function.inputs) {
-    call_.inputs.push_back(is_measurable(input) ? std::optional(tape_->view_of(input)) : std::nullopt);
-    if (call_.inputs.back())
-      tape_->precision = coarser(tape_->precision, compare::find_precision(input.scalar_type()));
-  }
+      is_within_custom_call_(function.is_within_custom_call) {
+  for (const at::Tensor& input : function.inputs) call_.inputs.push_back(pin(input));
+}
+
+grad::Access FunctionCheck::pin(const at::Tensor& tensor) {
+  if (!is_measurable(tensor)) return {};
+  if (!tape_.holds(tensor) && shadow_.empty_tensors.was_filled_unseen(tensor))
+    throw Skipped{Skip::kNotFollowed};
+  precision_ = coarser(precision_, compare::find_precision(tensor.scalar_type()));
+  return tape_.pin(tensor, shadow_.twins);
 }
 
 void FunctionCheck::guarded(Progress expected, c10::function_ref<void()> work) {
@@ -47,14 +50,37 @@ void FunctionCheck::guarded(Progress expected, c10::function_ref<void()> work) {
   if (!is_sound) stage_ = Progress::kEnded;
 }
 
-void FunctionCheck::record(c10::function_ref<void(grad::ForwardTape&)> work) {
-  if (stage_ != Progress::kForward || thread_ != std::this_thread::get_id() || !tape_ || !tape_->is_whole)
-    return;
-  if (!attempt(context_.report, *label_.op, [&] { work(*tape_); })) stage_ = Progress::kEnded;
+void FunctionCheck::record(c10::function_ref<void(grad::Tape&)> work) {
+  if (stage_ != Progress::kForward || thread_ != std::this_thread::get_id()) return;
+  if (!attempt(context_.report, *label_.op, [&] { work(tape_); })) stage_ = Progress::kEnded;
 }
 
-void FunctionCheck::ran(const perturb::CheckedCall& checked) {
-  record([&](grad::ForwardTape& tape) { tape.ran(*checked.replay, checked.results); });
+void FunctionCheck::will_run(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
+  record([&](grad::Tape& tape) {
+    pin_operands(*checked.replay);
+    tape.will_run(checked, run);
+  });
+}
+
+void FunctionCheck::pin_operands(const intercept::Replay& replay) {
+  for (std::size_t i = 0; i < replay.operands().size(); ++i) {
+    if (intercept::is_floating(replay.whole(i)) && replay.operands()[i].argument->use != Argument::Use::kOut)
+      pin(replay.whole(i));
+  }
+}
+
+void FunctionCheck::ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
+  const auto is_integer = [](const at::Tensor& each) {
+    return each.defined() && c10::isIntegralType(each.scalar_type(), /*includeBool=*/false);
+  };
+  record([&](grad::Tape& tape) {
+    if (checked.op->custom) pin_operands(*checked.replay);  // the tape may have begun within its call
+    tape.ran(checked, run);
+    if (!shadow_.twins.has_room_for(tape.bytes(), checked.replay->device()))
+      throw Skipped{Skip::kMemoryLimit};
+    has_steps_ = has_steps_ || checked.op->is(Family::kRounds) ||
+                 (checked.op->is(Family::kCasts) && std::ranges::any_of(checked.results, is_integer));
+  });
   // A backward may add a gradient to a buffer of its own, such as Megatron's main_grad, and return none.
   for (const perturb::ResultPair& pair : checked.pairs) {
     if (stage_ == Progress::kBackward && pair.written && pair.twin && pair.twin->is_state)
@@ -63,15 +89,18 @@ void FunctionCheck::ran(const perturb::CheckedCall& checked) {
 }
 
 void FunctionCheck::lost_track() {
-  if (stage_ == Progress::kBackward ||
-      (stage_ == Progress::kForward && thread_ == std::this_thread::get_id()))
-    tape_->is_whole = false;
+  if (stage_ != Progress::kBackward &&
+      (stage_ != Progress::kForward || thread_ != std::this_thread::get_id()))
+    return;
+  stage_ = Progress::kEnded;
+  context_.report.skipped(Skip::kNotFollowed);
 }
 
 void FunctionCheck::take_outputs() {
-  for (const at::Tensor& output : std::exchange(outputs_, {}))
-    call_.outputs.push_back(is_measurable(output) ? std::optional(tape_->view_of(output)) : std::nullopt);
-  if (!tape_->is_whole) throw Skipped{Skip::kNotFollowed};
+  const Precision* of_operands = precision_;
+  for (const at::Tensor& output : std::exchange(outputs_, {})) call_.outputs.push_back(pin(output));
+  precision_ = of_operands;
+  tape_.keep_only_start();
   stage_ = Progress::kWaiting;
 }
 
@@ -104,18 +133,18 @@ void FunctionCheck::backward_begins(std::span<const at::Tensor> cotangents) {
 }
 
 void FunctionCheck::judge() {
-  if (!tape_->is_whole || tape_->precision == nullptr) throw Skipped{Skip::kNotFollowed};
-  const Precision& precision = *tape_->precision;
+  if (precision_ == nullptr) throw Skipped{Skip::kNotFollowed};
+  const Precision& precision = *precision_;
   std::optional<Verdict> worst;
   for (std::size_t i = 0; i < call_.inputs.size(); ++i) {
     const auto& input = call_.inputs[i];
-    if (!input || !needs_gradient_[i] || std::ranges::count(went_elsewhere_, i) > 0) continue;
+    if (!input.buffer || !needs_gradient_[i] || std::ranges::count(went_elsewhere_, i) > 0) continue;
     for (std::size_t other = 0; other < call_.inputs.size(); ++other) {  // such as x.detach()
-      if (const auto& view = call_.inputs[other];
-          view && view->buffer == input->buffer && !needs_gradient_[other])
+      if (call_.inputs[other].buffer == input.buffer && !needs_gradient_[other])
         throw Skipped{Skip::kNotSmooth};
     }
-    rules::DirectionalDerivatives derivatives = grad::derivatives_of(*tape_, call_, i);
+    rules::DirectionalDerivatives derivatives = grad::derivatives_of(tape_, call_, i);
+    derivatives.has_steps = has_steps_;
     derivatives.argument = names_[i];
     if (!std::isfinite(derivatives.uncertainty)) throw Skipped{Skip::kNotSmooth};
     std::optional<Verdict> verdict = rules::assess_derivatives(
@@ -123,7 +152,7 @@ void FunctionCheck::judge() {
     if (!verdict || (worst && std::pair(worst->excuse.empty(), worst->error) >=
                                   std::pair(verdict->excuse.empty(), verdict->error)))
       continue;
-    verdict->shape.assign(input->sizes.begin(), input->sizes.end());
+    verdict->shape.assign(input.sizes.begin(), input.sizes.end());
     worst = std::move(verdict);
   }
   context_.report.called(label_);
@@ -139,8 +168,8 @@ void FunctionCheck::backward_ended(std::span<const at::Tensor> gradients) {
     for (std::size_t i = 0; i < gradients.size(); ++i) {
       const auto& input = call_.inputs[i];
       const bool was_computed = gradients[i].defined() && shadow_.twins.peek(gradients[i]) != nullptr;
-      if (input && !was_computed &&
-          std::ranges::count(updated_sizes_, c10::multiply_integers(input->sizes)) > 0)
+      if (input.buffer && !was_computed &&
+          std::ranges::count(updated_sizes_, c10::multiply_integers(input.sizes)) > 0)
         went_elsewhere_.push_back(i);
     }
     judge();
@@ -151,7 +180,7 @@ void FunctionCheck::backward_ended(std::span<const at::Tensor> gradients) {
 
 void FunctionCheck::end() {
   if (stage_.exchange(Progress::kEnded) != Progress::kEnded) context_.report.skipped(Skip::kNoBackward);
-  tape_.reset();
+  tape_ = {};
   call_ = {};
 }
 

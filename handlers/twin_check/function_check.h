@@ -21,12 +21,13 @@ class FunctionCheck final : public intercept::BackwardCheck {
   void backward_begins(std::span<const at::Tensor> cotangents) override;
   void backward_ended(std::span<const at::Tensor> gradients) override;
 
-  /// Does work on the tape, if forward is running on this thread.
-  void record(c10::function_ref<void(grad::ForwardTape&)> work);
+  /// Before a kernel's real call, and after its second run.
+  void will_run(const perturb::CheckedCall& checked, const perturb::TwinRun& run);
+  void ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run);
+  /// Does work on the tape, if forward is running on this thread. It throws Skipped if a value goes round it.
+  void record(c10::function_ref<void(grad::Tape&)> work);
   /// The outputs of a custom operator's Function are on the tape only once the operator's own call has ended.
   void custom_call_ended();
-  /// After a kernel's second run.
-  void ran(const perturb::CheckedCall& checked);
   /// Some call may have taken values where the twins do not follow.
   void lost_track();
   /// The step has ended, and the session may. It does nothing more.
@@ -37,6 +38,8 @@ class FunctionCheck final : public intercept::BackwardCheck {
   enum class Progress : std::uint8_t { kForward, kWaiting, kBackward, kEnded };
 
   void guarded(Progress expected, c10::function_ref<void()> work);
+  grad::Access pin(const at::Tensor& tensor);
+  void pin_operands(const intercept::Replay& replay);
   void take_outputs();
   at::Tensor wide_value(const at::Tensor& tensor);
   void judge();
@@ -49,7 +52,9 @@ class FunctionCheck final : public intercept::BackwardCheck {
   std::vector<std::string> names_;
   std::vector<bool> needs_gradient_;
   bool is_within_custom_call_;
-  std::unique_ptr<grad::ForwardTape> tape_;
+  grad::Tape tape_;
+  const Precision* precision_ = nullptr;  // the coarsest on the tape
+  bool has_steps_ = false;                // see rules::DirectionalDerivatives
   grad::TapedCall call_;
   std::vector<at::Tensor> outputs_;
   std::vector<std::int64_t> updated_sizes_;

@@ -45,7 +45,7 @@ KernelCheck::KernelCheck(TwinCheck& check, CheckedCall& checked, perturb::TwinRu
     }
     errors_.add(std::move(input), /*begins_argument=*/i == 0 || operands[i - 1].argument != operand.argument);
   }
-  for_shares_ = check.accuracy_.will_run(checked, run_);
+  check.accuracy_.will_run(checked, run_);
   if (check.context_.queue.defers()) return;
   check_axis();
   watch_increment();
@@ -268,7 +268,7 @@ void KernelCheck::judge_now(ResultPair& pair) {
 compare::Lazy<Measurement> KernelCheck::judge() {
   const std::array<std::span<ResultPair>, 2> lists{checked_.pairs, checked_.others};
   compare::Readout* readout = check_.context_.queue.readout();
-  check_.accuracy_.ran(checked_, run_, std::move(for_shares_));
+  check_.accuracy_.ran(checked_, run_);
   if (readout == nullptr) {
     check_chance();
     errors_.begin(replay_.op().writes && checked_.results.size() > 1);

@@ -33,7 +33,6 @@ class KernelCheck {
   const intercept::Replay& replay_;
   perturb::TwinRun& run_;
   KernelErrors errors_;
-  std::optional<std::vector<grad::WideKernel::Input>> for_shares_;
   std::vector<at::Tensor> repeat_;      // for a sampled call: the real operands as they were
   std::vector<bool> is_uninitialised_;  // likewise
   bool is_sampled_ = false;

@@ -129,7 +129,7 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
   if (state.is_noise) measured_.bias = 0;
 
   // A program that skips such a step never keeps its loss, nor reads it.
-  if (result.is_loss && state.has_nan) pending_->reach(state, "loss");
+  if (result.is_loss && state.has_nan) pending_->reach(state, rules::Reach::kLoss);
 
   const std::optional<std::size_t> moved = moved_input(result);
   state.update = moved ? update_of(*moved) : nullptr;
@@ -170,7 +170,9 @@ void KernelErrors::keep(rules::ErrorState state, const Result& result, rules::Er
     const bool has_nan = of_storage.has_nan || state.has_nan;
     const bool has_infinity = of_storage.has_infinity || state.has_infinity;
     const double ordinary = std::max(of_storage.ordinary, state.ordinary);
+    const rules::StorageState non_finite = (state.non_finite.origin ? state : of_storage).non_finite;
     if (gravity(of_storage) > gravity(state)) state = of_storage;
+    if (!state.non_finite.origin) state.non_finite = non_finite;
     state.has_nan = has_nan;
     state.has_infinity = has_infinity;
     state.ordinary = ordinary;

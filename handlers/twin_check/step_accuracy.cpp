@@ -15,46 +15,32 @@ namespace {
 const std::string kAccuracy = "the step's accuracy";
 constexpr std::size_t kMostShares = 200;  // for one step in a report
 
-}  // namespace
-
-void StepAccuracy::Error::add(double distance, double norm) {
-  squares += distance * distance;
-  reference += norm * norm;
-  is_measured = true;
-}
-
-void StepAccuracy::Error::add(const rules::ErrorState& state) {
+void add_to(rules::StepError& error, const rules::ErrorState& state) {
   if (state.status != rules::ErrorState::Status::kTracked) return;
-  add(std::isinf(state.reported_error()) ? HUGE_VAL : state.absolute, state.norm);
-  of_rest = std::max(of_rest, state.rest_error);
+  error.add(std::isinf(state.reported_error()) ? HUGE_VAL : state.absolute, state.norm, state.count,
+            state.rest_error);
 }
 
-std::optional<double> StepAccuracy::Error::relative() const {
-  if (!is_measured) return std::nullopt;
-  return std::max(of_rest, squares == 0 ? 0 : std::sqrt(squares / reference));
-}
+}  // namespace
 
 StepAccuracy::StepAccuracy(Context& context, perturb::Shadow& shadow, rules::PendingFindings& pending)
     : context_(context), shadow_(shadow), pending_(pending) {
-  if (!shadow.context.substitutes) graph_.emplace();
+  if (!shadow.context.substitutes) tape_.emplace();
 }
 
-std::optional<std::vector<grad::WideKernel::Input>> StepAccuracy::will_run(
-    const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
-  if (!graph_ || context_.queue.defers()) return std::nullopt;
-  if (shadow_.twins.has_room_for(graph_->bytes(), checked.replay->device()))
-    return graph_->inputs_of(checked, run);
-  graph_.reset();
-  graph_did_not_fit_ = true;
+void StepAccuracy::will_run(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
+  if (!tape_ || context_.queue.defers()) return;
+  if (shadow_.twins.has_room_for(tape_->bytes(), checked.replay->device()))
+    return tape_->will_run(checked, run);
+  tape_.reset();
+  tape_did_not_fit_ = true;
   if (context_.options.explain)
     context_.report.warn(
         "explain: a step's wide run does not fit twin_memory; raise that, or use a smaller batch");
-  return std::nullopt;
 }
 
-void StepAccuracy::ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run,
-                       std::optional<std::vector<grad::WideKernel::Input>> inputs) {
-  if (graph_ && inputs) graph_->add(checked, run, std::move(*inputs));
+void StepAccuracy::ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
+  if (tape_ && !context_.queue.defers()) tape_->ran(checked, run);
   if (checked.pairs.empty()) return;
   step_.wide = coarser(step_.wide, &compare::precision_of(run.dtype));
   step_.precision = coarser(step_.precision, checked.precision);
@@ -102,22 +88,22 @@ void StepAccuracy::note_if_infinite(std::shared_ptr<const rules::ErrorState> los
 
 void StepAccuracy::is_root(perturb::Twin& loss) {
   const bool is_last = loss_.twin.lock().get() == &loss;
-  context_.queue.then(kAccuracy, [this, state = state_of(loss),
-                                  last = is_last ? loss_kernel_ : std::nullopt] {
-    if (!state->has_infinity) return;
-    if (state->cause && std::isinf(state->cause->peak)) return pending_.reach(*state, "loss");
-    if ((!last && !state->origin) || pending_.has_reported_non_finite() || pending_.leaves_given_non_finite())
-      return;
-    const rules::Kernel& kernel = last ? *last : *state->origin;
-    pending_.add_verdict(
-        kernel.label, *kernel.op, *kernel.precision,
-        {.kind = Kind::kNan,
-         .error = HUGE_VAL,
-         .evidence = "The loss is infinite, from an infinity that the program put in itself.",
-         .reached = {"loss"},
-         .is_shared = true,
-         .advice = "Look for a target that is masked, or for an infinity in the batch."});
-  });
+  context_.queue.then(
+      kAccuracy, [this, state = state_of(loss), last = is_last ? loss_kernel_ : std::nullopt] {
+        if (!state->has_infinity) return;
+        if (state->cause && std::isinf(state->cause->peak))
+          return pending_.reach(*state, rules::Reach::kLoss);
+        if ((!last && !state->origin) || pending_.has_reported_non_finite() || pending_.leaves_given) return;
+        const rules::Kernel& kernel = last ? *last : *state->origin;
+        pending_.add_verdict(
+            kernel.label, *kernel.op, *kernel.precision,
+            {.kind = Kind::kNan,
+             .error = HUGE_VAL,
+             .evidence = "The loss is infinite, from an infinity that the program put in itself.",
+             .reached = {"loss"},
+             .is_shared = true,
+             .advice = "Look for a target that is masked, or for an infinity in the batch."});
+      });
 }
 
 /// A step that defers has made no second pass.
@@ -139,8 +125,8 @@ void StepAccuracy::end_forward() {
   if (context_.queue.defers()) measure_rest_of_output();
   context_.queue.then(
       kAccuracy, [this, loss = std::exchange(loss_, {}).state, output = std::exchange(output_, {}).state] {
-        if (loss) step_.loss.add(*loss);
-        if (output) step_.output.add(*output);
+        if (loss) add_to(step_.loss, *loss);
+        if (output) add_to(step_.output, *output);
       });
 }
 
@@ -153,8 +139,8 @@ void StepAccuracy::stays_lower_bound(std::string_view why) {
 
 void StepAccuracy::twins_were_dropped() {
   is_lower_bound("tensors beyond twin_memory");
-  graph_did_not_fit_ = graph_did_not_fit_ || graph_.has_value();
-  graph_.reset();
+  tape_did_not_fit_ = tape_did_not_fit_ || tape_.has_value();
+  tape_.reset();
 }
 
 void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, std::string name) {
@@ -162,7 +148,7 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
   const at::Tensor real =
       storage && twin->values.defined() ? compare::flat_view(storage, twin->real_dtype) : at::Tensor();
   if (!real.defined() || shadow_.twins.find(real) != twin) {  // it has been summed over the ranks since
-    return context_.queue.then(kAccuracy, [this, state = state_of(*twin)] { step_.unnamed.add(*state); });
+    return context_.queue.then(kAccuracy, [this, state = state_of(*twin)] { add_to(step_.unnamed, *state); });
   }
   if (compare::find_precision(real.scalar_type()) == nullptr) return;
   context_.queue.then(
@@ -175,18 +161,16 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
         step_.format = coarser(step_.format, state->precision);
         const NonFinite& counts = distance.non_finite;
         const bool is_finite = mismatches(counts) + counts.shared_nan + counts.shared_infinite == 0;
-        const double error = is_finite ? distance.error : HUGE_VAL;
-        gradient.error.add(error, distance.reference);
         gradient.distance = distance;
+        if (!is_finite) gradient.distance.error = HUGE_VAL;
         gradient.is_zero =
             is_finite &&
             (distance.reference == 0 ||
              (state->wide != nullptr && rules::is_exactly_zero(distance, *state->precision, *state->wide)));
         if (parameter != nullptr) return void(step_.parameters[parameter] = gradient);
-        step_.unnamed.add(error, distance.reference);
+        step_.unnamed.add(gradient.distance);
         std::optional<Gradient>& worst = step_.worst_unnamed;
-        if (!gradient.is_zero && (!worst || gradient.error.relative() > worst->error.relative()))
-          worst = gradient;
+        if (!gradient.is_zero && (!worst || gradient.error() > worst->error())) worst = gradient;
       });
 }
 
@@ -218,7 +202,7 @@ void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
       if (!were_sent || !twin->values.defined()) measure(measured.emplace_back(twin), nullptr, "");
     }
   }
-  if (!graph_ || context_.queue.defers()) return;
+  if (!tape_ || context_.queue.defers()) return;
   const std::optional<double> error = whole_gradient().relative();
   explain_far_off_gradient();
   explain(measured, error);
@@ -228,11 +212,8 @@ void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
 
 StepAccuracy::Error StepAccuracy::whole_gradient() const {
   if (step_.parameters.empty()) return step_.unnamed;
-  Error whole{.is_measured = true};
-  for (const auto& [parameter, gradient] : step_.parameters) {
-    whole.squares += gradient.error.squares;
-    whole.reference += gradient.error.reference;
-  }
+  Error whole;
+  for (const auto& [parameter, gradient] : step_.parameters) whole.add(gradient.distance);
   return whole;
 }
 
@@ -248,17 +229,17 @@ bool StepAccuracy::calls_for_shares(std::optional<double> error) const {
 }
 
 void StepAccuracy::explain(std::span<const perturb::TwinRef> twins, std::optional<double> error) {
-  std::optional<grad::WideGraph> graph = std::exchange(graph_, std::nullopt);
-  if (!graph || !calls_for_shares(error)) return;
+  std::optional<grad::Tape> tape = std::exchange(tape_, std::nullopt);
+  if (!tape || !calls_for_shares(error)) return;
   explained_error_ = error.value_or(0);
-  step_.shares = shares_of(std::move(*graph), twins);
+  step_.shares = shares_of(std::move(*tape), twins);
 }
 
-std::vector<rules::SiteShare> StepAccuracy::shares_of(grad::WideGraph graph,
+std::vector<rules::SiteShare> StepAccuracy::shares_of(grad::Tape tape,
                                                       std::span<const perturb::TwinRef> twins) {
   std::vector<rules::SiteShare> shares;
   attempt(context_.report, "the error's shares", [&] {
-    context_.host->let_others_run([&] { shares = grad::error_shares(std::move(graph), twins); });
+    context_.host->let_others_run([&] { shares = grad::error_shares(std::move(tape), twins); });
   });
   return shares;
 }
@@ -269,12 +250,9 @@ const StepAccuracy::Gradient* StepAccuracy::far_off_gradient() const {
   if (step_.parameters.empty() || !(whole.relative() <= rules::default_tolerance(*step_.precision)) ||
       pending_.has_finding() || is_quantized())
     return nullptr;
-  double count = 0;
-  for (const auto& [parameter, each] : step_.parameters) count += static_cast<double>(each.distance.count);
   const Gradient* worst = nullptr;
   for (const auto& [parameter, each] : step_.parameters) {
-    if (!each.is_zero &&
-        rules::is_far_off(each.distance, std::sqrt(whole.reference / count), *step_.precision) &&
+    if (!each.is_zero && rules::is_far_off(each.distance, whole.typical(), *step_.precision) &&
         (worst == nullptr || each.distance.relative() > worst->distance.relative()))
       worst = &each;
   }
@@ -288,9 +266,9 @@ const StepAccuracy::Gradient* StepAccuracy::far_off_gradient() const {
 void StepAccuracy::explain_far_off_gradient() {
   const Gradient* worst = far_off_gradient();
   const std::array twin{worst != nullptr ? worst->twin.lock() : nullptr};
-  if (worst == nullptr || !twin[0] || !graph_) return;
+  if (worst == nullptr || !twin[0] || !tape_) return;
   explained_parameter_error_ = worst->distance.relative();
-  pending_.add_shares(shares_of(graph_->copy(), twin), explained_parameter_error_, *step_.precision,
+  pending_.add_shares(shares_of(tape_->copy(), twin), explained_parameter_error_, *step_.precision,
                       worst->name);
 }
 
@@ -302,10 +280,9 @@ Accuracy StepAccuracy::entry() const {
                 .from_branches = rules::share_of_branches(step_.shares),
                 .tolerance = rules::default_tolerance(*step_.precision),
                 .wide_dtype = std::string(step_.wide->name)};
-  if (step_.parameters.empty() && step_.worst_unnamed)
-    made.parameter_error = step_.worst_unnamed->error.relative();
+  if (step_.parameters.empty() && step_.worst_unnamed) made.parameter_error = step_.worst_unnamed->error();
   for (const auto& [parameter, gradient] : step_.parameters) {
-    const std::optional<double> error = gradient.error.relative();
+    const std::optional<double> error = gradient.error();
     if (gradient.is_zero || std::tie(error, made.parameter) < std::tie(made.parameter_error, gradient.name))
       continue;
     made.parameter = gradient.name;
@@ -333,7 +310,7 @@ void StepAccuracy::end_step() {
     if (last[0]) explain(last, (step_.output.is_measured ? step_.output : step_.loss).relative());
   }
   for (const auto& [place, loss] : step_.infinite_losses) {
-    if (!loss->cause->may_be_deliberate) pending_.reach(*loss, "loss");
+    if (!loss->may_be_deliberate()) pending_.reach(*loss, rules::Reach::kLoss);
   }
   loss_ = output_ = {};  // of a forward pass after the last backward one
   if (step_.precision != nullptr) {
@@ -342,14 +319,14 @@ void StepAccuracy::end_step() {
     if (error || made.loss_error) {
       context_.report.add(made);
       const bool needs_blame = calls_for_shares(error) || far_off_gradient() != nullptr;
-      if (needs_blame && graph_did_not_fit_) context_.report.unseen(unseen::kBlame);
-      context_.wants_shares = context_.options.explain || (needs_blame && !graph_did_not_fit_);
+      if (needs_blame && tape_did_not_fit_) context_.report.unseen(unseen::kBlame);
+      context_.wants_shares = context_.options.explain || (needs_blame && !tape_did_not_fit_);
     }
   }
-  graph_.reset();
+  tape_.reset();
   if (context_.wants_shares || !context_.report.has_accuracy()) {
-    graph_.emplace();
-    graph_did_not_fit_ = false;
+    tape_.emplace();
+    tape_did_not_fit_ = false;
   }
   if (const double norm = std::sqrt(whole_gradient().reference); std::isfinite(norm))
     usual_gradient_.add(norm);

@@ -3,10 +3,11 @@
 
 #include <set>
 
-#include "grad/wide_graph.h"
+#include "grad/tape.h"
 #include "handlers/context.h"
 #include "rules/pending_findings.h"
 #include "rules/shares.h"
+#include "rules/step_error.h"
 #include "rules/usual_size.h"
 
 namespace freebench::handlers {
@@ -16,12 +17,10 @@ class StepAccuracy {
  public:
   StepAccuracy(Context& context, perturb::Shadow& shadow, rules::PendingFindings& pending);
 
-  /// Before a kernel's real call. The result is for ran().
-  std::optional<std::vector<grad::WideKernel::Input>> will_run(const perturb::CheckedCall& checked,
-                                                               const perturb::TwinRun& run);
+  /// Before a kernel's real call.
+  void will_run(const perturb::CheckedCall& checked, const perturb::TwinRun& run);
   /// After its second run, and before any twin of it is given up.
-  void ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run,
-           std::optional<std::vector<grad::WideKernel::Input>> inputs);
+  void ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run);
 
   /// The twins could not follow the program, so the errors may be larger than they say. `why` is static text.
   void is_lower_bound(std::string_view why);
@@ -36,23 +35,15 @@ class StepAccuracy {
   void end_step();
 
  private:
-  /// A tensor, or several as one.
-  struct Error {
-    double squares = 0;    // of its distance from the twin
-    double reference = 0;  // the twin's own squares
-    double of_rest = 0;    // relative; see Note [Huge values]
-    bool is_measured = false;
+  using Error = rules::StepError;
 
-    void add(double distance, double norm);
-    void add(const rules::ErrorState& state);
-    [[nodiscard]] std::optional<double> relative() const;
-  };
   struct Gradient {
     std::string name;
-    Error error;
     bool is_zero = false;  // in exact arithmetic
-    Distance distance;
+    Distance distance;     // with an infinite error if it is not finite
     std::weak_ptr<perturb::Twin> twin;
+
+    [[nodiscard]] std::optional<double> error() const { return rules::step_error({&distance, 1}).relative(); }
   };
   /// The last of its sort that forward has made.
   struct Latest {
@@ -87,7 +78,7 @@ class StepAccuracy {
   void explain(std::span<const perturb::TwinRef> twins, std::optional<double> error);
   [[nodiscard]] const Gradient* far_off_gradient() const;
   void explain_far_off_gradient();
-  std::vector<rules::SiteShare> shares_of(grad::WideGraph graph, std::span<const perturb::TwinRef> twins);
+  std::vector<rules::SiteShare> shares_of(grad::Tape tape, std::span<const perturb::TwinRef> twins);
   [[nodiscard]] Accuracy entry() const;
   [[nodiscard]] bool is_quantized() const { return step_.format != nullptr && step_.format->is_quantized(); }
 
@@ -105,8 +96,8 @@ class StepAccuracy {
   bool has_seen_module_ = false;
   bool has_seen_backward_ = false;
 
-  std::optional<grad::WideGraph> graph_;
-  bool graph_did_not_fit_ = false;  // then it would not next time either
+  std::optional<grad::Tape> tape_;
+  bool tape_did_not_fit_ = false;  // then it would not next time either
   rules::UsualSize usual_gradient_;
   double explained_error_ = 0;
   double explained_parameter_error_ = 0;

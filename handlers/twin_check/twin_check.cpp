@@ -9,6 +9,7 @@ namespace freebench::handlers {
 namespace {
 
 using rules::ErrorState;
+using rules::Reach;
 
 const std::string kWork = "the shadow";
 
@@ -22,7 +23,7 @@ TwinCheck::TwinCheck(Context& context, perturb::Shadow& shadow)
       accuracy_(context, shadow, pending_),
       updates_(context.locator),
       sampler_(context.options) {
-  if (context.scans()) pending_.leave_given_non_finite();
+  pending_.leaves_given = context.scans();
 }
 
 TwinHandler::Judge TwinCheck::before(CheckedCall& checked, perturb::TwinRun& run) {
@@ -30,10 +31,9 @@ TwinHandler::Judge TwinCheck::before(CheckedCall& checked, perturb::TwinRun& run
   compare::Readout::together(context_.queue.readout(),
                              [&] { kernel = std::make_shared<KernelCheck>(*this, checked, run); });
   if (run.has_narrow_levels()) lose_track();
-  for (const auto& function : functions_)
-    function->record([&](grad::ForwardTape& tape) { tape.will_run(*checked.replay); });
-  return [this, &checked, kernel] {
-    for (const auto& function : functions_) function->ran(checked);
+  for (const auto& function : functions_) function->will_run(checked, run);
+  return [this, &checked, &run, kernel] {
+    for (const auto& function : functions_) function->ran(checked, run);
     return kernel->judge();
   };
 }
@@ -66,7 +66,7 @@ void TwinCheck::passed(const intercept::Call& call) {
     if (!call.op().writes || !call.op().skip) return;
     for (const at::Tensor& written : intercept::tensors_in(call.values())) {
       for (const auto& function : functions)
-        function->record([&](grad::ForwardTape& tape) { tape.forget(written); });
+        function->record([&](grad::Tape& tape) { tape.forget(written); });
     }
   });
   if (call.op().custom) std::ranges::for_each(functions, &FunctionCheck::custom_call_ended);
@@ -122,14 +122,18 @@ compare::Lazy<double> TwinCheck::error_of(const at::Tensor& tensor) {
 }
 
 void TwinCheck::is_read(const at::Tensor& tensor, perturb::Twin* twin) {
-  for (const auto& function : functions_)
-    function->record([&](grad::ForwardTape& tape) { tape.is_read(tensor); });
+  for (const auto& function :
+       functions_) {  // the program takes its values out of torch, and may bring them back
+    function->record([&](const grad::Tape& tape) {
+      if (tape.holds(tensor)) throw Skipped{Skip::kNotFollowed};
+    });
+  }
   if (twin == nullptr) return;
   // Where a twin has no error, as in a batch that was only copied, nothing is lost with it.
   const ErrorState& known = *state_of(*twin);
   if (tensor.is_floating_point() && (known.absolute > 0 || context_.queue.defers())) detours_.is_read(tensor);
   context_.queue.then(kWork, [this, state = state_of(*twin), is_loss = twin->is_loss] {
-    pending_.reach(*state, is_loss ? "loss" : "value read");
+    pending_.reach(*state, is_loss ? Reach::kLoss : Reach::kRead);
   });
 }
 
@@ -141,11 +145,9 @@ void TwinCheck::is_measured(perturb::Twin& twin) {
 
 void TwinCheck::escapes(perturb::Twin& twin) {
   context_.queue.then(kWork, [this, state = state_of(twin)] {
-    const std::shared_ptr<rules::Cause>& cause = state->cause;
-    // An infinity may be a mask, and gradient noise has no scale here to be judged against.
-    const bool is_doubtful =
-        cause && (cause->is_gradient_noise || (cause->may_be_deliberate && !state->is_finite()));
-    if (!is_doubtful && !state->decision) pending_.reach(*state, "unchecked call");
+    // Gradient noise has no scale here to be judged against.
+    if (state->cause && !state->cause->is_gradient_noise && !state->decision)
+      pending_.reach(*state, Reach::kUnchecked);
   });
 }
 
@@ -176,19 +178,19 @@ void TwinCheck::may_be_stale(perturb::Twin& twin, const compare::Lazy<bool>& is_
 }
 
 void TwinCheck::gradients_summed_over_ranks() {
-  context_.queue.then(kWork, [this] { pending_.received_gradients(); });
+  context_.queue.then(kWork, [this] { pending_.has_received = true; });
 }
 
 void TwinCheck::scaler_checked(const at::Tensor& skips) {
   const auto is_set = [](std::span<const double> numbers) { return numbers[0] != 0; };
   context_.queue.then(kWork,
                       [this, found = compare::Readout::fetch<bool>(context_.queue.readout(), skips, is_set)] {
-                        if (*found) pending_.scaler_skips();
+                        if (*found) pending_.origins.scaler_skips(true);
                       });
 }
 
 void TwinCheck::scaler_updated() {
-  context_.queue.then(kWork, [this] { pending_.scaler_updated(); });
+  context_.queue.then(kWork, [this] { pending_.origins.scaler_skips(false); });
 }
 
 void TwinCheck::end_step() {
@@ -205,9 +207,8 @@ void TwinCheck::end_step() {
     // Levels in a wide dtype that were never scaled back may be coordinates.
     const bool is_value = twin->lineage.role != perturb::Lineage::Role::kLevels || twin->is_quantized();
     const bool is_kept = state.cause && !twin->is_internal && !twin->is_gradient && is_value;
-    const char* unless_loss = twin->is_state ? "weight" : "kept tensor";
-    if (is_kept && (twin->is_loss || !state.cause->may_be_deliberate || state.is_finite()))
-      pending_.reach(state, twin->is_loss ? "loss" : unless_loss);
+    const Reach unless_loss = twin->is_state && !state.may_be_deliberate() ? Reach::kWeight : Reach::kKept;
+    if (is_kept) pending_.reach(state, twin->is_loss ? Reach::kLoss : unless_loss);
     if (substitutes_) state = {};
   });
   updates_.end_step(sampled, pending_);

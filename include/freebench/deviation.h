@@ -23,7 +23,8 @@ struct Deviation {
   double gradients = 0;  ///< the same, but on the scale of all gradients for one that is next to nothing
   double updates = 0;    ///< the share of the wide run's update that is missing
   bool identical = true;
-  bool absorbs = false;  ///< so much of an update is missing that it is a finding
+  bool absorbs = false;    ///< so much of an update is missing that it is a finding
+  double all_outputs = 0;  ///< of the outputs as one vector, as a report states it
 };
 
 FREEBENCH_API Deviation deviation(const StepValues& actual, const StepValues& wide);

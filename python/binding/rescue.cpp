@@ -51,8 +51,8 @@ void bind_rescue(py::module_& module) {
     const Deviation found = deviation(step_values(actual), step_values(wide));
     return std::tuple(found.outputs, found.gradients, found.updates, !found.absorbs, found.identical);
   });
-  module.def("distance", [](py::handle actual, py::handle reference) {
-    return compare::relative_distance(unwrap(actual), unwrap(reference));
+  module.def("output_error", [](py::handle actual, py::handle exact) {
+    return deviation(step_values(actual), step_values(exact)).all_outputs;
   });
   module.def("stands_apart", [](py::handle tensor) { return wrap(compare::stands_apart(unwrap(tensor))); });
   module.def("ordinary_deviation", &ordinary_deviation);

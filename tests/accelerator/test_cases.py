@@ -6,7 +6,8 @@ import freebench
 import models
 import pytest
 import torch
-from helpers import EVERYDAY_FAULTS, LAYERS, assert_same_bits, fault_marks
+from helpers import EVERYDAY_FAULTS, LAYERS, assert_same_bits
+from scoring import faults
 from test_unchanged_run import PROGRAMS
 
 MODELS = [models.llama, models.gpt2, models.vit, models.resnet, models.Lstm, models.UNet]
@@ -14,7 +15,7 @@ MODELS = [models.llama, models.gpt2, models.vit, models.resnet, models.Lstm, mod
 
 @functools.cache
 def totals(*where):
-    scores = [fault_marks(path, *where) for path in EVERYDAY_FAULTS]
+    scores = [faults.marks_on(path, *where) for path in EVERYDAY_FAULTS]
     return {mark: sum(each[mark] for each in scores) for mark in scores[0]}
 
 

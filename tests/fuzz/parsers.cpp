@@ -9,7 +9,7 @@
 #include <fstream>
 #include <functional>
 
-#include "grad/monitor_files.h"
+#include "common/npy.h"
 
 namespace {
 
@@ -53,7 +53,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
       [](Text text) { freebench::load_plan(file_with("plan.yaml", text)); },
       [](Text text) { print(freebench::read_report(file_with("other.json", text))); },
       read_journal,
-      [](Text text) { freebench::grad::read_directions(file_with("directions.npy", text)); },
+      [](Text text) { freebench::read_directions(file_with("directions.npy", text)); },
   };
   if (size == 0 || data[0] < '0' || data[0] >= '0' + std::ssize(parsers)) return -1;
   try {

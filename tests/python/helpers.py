@@ -1,4 +1,3 @@
-import functools
 import inspect
 import json
 import multiprocessing
@@ -10,16 +9,10 @@ import tempfile
 from pathlib import Path
 
 import torch
-from scoring import faults
 
 ROOT = Path(__file__).parents[2]
 EVERYDAY_FAULTS = sorted(ROOT.glob("bench/cases/faults/everyday/*.py"))
 LAYERS = ["shadow", "add_noise", "bit_noise", "change_value", "improve_precision", "no_change", "to_cpu"]
-
-
-@functools.cache
-def fault_marks(path, *where):
-    return faults.detection(path, {}, *where)
 
 
 def line_of(source, mark="# culprit"):

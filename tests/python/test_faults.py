@@ -1,7 +1,7 @@
 """The everyday faults of bench/cases, each beside a sound version of the same mathematics."""
 
 import pytest
-from helpers import EVERYDAY_FAULTS, fault_marks
+from helpers import EVERYDAY_FAULTS
 from scoring import faults, load
 
 # Where freebench falls short, and why. docs/measurements.md counts these as misses.
@@ -29,4 +29,4 @@ def marks_of_each_case():
 def test_the_fault_is_found_and_its_sound_version_is_quiet(path, mark):
     if not faults.is_present(load(path)):
         pytest.skip("this torch does not have the fault")
-    assert fault_marks(path)[mark] == (mark != "false")
+    assert faults.marks_on(path)[mark] == (mark != "false")

@@ -78,7 +78,7 @@ def test_records_are_compared_by_the_rest(masked):
 def test_what_is_zero_but_for_rounding_is_no_rest():
     q = torch.linalg.qr(torch.randn(32, 32, dtype=torch.float64))[0]
     exact, ours = 1000 * q @ q.T, 1000 * q.float() @ q.float().T
-    assert native.distance(ours, exact) == pytest.approx(error(ours, exact))
+    assert native.compare_tensors(ours, exact).error == pytest.approx(error(ours, exact))
 
 
 @pytest.mark.parametrize("count", [2, 5, 30, 1000])

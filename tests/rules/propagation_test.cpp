@@ -29,7 +29,7 @@ TEST(Cause, IsAFindingOnlyIfWhatItReachesIsWellAboveOrdinary) {
     Subject subject;
     ErrorState state = subject.tainted(error);
     state.ordinary = 0.01;
-    subject.pending.reach(state, "loss");
+    subject.pending.reach(state, Reach::kLoss);
     subject.pending.flush();
     EXPECT_EQ(subject.verdicts.at(0).excuse.empty(), is_finding);
   }
@@ -63,7 +63,7 @@ TEST(Residual, IsANoteOnlyWhileNothingElseComesOfIt) {
     const ErrorState residual = difference.gives(off_by(0.1, 1 << 20, 0.01), {rounded()});
     residual.cause->is_measured = true;
     Subject next({is_used ? Family::kProducts : Family::kMagnitudes});
-    difference.pending.reach(next.gives(off_by(0.1, 1, 0.01), {residual}), "value read");
+    difference.pending.reach(next.gives(off_by(0.1, 1, 0.01), {residual}), Reach::kRead);
     difference.pending.flush();
     EXPECT_EQ(difference.verdicts.at(0).excuse.empty(), is_used);
   }

@@ -12,6 +12,7 @@ caught   it is so, and `catch_nan` has a finding
 """
 
 import contextlib
+import functools
 import math
 
 import freebench
@@ -70,6 +71,12 @@ def detection(path, reports, *where):
         "named": bool(faulty) and faulty[0].kind == case.KIND,
         "false": bool(sound),
     }
+
+
+@functools.cache
+def marks_on(path, *where):
+    """For the tests, which also ask on a device."""
+    return detection(path, {}, *where)
 
 
 def other_modes(path, reports):

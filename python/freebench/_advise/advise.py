@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from .._report import page
 from .._rescue.plan import Plan
 from .._rescue.rescue import require_tolerance, writable_folder
 from .._rescue.steps import ModelStep, Step
-from .._rescue.trials import Outcome
 from .._watch.host import print_text
 from .._watch.options import Path
 from .products import format_named
@@ -24,13 +22,6 @@ from .survey import ForwardPass, Survey
 TOLERANCE = 0.05
 _MOST_CONFIRMATIONS = 4
 _FORMAT = 1
-
-
-def _distance(run: Outcome, survey: Outcome) -> float:
-    ours, exact = ([each for each in one.outputs if each is not None] for one in (run, survey))
-    if [each.shape for each in ours] != [each.shape for each in exact]:
-        return math.inf
-    return native.distance(*(torch.cat([each.flatten() for each in one]) for one in (ours, exact)))
 
 
 def _curve(candidates: list[tuple[float, float]], order: Sequence[int]) -> list[tuple[float, float]]:
@@ -72,7 +63,7 @@ def advise_step(step: Step, to: object, tolerance: float, out: Path, quiet: bool
             plan = Plan(lowered=tuple((in_order[i].module, name) for i in chosen))
             predicted = error = native.joint_error(candidates, chosen)
             if chosen:
-                error = _distance(step.run(ForwardPass, plan=dataclasses.astuple(plan)), survey)
+                error = native.output_error(step.run(ForwardPass, plan=dataclasses.astuple(plan)), survey)
             if error <= tolerance:
                 break
             aim = predicted * max(0.95 * tolerance / error, 0.25)

@@ -1,11 +1,11 @@
-#include "grad/monitor_files.h"
+#include "common/npy.h"
 
 #include <boost/algorithm/string/replace.hpp>
 #include <fstream>
 #include <sstream>
 #include <stdexcept>
 
-namespace freebench::grad {
+namespace freebench {
 namespace {
 
 constexpr std::string_view kNpyMagic("\x93NUMPY\x01\x00", 8);
@@ -60,4 +60,4 @@ Directions read_directions(const std::filesystem::path& file) {
   return directions;
 }
 
-}  // namespace freebench::grad
+}  // namespace freebench

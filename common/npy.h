@@ -1,11 +1,11 @@
-// The formats of the gradient monitor's files, which are msprobe's.
+// NumPy's files, for the gradient monitor and for records of MindSpore.
 #pragma once
 
 #include <filesystem>
 #include <span>
 #include <string>
 
-namespace freebench::grad {
+namespace freebench {
 
 /// The sizes, separated by ", ".
 std::string joined(std::span<const std::int64_t> sizes);
@@ -23,4 +23,4 @@ Directions read_directions(const std::filesystem::path& file);
 /// By the first bytes of its file.
 bool is_array_of_directions(std::string_view head);
 
-}  // namespace freebench::grad
+}  // namespace freebench

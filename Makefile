@@ -64,7 +64,7 @@ test-cuda:
 	done
 
 sweep: build $(VENV)/.test
-	$(BIN)/python tests/python/catalogues.py
+	$(BIN)/python tests/python/support/catalogues.py
 
 sanitize: $(SANITIZED)/build.ninja
 	cmake --build $(SANITIZED) --target freebench_tests
@@ -101,6 +101,7 @@ lint: build $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	@clang-format-22 --dry-run --Werror $(SOURCES)
 	$(BIN)/python cmake/includes.py $(BUILD) $(JOBS)
 	$(BIN)/python cmake/tidy.py $(BUILD) $(JOBS)

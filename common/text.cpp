@@ -2,10 +2,9 @@
 
 #include <array>
 #include <boost/algorithm/string/replace.hpp>
+#include <boost/format.hpp>
 #include <charconv>
 #include <cmath>
-#include <iomanip>
-#include <sstream>
 
 namespace freebench {
 
@@ -23,26 +22,13 @@ std::string csv_line(const std::vector<std::string>& cells) {
   return line + "\r\n";
 }
 
-std::string hex_of(std::uint32_t value) {
-  std::string digits;
-  for (int shift = 28; shift >= 0; shift -= 4)
-    digits += std::string_view("0123456789abcdef")[value >> shift & 15U];
-  return digits;
-}
+std::string hex_of(std::uint32_t value) { return str(boost::format("%08x") % value); }
 
-std::string brief(double value) {
-  std::ostringstream text;
-  text.precision(3);
-  text << value;
-  return text.str();
-}
+std::string brief(double value) { return str(boost::format("%.3g") % value); }
 
 std::string percent(double share) {
-  std::ostringstream out;
   const double size = std::abs(100 * share);
-  (size >= 10 && size < 1e6 ? out << std::fixed << std::setprecision(0) : out << std::setprecision(2))
-      << 100 * share;
-  return out.str() + '%';
+  return str(boost::format(size >= 10 && size < 1e6 ? "%.0f%%" : "%.2g%%") % (100 * share));
 }
 
 std::string python_float(double value) {

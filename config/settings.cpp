@@ -5,6 +5,7 @@
 #include <boost/algorithm/string/predicate.hpp>
 #include <boost/algorithm/string/replace.hpp>
 #include <boost/algorithm/string/trim.hpp>
+#include <boost/regex.hpp>
 #include <charconv>
 #include <cmath>
 #include <cstring>
@@ -30,19 +31,15 @@ bool parse_number(const std::string& typed, Number& number) {
   return error == std::errc() && stop == end;
 }
 
-/// YAML forbids indenting with tabs; JSON files and editors do it all the same. A lone CR ends a line too.
-std::string normalised(std::string text) {
+/// YAML knows neither tabs nor no-break spaces between its signs, nor the `//` comment lines that editors
+/// allow in JSON, but docs/options.md promises them. Text within quotes is the first alternative, and stays
+/// as it is.
+std::string with_plain_layout(const std::string& text) {
   if (text.find('\0') != std::string::npos) return text;  // UTF-16, which the parser decodes itself
-  boost::replace_all(text, "\r\n", "\n");
-  std::ranges::replace(text, '\r', '\n');
-  boost::replace_all(text, "\xC2\xA0", " ");  // no-break spaces, from text pasted off a page
-  boost::replace_all(text, "\t", "  ");
-  for (std::size_t at = 0; (at = text.find("//", at)) != std::string::npos;
-       at += 2) {  // a comment, as editors allow in JSON
-    const std::size_t before = at == 0 ? std::string::npos : text.find_last_not_of(' ', at - 1);
-    if (before == std::string::npos || text[before] == '\n') text[at] = '#';
-  }
-  return text;
+  static const boost::regex kLayout(
+      R"((^[ \t]*//[^\r\n]*+)|((?<![^\s:,[{\xA0\xBF])(?:"(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+')|(?<!\S)#[^\r\n]*+))"
+      R"(|(\r\n?)|(\xC2\xA0)|(\t))");
+  return boost::regex_replace(text, kLayout, "(?2$2)(?3\n)(?4 )(?5  )", boost::format_all);
 }
 
 }  // namespace
@@ -61,7 +58,7 @@ Setting Setting::load(const std::filesystem::path& file, const std::string& opti
                                 "' is larger than 1 MiB; is it the right file?");
   }
   try {
-    return {file.string(), "", load_bounded(normalised(std::move(text))), 1};
+    return {file.string(), "", load_bounded(with_plain_layout(text)), 1};
   } catch (const YAML::Exception& error) {
     Setting(file.string(), "", {}, error.mark.line + 1).refuse("this is not YAML or JSON: " + error.msg);
   } catch (const std::length_error& error) {

@@ -37,12 +37,8 @@ at::Tensor own_stretch(const at::Tensor& tensor) {
 class Packer {
  public:
   Json bytes(const at::Tensor& flat) {
-    const at::Tensor host = flat.cpu().resolve_neg().contiguous();
-    std::string key = std::to_string(entries.size());
-    entries[key] = {{"dtype", "U8"},
-                    {"shape", {host.nbytes()}},
-                    {"data_offsets", {data.size(), data.size() + host.nbytes()}}};
-    data.append(static_cast<const char*>(host.const_data_ptr()), host.nbytes());
+    std::string key = std::to_string(data.count());
+    data.add(key, flat.resolve_neg().contiguous().view(at::kByte));
     return key;
   }
 
@@ -66,8 +62,7 @@ class Packer {
     return items;
   }
 
-  Json entries = Json::object();
-  std::string data;
+  SafetensorsWriter data;
 
  private:
   static Json plain(const c10::IValue& value) {
@@ -117,7 +112,6 @@ std::shared_ptr<const CallSnapshot> CallSnapshot::of(const intercept::Replay& re
 
   auto snapshot = std::make_shared<CallSnapshot>();
   snapshot->call_ = text_of(call);
-  snapshot->tensors_ = text_of(packer.entries);
   snapshot->data_ = std::move(packer.data);
   return snapshot;
 }
@@ -129,12 +123,10 @@ std::string CallSnapshot::file(const Label& label, const Verdict& verdict,
                      {"file", label.place->file},
                      {"line", label.place->line},
                      {"evidence", verdict.evidence}};
-  Json header = Json::parse(tensors_);
-  header["__metadata__"] = {{"freebench_reproducer", "1"},
-                            {"call", call_},
-                            {"finding", text_of(finding)},
-                            {"settings", text_of(settings)}};
-  return safetensors_file(text_of(header), data_);
+  return data_.file({{"freebench_reproducer", "1"},
+                     {"call", call_},
+                     {"finding", text_of(finding)},
+                     {"settings", text_of(settings)}});
 }
 
 }  // namespace freebench

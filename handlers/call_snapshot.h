@@ -8,17 +8,11 @@
 #include <span>
 
 #include "common/label.h"
+#include "handlers/safetensors.h"
 #include "intercept/replay.h"
 #include "rules/verdict.h"
 
 namespace freebench {
-
-/// The content of a safetensors file, from its header in JSON and its tensors' bytes.
-inline std::string safetensors_file(const std::string& header, const std::string& data) {
-  std::string content;
-  for (int shift = 0; shift < 64; shift += 8) content += static_cast<char>(header.size() >> shift);
-  return content + header + data;
-}
 
 /// A copy, on the host, of all that is needed to make the call again.
 class CallSnapshot {
@@ -28,16 +22,15 @@ class CallSnapshot {
                                                 std::span<const at::Tensor> cotangents,
                                                 std::int64_t most_bytes);
 
-  [[nodiscard]] std::int64_t bytes() const { return static_cast<std::int64_t>(data_.size()); }
+  [[nodiscard]] std::int64_t bytes() const { return static_cast<std::int64_t>(data_.bytes()); }
 
   /// The content of a safetensors file. `settings` are those of the run, as names and values.
   [[nodiscard]] std::string file(const Label& label, const Verdict& verdict,
                                  const std::map<std::string, std::string>& settings) const;
 
  private:
-  std::string call_;     // JSON
-  std::string tensors_;  // JSON: the safetensors entries
-  std::string data_;
+  std::string call_;  // JSON
+  SafetensorsWriter data_;
 };
 
 }  // namespace freebench

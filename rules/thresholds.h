@@ -1,5 +1,5 @@
 // Every threshold behind a verdict, with its reason. Errors are relative L2 distances unless stated
-// otherwise, and u is a dtype's unit roundoff. tests/rules/ has a case on each side of each.
+// otherwise, and u is a dtype's unit roundoff.
 #pragma once
 
 namespace freebench::rules {

@@ -1,9 +1,6 @@
 #include "handlers/nan_catcher/batch.h"
 
-#include <map>
-#include <nlohmann/json.hpp>
-
-#include "handlers/call_snapshot.h"
+#include "handlers/safetensors.h"
 #include "intercept/tensors.h"
 
 namespace freebench {
@@ -11,17 +8,12 @@ namespace {
 
 constexpr std::size_t kMostItems = 256;
 
-const std::map<at::ScalarType, const char*> kStoredNames{
-    {at::kBool, "BOOL"}, {at::kByte, "U8"},   {at::kChar, "I8"},       {at::kShort, "I16"},
-    {at::kInt, "I32"},   {at::kLong, "I64"},  {at::kBFloat16, "BF16"}, {at::kHalf, "F16"},
-    {at::kFloat, "F32"}, {at::kDouble, "F64"}};
-
 std::int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 
 }  // namespace
 
 void Batch::add(std::string name, const at::Tensor& tensor) {
-  if (intercept::skip_reason(tensor) || !kStoredNames.contains(tensor.scalar_type())) return;
+  if (intercept::skip_reason(tensor) || !SafetensorsWriter::can_hold(tensor.scalar_type())) return;
   const std::scoped_lock lock(mutex_);
   const auto is_same = [&](const Item& each) {
     return each.tensor.const_data_ptr() == tensor.const_data_ptr() && each.tensor.numel() == tensor.numel();
@@ -50,23 +42,17 @@ std::string Batch::file(std::int64_t step) const {
     return std::pair(-each.tensor.element_size(), std::string_view(each.name));
   });
 
-  nlohmann::ordered_json header;
-  std::string data;
+  SafetensorsWriter writer;
   std::string overwritten;
   for (const Item& each : items) {
     if (version_of(each.tensor) != each.version) {
       overwritten += (overwritten.empty() ? "" : ",") + each.name;
       continue;
     }
-    const at::Tensor host = each.tensor.cpu().resolve_neg().contiguous();
-    header[each.name] = {{"dtype", kStoredNames.at(host.scalar_type())},
-                         {"shape", host.sizes().vec()},
-                         {"data_offsets", {data.size(), data.size() + host.nbytes()}}};
-    data.append(static_cast<const char*>(host.const_data_ptr()), host.nbytes());
+    writer.add(each.name, each.tensor);
   }
-  header["__metadata__"] = {
-      {"freebench_batch", "1"}, {"step", std::to_string(step)}, {"overwritten", overwritten}};
-  return safetensors_file(header.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace), data);
+  return writer.file(
+      {{"freebench_batch", "1"}, {"step", std::to_string(step)}, {"overwritten", overwritten}});
 }
 
 }  // namespace freebench

@@ -8,13 +8,8 @@ namespace freebench::record {
 void UninitialisedStorages::add_results(const intercept::Call& call) {
   const std::vector<at::Tensor> results = intercept::tensors_in(call.values());
   const std::scoped_lock lock(mutex_);
-  if (storages_.size() >= next_cleaning_) {
-    std::erase_if(storages_, [](const auto& each) { return each.second.expired(); });
-    next_cleaning_ = (2 * storages_.size()) + 256;
-  }
   for (const at::Tensor& result : results) {
-    if (!intercept::skip_reason(result))
-      storages_.emplace(intercept::storage_of(result), result.storage().getWeakStorageImpl());
+    if (!intercept::skip_reason(result)) storages_.set(result, {});
   }
 }
 
@@ -22,13 +17,14 @@ bool UninitialisedStorages::fills_in_part(const intercept::Call& call) {
   const Operator& op = call.op();
   const std::scoped_lock lock(mutex_);
   bool found = false;
-  for (std::size_t i = 0; i < op.arguments.size() && !storages_.empty() && op.skip != Skip::kFactory; ++i) {
+  for (std::size_t i = 0;
+       i < op.arguments.size() && !storages_.entries().empty() && op.skip != Skip::kFactory; ++i) {
     intercept::for_each_tensor(call.values()[i], [&](const at::Tensor& tensor) {
-      if (!storages_.contains(intercept::storage_of(tensor))) return;
+      if (storages_.find(intercept::storage_of(tensor)) == nullptr) return;
       const bool is_read = op.arguments[i].use == Argument::Use::kRead;
       if (op.may_alias || (!is_read && !op.overwrites(i))) found = true;
       if ((is_read && !op.may_alias) || (op.overwrites(i) && tensor.nbytes() >= tensor.storage().nbytes()))
-        storages_.erase(intercept::storage_of(tensor));
+        storages_.erase(tensor);
     });
   }
   return found;

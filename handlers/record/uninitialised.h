@@ -4,9 +4,10 @@
 #include <ATen/core/Tensor.h>
 
 #include <mutex>
-#include <unordered_map>
+#include <variant>
 
 #include "intercept/hook.h"
+#include "intercept/storage_table.h"
 
 namespace freebench::record {
 
@@ -22,8 +23,7 @@ class UninitialisedStorages {
 
  private:
   std::mutex mutex_;
-  std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
-  std::size_t next_cleaning_ = 256;
+  intercept::StorageTable<std::monostate> storages_;
 };
 
 }  // namespace freebench::record

@@ -30,7 +30,7 @@ pybind11::object call_watched(const pybind11::object& function, const pybind11::
                               const pybind11::dict& keywords);
 
 // Their values are tensors, numbers, texts and None, within lists and dicts: see
-// freebench._watch.module_hooks.plain.
+// freebench._capture.module_hooks.plain.
 void begin_module(Session& session, const std::string& type, const std::string& name,
                   pybind11::handle arguments, pybind11::handle keywords, pybind11::handle parameters,
                   bool is_function);

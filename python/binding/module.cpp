@@ -45,7 +45,7 @@ void visit_tensors(const std::string& name, py::handle value, const Host::InputV
 
 class PythonHost final : public Host {
  public:
-  /// `host` is a freebench._watch.host.Host.
+  /// `host` is a freebench._capture.host.Host.
   explicit PythonHost(py::object host)
       : host_(std::move(host)),
         subclass_mode_(host_.attr("subclass_mode")),

@@ -32,7 +32,7 @@ Skip skip_named(const std::string& name) {
   return static_cast<Skip>(std::ranges::find(kSkipNames, name) - kSkipNames.begin());
 }
 
-/// `code` is a freebench._opaque.code.Code.
+/// `code` is a freebench._core.opaque.Code.
 class PythonCode final : public intercept::OpaqueCode {
  public:
   explicit PythonCode(const py::object& code) : code_(share<py::object>(code)) {}

@@ -5,6 +5,7 @@
 
 #include "binding.h"
 #include "compare/verification.h"
+#include "config/spelling.h"
 #include "rules/runs.h"
 
 namespace freebench::python {
@@ -15,7 +16,7 @@ using Texts = std::vector<std::string>;
 using PlanTuple = std::tuple<std::vector<std::tuple<std::string, std::string, Texts>>, Texts,
                              std::vector<std::pair<std::string, std::string>>>;
 
-/// `values` is a freebench._rescue.trials.Outcome.
+/// `values` is a freebench._capture.trials.trial.Outcome.
 StepValues step_values(py::handle values) {
   const auto tensors = [&](const char* field) {
     std::vector<at::Tensor> list;
@@ -54,6 +55,8 @@ void bind_rescue(py::module_& module) {
   module.def("output_error", [](py::handle actual, py::handle exact) {
     return deviation(step_values(actual), step_values(exact)).all_outputs;
   });
+  module.def("nearest", &nearest_names);
+  module.def("suggest", &suggest);
   module.def("stands_apart", [](py::handle tensor) { return wrap(compare::stands_apart(unwrap(tensor))); });
   module.def("ordinary_deviation", &ordinary_deviation);
   module.def("rescue_tolerance", &rules::rescue_tolerance);

@@ -14,7 +14,7 @@ namespace freebench::python {
 /// Use it with Python's lock held. locate() runs no Python code, so it cannot disturb a tracer or a compiler.
 class StackReader {
  public:
-  /// `markers` is a freebench._watch.host.StackMarkers.
+  /// `markers` is a freebench._core.markers.StackMarkers.
   explicit StackReader(pybind11::handle markers);
 
   /// Gives a module and those within it their paths, unless they have one.

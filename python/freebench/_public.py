@@ -1,23 +1,23 @@
 """What `freebench` offers."""
 
 from . import testing
-from ._advise.advise import advise
-from ._advise.result import Advice
-from ._agreement.agreement import Agreement, isolated, same
-from ._agreement.causal import invariances
+from ._capture.layers import register_layer
+from ._capture.monitor import GradientMonitor
+from ._capture.references import register_reference
+from ._capture.run import Run, watch
+from ._core.messages import FreebenchWarning
+from ._core.plans.casts import apply
+from ._core.plans.plan import Plan, PlannedModule
+from ._core.report.results import Accuracy, Coverage, Finding
 from ._engine import __version__
-from ._gradients.monitor import GradientMonitor
-from ._gradients.similarities import Similarities, compare_gradients
-from ._report.results import Accuracy, Coverage, Finding
-from ._rescue.casts import apply
-from ._rescue.plan import Plan, PlannedModule
-from ._rescue.rescue import rescue
-from ._rescue.result import Rescue
-from ._watch.check import check
-from ._watch.host import FreebenchWarning
-from ._watch.layers import register_layer
-from ._watch.references import register_reference
-from ._watch.run import Run, watch
+from ._tools.advise.advise import advise
+from ._tools.advise.result import Advice
+from ._tools.agreement.agreement import Agreement, isolated, same
+from ._tools.agreement.causal import invariances
+from ._tools.check import check
+from ._tools.rescue.rescue import rescue
+from ._tools.rescue.result import Rescue
+from ._tools.similarities import Similarities, compare_gradients
 
 __all__ = [
     "Accuracy",

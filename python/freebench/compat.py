@@ -14,14 +14,16 @@ from typing import ClassVar
 import numpy
 import torch
 
+from ._capture.module_hooks import ModuleHooks
+from ._capture.monitor import GradientMonitor
+from ._capture.msprobe.host import MsprobeHost
+from ._capture.run import Run
+from ._capture.scope import let_higher_order_operators_pass
+from ._core.messages import print_text
+from ._core.models import Models
+from ._core.options import Path, updated
 from ._engine import native
-from ._gradients.monitor import GradientMonitor
-from ._gradients.similarities import compare_gradients, plot
-from ._msprobe.host import MsprobeHost
-from ._watch.host import Models, print_text
-from ._watch.module_hooks import ModuleHooks, records_modules, save
-from ._watch.options import Path, updated
-from ._watch.scope import let_higher_order_operators_pass, threads_watched
+from ._tools.similarities import compare_gradients, plot
 
 __all__ = ["GradComparator", "PrecisionDebugger", "module_dump", "module_dump_end", "seed_all"]
 
@@ -52,7 +54,7 @@ class PrecisionDebugger:
         self._arguments = (type(self), os.getcwd(), config, task, overrides)
         self._model = model
         self._step = 0
-        self._session: native.Session | None = None
+        self._run: Run | None = None
         self._monitor: GradientMonitor | None = None
         self._running: ExitStack | None = None  # what `stop` undoes
         self._one_module = ExitStack()
@@ -75,11 +77,11 @@ class PrecisionDebugger:
         self = cls._current()
         if self._running or not isinstance(self._options, native.Options):
             return
-        session = self._session_for(self._options, model)
+        run = self._run_for(self._options, model)
         self._running = ExitStack()
-        self._running.callback(session.pause)
-        self._hook(session, self._options, self._running)
-        session.resume()
+        self._running.callback(run._session.pause)
+        self._running.enter_context(run._capturing())
+        run._session.resume()
 
     @classmethod
     def stop(cls) -> None:
@@ -90,15 +92,15 @@ class PrecisionDebugger:
         """For statistics and tensor: put a tensor, or a nest of them, into debug.json, and later its gradient too."""
         self = cls._current()
         if isinstance(self._options, native.Options) and self._options.handler == "record":
-            self._save(self._session_for(self._options, None), variable, name, save_backward)
+            self._run_for(self._options, None).save(variable, name, save_backward)
 
     @classmethod
     def step(cls) -> None:
         """End the step. The gradient monitor counts the optimizer's steps instead."""
         self = cls._current()
         self._step += 1
-        if self._session:
-            self._end_step(self._session)
+        if self._run:
+            self._run.step()
 
     @classmethod
     def set_init_step(cls, step: int) -> None:
@@ -107,8 +109,8 @@ class PrecisionDebugger:
             raise ValueError(f"set_init_step: expected a whole number from 0 up, got {step!r}")
         self = cls._current()
         self._step = step
-        if self._session:
-            self._session.set_step(step)
+        if self._run:
+            self._run._session.set_step(step)
         if self._monitor:
             self._monitor.step = step
 
@@ -120,28 +122,16 @@ class PrecisionDebugger:
             self._monitor = GradientMonitor._with(model, self._options).__enter__()
             self._monitor.step = self._step
 
-    def _session_for(self, options: native.Options, model: Models) -> native.Session:
-        if self._session is None:
-            self._session = self._new_session(options, self._model if model is None else model)
-            self._session.pause()
-            self._session.set_step(self._step)
-        return self._session
+    def _run_for(self, options: native.Options, model: Models) -> Run:
+        if self._run is None:
+            run = self._new_run(options, self._model if model is None else model)
+            run._open().pause()
+            run._session.set_step(self._step)
+            self._run = run
+        return self._run
 
-    # freebench.mindspore has its own of these four.
-
-    def _new_session(self, options: native.Options, model: Models) -> native.Session:
-        return native.Session(options, MsprobeHost(model, options))
-
-    def _hook(self, session: native.Session, options: native.Options, running: ExitStack) -> None:
-        running.enter_context(threads_watched())
-        if records_modules(options):
-            running.enter_context(ModuleHooks(session).on_every_module())
-
-    def _save(self, session: native.Session, variable: object, name: str, save_backward: bool) -> None:
-        save(session, variable, name, save_backward)
-
-    def _end_step(self, session: native.Session) -> None:
-        session.step()
+    def _new_run(self, options: native.Options, model: Models) -> Run:
+        return Run(options, MsprobeHost(model, options), is_users=False)
 
     def _stop(self) -> None:
         running, self._running = self._running, None
@@ -151,8 +141,8 @@ class PrecisionDebugger:
     def _finish(self) -> None:
         self._one_module.close()
         self._stop()
-        if self._session:
-            self._session.finish()
+        if self._run:
+            self._run.__exit__()
         if self._monitor:
             self._monitor.__exit__()
 
@@ -172,7 +162,7 @@ def module_dump(module: torch.nn.Module, dump_name: str) -> None:
     debugger = PrecisionDebugger._current()
     module_dump_end()
     if isinstance(debugger._options, native.Options):
-        session = debugger._session_for(debugger._options, None)
+        session = debugger._run_for(debugger._options, None)._session
         debugger._one_module = ModuleHooks(session).on(module, dump_name)
 
 

@@ -7,32 +7,36 @@ import mindspore
 from mindspore import mint, nn, ops
 
 from . import compat
+from ._capture.mindspore.host import CellHost, MsprobeCellHost, cells_by_path, job_rank, require_pynative
+from ._capture.mindspore.mirrors import copy_of, forget_all, tensors_in
+from ._capture.mindspore.recording import Recorder
+from ._capture.mindspore.watching import Watching
+from ._capture.monitor import GradientMonitor
+from ._capture.run import Run
+from ._core.failures import counting_failure
+from ._core.options import Path, load, updated
 from ._engine import native
-from ._gradients.monitor import GradientMonitor
-from ._mindspore.host import CellHost, MsprobeCellHost, cells_by_path, job_rank, require_pynative
-from ._mindspore.mirrors import copy_of, forget_all, tensors_in
-from ._mindspore.recording import Recorder
-from ._mindspore.watching import Watching
-from ._opaque.code import counting_failure
-from ._watch.options import Path, load, updated
-from ._watch.run import Run
 
 __all__ = ["MsprobeInitStep", "MsprobeStep", "PrecisionDebugger", "seed_all", "watch"]
 
 
 class _CellRun(Run):
-    def __init__(self, options: native.Options, model: Any) -> None:
-        self._cells, self._cell_host = cells_by_path(model), CellHost(None)
-        self._has_own_steps = False
-        super().__init__(options, self._cell_host)
+    def __init__(self, options: native.Options, model: Any, host: CellHost, is_users: bool = True) -> None:
+        self._cells, self._cell_host = cells_by_path(model), host
+        self._has_own_steps = not is_users
+        super().__init__(options, host, is_users)
 
-    def __enter__(self) -> Run:
+    def _open(self) -> native.Session:
         require_pynative()
-        super().__enter__()
-        self._watching = Watching(self._session, self._cell_host, self._options, self._cells)
+        session = super()._open()
+        self._watching = Watching(session, self._cell_host, self._options, self._cells)
         self._watching.after_update = self._after_update
-        self._leaving.enter_context(self._watching)
-        return self
+        return session
+
+    def _capturing(self) -> ExitStack:
+        hooks = super()._capturing()
+        hooks.enter_context(self._watching)
+        return hooks
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
@@ -67,13 +71,11 @@ def watch(model: Any = None, *, config: Path | None = None, **options: object) -
         raise ValueError("twin_dtype: many of MindSpore's kernels lack 'float64', and fail the run; use float32")
     if chosen.perturb == "shadow" and chosen.handler != "record":
         updated(chosen, {"twin_dtype": "float32"})
-    return _CellRun(chosen, model)
+    return _CellRun(chosen, model, CellHost(None))
 
 
 class PrecisionDebugger(compat.PrecisionDebugger):
     """msprobe's, for MindSpore. The methods act on the newest debugger and may be called on the class."""
-
-    _watching: Watching | None = None
 
     @classmethod
     def start(cls, model: Any = None, token_range: None = None) -> None:
@@ -100,26 +102,8 @@ class PrecisionDebugger(compat.PrecisionDebugger):
 
         monitor._hooks.append(opt.register_forward_pre_hook(record))
 
-    def _new_session(self, options: native.Options, model: Any) -> native.Session:
-        require_pynative()
-        host = MsprobeCellHost(None, options)
-        session = native.Session(options, host)
-        self._watching = Watching(session, host, options, cells_by_path(model))
-        return session
-
-    def _hook(self, session: native.Session, options: native.Options, running: ExitStack) -> None:
-        assert self._watching is not None
-        running.enter_context(self._watching)
-
-    def _save(self, session: native.Session, variable: object, name: str, save_backward: bool) -> None:
-        assert self._watching is not None
-        assert isinstance(self._watching.handler, Recorder)
-        self._watching.handler.save(variable, name, save_backward)
-
-    def _end_step(self, session: native.Session) -> None:
-        assert self._watching is not None
-        self._watching.end_step()
-        session.step()
+    def _new_run(self, options: native.Options, model: Any) -> Run:
+        return _CellRun(options, model, MsprobeCellHost(None, options), is_users=False)
 
 
 class MsprobeStep(mindspore.train.Callback):  # type: ignore[misc]

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ._agreement.agreement import Agreement, isolated, same
-from ._scratch import scratch_folder
-from ._watch.check import checked_run
+from ._core.scratch import scratch_folder
+from ._tools.agreement.agreement import Agreement, isolated, same
+from ._tools.check import checked_run
 
 __all__ = ["assert_isolated", "assert_same", "assert_stable"]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import EVERYDAY_FAULTS, LAYERS, assert_same_bits
 from scoring import faults
-from test_unchanged_run import PROGRAMS
+from side_effects import PROGRAMS
 
 MODELS = [models.llama, models.gpt2, models.vit, models.resnet, models.Lstm, models.UNet]
 

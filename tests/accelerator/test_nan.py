@@ -3,8 +3,8 @@
 import freebench
 import pytest
 import torch
-from test_catch_nan import KNOBS, place_of, train
-from test_cost import counts_of_steps, mlp
+from costs import counts_of_steps, mlp
+from nan_training import KNOBS, place_of, train
 
 
 @pytest.mark.parametrize("fault", [*KNOBS, "optimizer", "data"])

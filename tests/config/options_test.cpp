@@ -24,6 +24,13 @@ TEST_F(OptionsFile, MeansTheSameHoweverItWasSaved) {
   }
 }
 
+TEST_F(OptionsFile, LeavesTextWithinQuotesAsItIs) {
+  const std::string odd = "a\tb\xC2\xA0z";
+  for (const std::string& text :
+       {"# it's\nout:\t'" + odd + "'\n", "// it's\r{\"out\":\xC2\xA0\"" + odd + "\"}"})
+    EXPECT_EQ(load_options(write("options", text)).out, odd);
+}
+
 TEST_F(OptionsFile, NamesTheLineAndTheWayOut) {
   const auto loading = [&](const char* text) {
     return [file = write("o.yaml", text)] { load_options(file); };

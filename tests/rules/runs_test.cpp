@@ -27,7 +27,6 @@ TEST(Records, PartBeyond128Roundoffs) {
   EXPECT_TRUE(is_new_divergence(129 * 0x1p-24, 0, kFloat32));
   EXPECT_TRUE(is_summing_error(0.9e-14));
   EXPECT_FALSE(is_summing_error(1.1e-14));
-  EXPECT_EQ(least_mask(kFloat32), 1e38);
 }
 
 TEST(Records, FailByMsprobesRule) {

@@ -4,9 +4,9 @@ import argparse
 import pathlib
 from collections.abc import Callable
 
-from .._agreement import CHECKS
-from .._build import FORMATS, OPTIONS, VERSION
-from .._report.results import SEVERITIES
+from freebench._build import FORMATS, OPTIONS, VERSION
+from freebench._core.report.results import SEVERITIES
+from freebench._tools.agreement import CHECKS
 
 Parser = argparse.ArgumentParser
 

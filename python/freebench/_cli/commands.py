@@ -11,24 +11,27 @@ from typing import Any
 
 import torch
 
-from .._advise.advise import advise_step
-from .._agreement import causal
-from .._compare.comparison import Comparison, find
-from .._doctor import checks
-from .._engine import native
-from .._replay.reproducer import Reproducer
-from .._report.changes import changes, findings_in
-from .._report.folder import publish
-from .._report.results import SEVERITIES
-from .._rescue.rescue import rescue_step
-from .._rescue.script_step import ScriptStep
-from .._scratch import scratch_folder
-from .._script.trial import Script
-from .._verify.script import verify_script
-from .._verify.tables import Verification
-from .._verify.verify import Settings, verify_record
-from .._watch.host import Host, current_rank, print_text
-from .._watch.options import load, updated
+from freebench._capture.host import Host
+from freebench._capture.trials.script_step import ScriptStep
+from freebench._core.messages import print_text
+from freebench._core.options import load, updated
+from freebench._core.ranks import current_rank
+from freebench._core.report.changes import changes, findings_in
+from freebench._core.report.folder import publish
+from freebench._core.report.results import SEVERITIES
+from freebench._core.scratch import scratch_folder
+from freebench._core.script.trial import Script
+from freebench._engine import native
+from freebench._tools.advise.advise import advise_step
+from freebench._tools.agreement import causal
+from freebench._tools.compare.comparison import Comparison, find
+from freebench._tools.doctor import checks
+from freebench._tools.replay import Reproducer
+from freebench._tools.rescue.rescue import rescue_step
+from freebench._tools.verify.script import verify_script
+from freebench._tools.verify.tables import Verification
+from freebench._tools.verify.verify import Settings, verify_record
+
 from . import gate, launch
 
 Result = tuple[object, int]

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Sequence
 
-from .._engine import native
-from .._report.changes import failing
-from .._report.results import Finding, read_finding
-from .._report.terminal import shown_path
+from freebench._core.report.changes import failing
+from freebench._core.report.results import Finding, read_finding
+from freebench._core.report.terminal import shown_path
+from freebench._engine import native
+
 from .launch import SECONDS_FOR_LAST_RANK, Settings
 
 FAULT_REMAINS = 3

@@ -9,9 +9,9 @@ import signal
 import sys
 from typing import Any
 
-from .._engine import native
-from .._script import interpreter, supervisor
-from .._watch.options import AnyOptions, load, updated
+from freebench._core.options import AnyOptions, load, updated
+from freebench._core.script import interpreter, supervisor
+from freebench._engine import native
 
 SECONDS_FOR_LAST_RANK = 30
 

@@ -13,17 +13,19 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import _torch
-from .._engine import native
-from .._gradients.monitor import GradientMonitor
-from .._report.folder import publish
-from .._rescue.plan import Plan, named_modules, require_modules
-from .._watch.host import current_rank, print_text, warn
-from .._watch.models import ModelFinder
-from .._watch.options import AnyOptions
-from .._watch.patches import patched
-from .._watch.run import Run, observer
-from .._watch.scope import let_higher_order_operators_pass
+from freebench._capture.monitor import GradientMonitor
+from freebench._capture.run import Run, observer
+from freebench._capture.scope import let_higher_order_operators_pass
+from freebench._core import _torch
+from freebench._core.messages import print_text, warn
+from freebench._core.models import ModelFinder, named_modules
+from freebench._core.options import AnyOptions
+from freebench._core.patches import patched
+from freebench._core.plans.plan import Plan, require_modules
+from freebench._core.ranks import current_rank
+from freebench._core.report.folder import publish
+from freebench._engine import native
+
 from .launch import SECONDS_FOR_LAST_RANK, Settings
 from .workers import end_with_worker
 

@@ -10,10 +10,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import _builds
-from .._build import VERSION
-from .._report.results import finite
-from .._script import ScriptError
+from freebench import _builds
+from freebench._build import VERSION
+from freebench._core.report.results import finite
+from freebench._core.script import ScriptError
+
 from .arguments import parsers
 
 _BAD_USAGE = 2

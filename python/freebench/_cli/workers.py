@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from .._watch.patches import patched
+from freebench._core.patches import patched
 
 _for_good = ExitStack()
 

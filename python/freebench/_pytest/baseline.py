@@ -4,7 +4,7 @@ import json
 import pathlib
 from typing import Any
 
-from .._report.results import read_finding
+from freebench._core.report.results import read_finding
 
 _FORMAT = 1
 Findings = dict[str, list[dict[str, Any]]]

@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 
-from .._report.results import SEVERITIES
+from freebench._core.report.results import SEVERITIES
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -14,12 +14,13 @@ from typing import Any
 
 import pytest
 
-from .._engine import native
-from .._report.changes import failing
-from .._report.results import read_finding
-from .._scratch import scratch_folder
-from .._watch.options import load, updated
-from .._watch.run import Run, watch
+from freebench._capture.run import Run, watch
+from freebench._core.options import load, updated
+from freebench._core.report.changes import failing
+from freebench._core.report.results import read_finding
+from freebench._core.scratch import scratch_folder
+from freebench._engine import native
+
 from . import baseline
 
 _SEEN = pytest.StashKey[dict[str, Any]]()

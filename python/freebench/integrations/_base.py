@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from .._watch.run import Run, watch
-from .._watch.scalars import Worst, receiving
+from freebench._capture.run import Run, watch
+from freebench._core.scalars import Worst, receiving
 
 
 class Watcher:

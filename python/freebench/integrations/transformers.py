@@ -6,7 +6,8 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
-from .._watch.scalars import Worst
+from freebench._core.scalars import Worst
+
 from ._base import Watcher
 
 __all__ = ["FreebenchCallback"]

@@ -1,0 +1,1 @@
+"""The middle floor: brings a running program before the engine. It imports only `_core`."""

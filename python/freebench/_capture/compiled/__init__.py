@@ -1,0 +1,1 @@
+"""Regions that torch.compile has made."""

@@ -1,0 +1,90 @@
+"""Patches the libraries that run opaque code, once they are imported, for as long as any watch lasts."""
+
+import importlib
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import ModuleType
+from typing import Any
+
+import torch
+import wrapt
+
+from freebench._core import _torch
+from freebench._engine import native
+
+from . import functions
+from .compiled import graphs, recompiles, regions
+from .processes import children_counted
+from .scope import has_compiled_functions
+from .triton import launches
+
+
+def _unseen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For compilers and tuners: their calls are not the program's, and they choose by timings."""
+    return native.run_ignored(lambda: original(*args, **kwargs))
+
+
+_PATCHES: dict[str, Callable[..., Any]] = {
+    "_compile": recompiles.compile_unseen,
+    "FxGraphHashDetails.__init__": graphs.key_by_source_lines,
+    "fx_codegen_and_compile": graphs.keep_graph,
+    "_compile_fx_inner": _unseen,
+    "CompiledFxGraph.__call__": regions.call_region,
+    "BackwardCFunction.__init__": functions.before_forward,
+    "CUDAGraph.replay": regions.count_replay,
+    "Autotuner._bench": _unseen,
+    "InterpretedFunction.run": launches.launch,
+    "JITFunction.run": launches.launch,
+}
+_MODULES = {_torch.NAMES[name].module for name in _PATCHES}
+
+
+class _Patches:
+    def __init__(self) -> None:
+        self.watches = 0
+        self.lock = threading.RLock()
+        self._undo = ExitStack()
+        self._awaited: set[str] = set()
+
+    def begin(self) -> None:
+        self._undo.enter_context(children_counted())
+        if has_compiled_functions():
+            self._undo.enter_context(_torch.patch("_callback_from_stance", recompiles.allow_compiling))
+        for name in _MODULES - self._awaited:
+            self._awaited.add(name)
+            wrapt.register_post_import_hook(self._patch, name)  # which calls it at once if it can
+
+    def end(self) -> None:
+        self._undo.close()
+
+    def _patch(self, module: ModuleType) -> None:
+        self._awaited.discard(module.__name__)
+        for name, around in _PATCHES.items() if self.watches else ():
+            if _torch.NAMES[name].module == module.__name__:
+                self._undo.enter_context(_torch.patch(name, around))
+        recompiles.count_versions_apart()
+
+
+_patches = _Patches()
+
+
+@contextmanager
+def opaque_code_watched(keeps_inputs: bool = False) -> Iterator[None]:
+    """With `keeps_inputs`, a backward that is compiled for the CPU meanwhile leaves its inputs as they were."""
+    with _patches.lock:
+        _patches.watches += 1
+        if _patches.watches == 1:
+            _patches.begin()
+    try:
+        with ExitStack() as stack:
+            if keeps_inputs and not torch.accelerator.is_available():
+                with suppress(ImportError, AttributeError):  # it is then among the missing names
+                    config = importlib.import_module(_torch.NAMES["donated_buffer"].module)
+                    stack.enter_context(config.patch(donated_buffer=False))
+            yield
+    finally:
+        with _patches.lock:
+            _patches.watches -= 1
+            if _patches.watches == 0:
+                _patches.end()

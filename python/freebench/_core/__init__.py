@@ -1,0 +1,1 @@
+"""The lowest floor: what all of freebench's Python shares. It hooks into no program."""

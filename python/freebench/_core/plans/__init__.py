@@ -1,0 +1,1 @@
+"""Plans, and how a model is made to follow one."""

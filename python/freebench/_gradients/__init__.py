@@ -1,1 +1,0 @@
-"""The gradient monitor, and the comparison of two of its runs."""

@@ -1,1 +1,0 @@
-"""Shows the engine what does not pass the dispatcher: compiled regions, Triton kernels and hand-written backwards."""

@@ -1,1 +1,0 @@
-"""`freebench replay`."""

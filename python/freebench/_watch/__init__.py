@@ -1,1 +1,0 @@
-"""`watch` and `check`: a session around a Python program."""

@@ -157,7 +157,7 @@ def test_a_fault_of_the_compiler_is_narrowed_to_its_node_and_written_as_a_script
     x = 1 + torch.rand(8, 64)
     plant_wrong_relu = torch._inductor.config.patch({"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"})
     with plant_wrong_relu, freebench.watch() as run:
-        torch.compile(rate)(x)
+        torch.compile(rate)(x).tolist()
     (finding,) = run.findings
     assert (finding.kind, finding.line) == ("compiler", line_of(rate))
     assert "It shows in aten.relu.default, compiled alone." in finding.evidence

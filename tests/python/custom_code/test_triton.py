@@ -179,8 +179,8 @@ def test_assert_stable_needs_no_reference():
 FOR_SM_90 = """
 import triton_kernels as kernels, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
-from freebench._opaque.kernel_source import function_of
-from freebench._opaque.kernel_widening import Change, widened_kernel
+from freebench._capture.triton.kernel_source import function_of
+from freebench._capture.triton.kernel_widening import Change, widened_kernel
 
 def ptx(kernel, pointer, **constants):
     signature = {name: "constexpr" if name in constants else pointer for name in kernel.arg_names}

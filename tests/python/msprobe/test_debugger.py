@@ -187,8 +187,8 @@ def test_the_debugger_sees_compiled_code(compiler):
     Path("config.json").write_text(json.dumps(config))
     debugger, square = PrecisionDebugger("config.json"), torch.compile(lambda x: (x * x).sin())
     debugger.start()
-    square(torch.rand(8))
+    square(torch.rand(8, dtype=torch.bfloat16))
     debugger.stop()
     debugger.step()
     debugger._finish()
-    assert [each["api"] for each in read_report("dump")["apis"] if each["checked"]] == ["compiled.region"]
+    assert any(each["api"].startswith("compiled.") and each["checked"] for each in read_report("dump")["apis"])

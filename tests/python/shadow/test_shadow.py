@@ -312,7 +312,7 @@ def test_noise_measures_amplification(layer):
     ("ignore", "silenced"),
     [
         (f"test_shadow.py:{line_of(rotate)}", True),
-        ("python/test_*.py op=to kind=rounding", True),
+        ("shadow/test_*.py op=to kind=rounding", True),
         (f"test_shadow.py:{line_of(rotate) + 1}", False),
         ("op=to kind=overflow", False),
         ("module=encoder", False),

@@ -125,7 +125,7 @@ def test_what_it_leaves_makes_the_nan_again(capsys):
     assert batch["aten.cross_entropy_loss.target"].tolist() == labels.tolist()
     train(None, 3)
     assert batch["generator.cpu"].equal(torch.get_rng_state())
-    assert re.search(r"freebench: step 3: \S+test_catch_nan.py:\d+: nan", capsys.readouterr().err)
+    assert re.search(r"freebench: step 3: \S+nan_training.py:\d+: nan", capsys.readouterr().err)
     (small,) = train("forward nan", 6, 3, reproducer_size="1KiB")[0].findings
     assert (small.batch, small.reproducer) == ("", "")
 
@@ -142,7 +142,7 @@ def test_a_stop_comes_before_the_weights_are_spoilt(fault, options):
 
 
 def test_what_is_ignored_does_not_stop_the_run():
-    run, _ = train("forward nan", 6, 3, stop_on_nan=True, ignore=f"test_catch_nan.py:{place_of('forward nan')}")
+    run, _ = train("forward nan", 6, 3, stop_on_nan=True, ignore=f"nan_training.py:{place_of('forward nan')}")
     assert (run.findings, len(run.notes)) == ([], 1)
 
 

@@ -26,7 +26,7 @@ SCRIPTS = {
         import sys, torch
         print(sys.argv, sys.orig_argv[1:], __name__, __package__, __spec__, __file__, sorted(globals()), sys.path)
         print(sys.flags, bool(sys._getframe().f_back), sys.gettrace(), sys.getprofile())
-        print([type(each).__name__ for each in sys.meta_path if type(each).__module__ != "freebench._opaque.hooks"])""",
+        print([type(each).__name__ for each in sys.meta_path if type(each).__module__ != "wrapt.importer"])""",
     "a local module after torch": "import torch, html; print(html.escape, html.__file__)",
     "a local module before torch": "import html, torch, sys; print(html is sys.modules['html'], html.escape)",
     "no torch": "import sys; print('torch' in sys.modules, 'json' in sys.modules, 'freebench' in sys.modules)",

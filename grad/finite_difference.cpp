@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "grad/experiments.h"
 #include "grad/vjp.h"
 #include "intercept/tensors.h"
 #include "perturb/probes.h"
@@ -11,6 +12,10 @@
 
 namespace freebench::grad {
 namespace {
+
+// Relative to the values.
+constexpr double kFineStep = 1e-6;
+constexpr double kCoarseStep = 0.05;
 
 /// The sum and the norm of some terms.
 struct Terms {
@@ -27,8 +32,9 @@ class CentralDifference {
  public:
   using Results = std::vector<at::Tensor>;
 
-  CentralDifference(c10::function_ref<Results(double)> results_at, std::span<const at::Tensor> cotangents)
-      : cotangents_(cotangents), above_(results_at(kStep)), below_(results_at(-kStep)) {}
+  CentralDifference(c10::function_ref<Results(double)> results_at, std::span<const at::Tensor> cotangents,
+                    double step = kFineStep)
+      : cotangents_(cotangents), step_(step), above_(results_at(step)), below_(results_at(-step)) {}
 
   [[nodiscard]] Terms derivative() const {
     return weighted([&](std::size_t i) { return above_[i].sub(below_.at(i)); });
@@ -40,23 +46,22 @@ class CentralDifference {
   /// And what rounding may have: float64's own, and that of gradients which were computed with `roundoff`.
   [[nodiscard]] double rounding(const Results& middle, double roundoff = 0) const {
     const double size = weighted([&](std::size_t i) { return middle[i]; }).norm;
-    return ((64 * kFloat64.roundoff) + (2 * kStep * roundoff)) * size;
+    return ((64 * kFloat64.roundoff) + (2 * step_ * roundoff)) * size;
   }
 
  private:
-  static constexpr double kStep = 1e-6;
-
   /// A masked infinity weighs nothing.
   [[nodiscard]] Terms weighted(c10::function_ref<at::Tensor(std::size_t)> values) const {
     Terms terms;
     for (std::size_t i = 0; i < std::min(cotangents_.size(), above_.size()); ++i) {
       if (const at::Tensor& cotangent = cotangents_[i]; cotangent.defined() && above_[i].defined())
-        terms.add(values(i).mul(cotangent).where(cotangent.ne(0), 0).div_(2 * kStep));
+        terms.add(values(i).mul(cotangent).where(cotangent.ne(0), 0).div_(2 * step_));
     }
     return terms;
   }
 
   std::span<const at::Tensor> cotangents_;
+  double step_;
   Results above_;
   Results below_;
 };
@@ -114,16 +119,25 @@ double gradient_error(const intercept::Replay& replay, std::span<const at::Tenso
 rules::DirectionalDerivatives derivatives_of(const Tape& tape, const TapedCall& call, std::size_t input) {
   constexpr int kDirections = 4;
   const Access& view = call.inputs[input];
-  const at::Tensor values = view.read(view.buffer->start).nan_to_num(0, 0, 0);
-  const at::Tensor change = at::zeros_like(view.buffer->start);
+  const at::Tensor start = view.buffer->start.best().to(at::kDouble);
+  const at::Tensor values = view.read(start).nan_to_num(0, 0, 0);
+  const at::Tensor change = at::zeros_like(start);
+  std::vector<Moment> moments;
+  std::vector<std::size_t> outputs;
+  for (std::size_t i = 0; i < call.outputs.size(); ++i) {
+    if (call.outputs[i].buffer) moments.push_back({call.outputs[outputs.emplace_back(i)].buffer});
+  }
+  const Playback forward(tape, moments);
+  const bool has_choices = has_branches(forward);
   const auto results_at = [&](double step) {
-    Tape::Values buffers = tape.replay({{view.buffer.get(), view.buffer->start.add(change, step)}});
-    std::vector<at::Tensor> results;
-    for (const Access& each : call.outputs) {
-      const Buffer* buffer = each.buffer.get();
-      results.push_back(buffer ? each.read(buffers.try_emplace(buffer, buffer->start).first->second)
-                               : at::Tensor());
-    }
+    Lane lane = Lane::wide();
+    lane.set(*view.buffer, start.add(change, step));
+    std::vector<at::Tensor> results(call.outputs.size());
+    forward.play(
+        {&lane}, [&](const TapedKernel& kernel) { lane.run(kernel, at::kDouble); },
+        [&](std::size_t i, const at::Tensor& flat) {
+          results[outputs[i]] = call.outputs[outputs[i]].read(flat).to(at::kDouble);
+        });
     return results;
   };
   const std::vector<at::Tensor> middle = results_at(0);
@@ -141,6 +155,9 @@ rules::DirectionalDerivatives derivatives_of(const Tape& tape, const TapedCall& 
     }
     const CentralDifference difference(results_at, call.cotangents);
     found.measured.push_back(difference.derivative().sum);
+    if (has_choices)
+      found.over_wide_steps.push_back(
+          CentralDifference(results_at, call.cotangents, kCoarseStep).derivative().sum);
     found.uncertainty =
         std::hypot(found.uncertainty, difference.bend(middle) + difference.rounding(middle, call.roundoff));
   }

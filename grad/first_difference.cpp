@@ -22,7 +22,7 @@ bool only_copies(const Pullback& pullback, const at::Tensor& wide, const at::Ten
   constexpr std::int64_t kTried = 8;
   const auto [largest, at] = weights.flatten().topk(std::min(kTried, weights.numel()));
   const at::Tensor values = wide.flatten().index_select(0, at).masked_select(largest.gt(0));
-  const std::vector<at::Tensor> operands = pullback.operands(/*as_real=*/false);
+  const std::vector<at::Tensor> operands = pullback.operands();
   return std::ranges::all_of(values.unbind(), [&](const at::Tensor& value) {
     return std::ranges::any_of(operands, [&](const at::Tensor& each) {
       return each.is_floating_point() && each.device() == value.device() && each.eq(value).any().item<bool>();
@@ -55,7 +55,7 @@ Masks values_shown_right(Tape tape, LookUp look_up) {
   const c10::InferenceMode with_autograd(false);
   const c10::AutoGradMode recording(false);
   std::deque<TapedKernel> kernels = std::move(tape.kernels);
-  tape = {};
+  tape = Tape(Tape::Use::kSweep);
   Masks masks;
 
   for (; !kernels.empty(); kernels.pop_back()) {
@@ -64,9 +64,9 @@ Masks values_shown_right(Tape tape, LookUp look_up) {
       const Access& result = kernel.results[index];
       if (!result.buffer || result.buffer->is_statistic) continue;
       const at::Tensor wide = result.read(result.buffer->wide);
-      const auto [present, absent] = look_up(kernel.position, index, wide);
+      const auto [present, absent] = look_up(kernel.site.position, index, wide);
       if (result.buffer->adjoint.defined() && absent.any().item<bool>())
-        masks[{kernel.position, index}] =
+        masks[{kernel.site.position, index}] =
             result.read(result.buffer->adjoint).mul(wide).abs_().gt(rules::kNextToNothing);
       // One value among absent ones is present by chance.
       const at::Tensor witnesses =
@@ -96,7 +96,7 @@ std::optional<Difference> first_difference(Tape tape, std::span<const Seed> seed
     squares += adjoint.square().sum().item<double>();
   }
   std::deque<TapedKernel> kernels = std::move(tape.kernels);
-  tape = {};
+  tape = Tape(Tape::Use::kSweep);
 
   std::optional<Difference> first;
   for (; !kernels.empty(); kernels.pop_back()) {
@@ -105,18 +105,18 @@ std::optional<Difference> first_difference(Tape tape, std::span<const Seed> seed
     double passed_on = 0;
     for (const auto& [index, wide] : pullback.wide_results) {
       at::Tensor& adjoint = pullback.adjoints[index];
-      const auto [present, absent] = look_up(kernel.position, index, wide);
+      const auto [present, absent] = look_up(kernel.site.position, index, wide);
       const at::Tensor effects =
           adjoint.mul(counts_copies ? wide.abs().add_(1) : wide).abs_().nan_to_num_(0, 0, 0);
       const at::Tensor weights = effects.mul(absent);
       const auto effect = weights.sum().item<double>();
       const bool matters = rules::matters(effect, squares);
-      if (const auto right = excused.find({kernel.position, index}); right != excused.end())
+      if (const auto right = excused.find({kernel.site.position, index}); right != excused.end())
         weights.masked_fill_(right->second, 0);
       if (matters && rules::matters(weights.sum().item<double>(), squares) &&
           (counts_copies || !only_copies(pullback, wide, weights))) {
         const auto told = absent.logical_or(present).sum().item<double>();
-        first = {kernel.position, weights.gt(0).sum().item<double>() / told, wide.sizes().vec()};
+        first = {kernel.site.position, weights.gt(0).sum().item<double>() / told, wide.sizes().vec()};
       }
       // The values that could not be told go with those that could.
       const bool agrees = !matters && rules::matters(effects.mul(present).sum().item<double>(), squares);

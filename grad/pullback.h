@@ -1,4 +1,4 @@
-// One kernel's part of a reverse sweep over the wide run. Note [Error shares] defines a and e.
+// One kernel's part of a reverse sweep over the wide run.
 #pragma once
 
 #include <map>
@@ -13,17 +13,13 @@ class Pullback {
   explicit Pullback(TapedKernel& kernel);
 
   [[nodiscard]] bool has_adjoints() const { return std::ranges::any_of(adjoints, &at::Tensor::defined); }
-  /// Adds the vjps to the inputs' adjoints, and returns the sum of their <vjp, e>. Nothing if it has no
-  /// derivative.
-  std::optional<double> give_adjoints();
-  /// The part of the results' <a, e> that a wide run on the program's own inputs has too.
-  [[nodiscard]] double carried_in() const;
-  /// With `as_real`, the program's own values.
-  [[nodiscard]] std::vector<at::Tensor> operands(bool as_real) const;
+  /// Adds the vjps to the inputs' adjoints. Returns whether it has a derivative.
+  bool give_adjoints();
+  /// The wide ones.
+  [[nodiscard]] std::vector<at::Tensor> operands() const;
 
   std::vector<at::Tensor> adjoints;                ///< of the results; undefined where there is none
   std::map<std::size_t, at::Tensor> wide_results;  ///< those that have one
-  double along_results = 0;                        ///< their <a, e>
 
  private:
   void undo_writes();

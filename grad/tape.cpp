@@ -1,203 +1,214 @@
 #include "grad/tape.h"
 
-#include <ATen/MemoryOverlap.h>
-#include <ATen/ops/arange.h>
-
+#include <cstring>
 #include <ranges>
 #include <unordered_set>
 
 #include "compare/checksums.h"
-#include "compare/measures.h"
-#include "intercept/tensors.h"
+#include "perturb/shadow/ties.h"
 
 namespace freebench::grad {
 namespace {
 
-at::Tensor view_of(const Access& access, const at::Tensor& flat) {
-  return intercept::plain_view(flat, access.sizes, access.strides, access.offset);
+constexpr std::int64_t kBookkeeping = 2048;  // bytes for each kernel
+
+at::Tensor whole_storage(const at::Tensor& tensor) {
+  return compare::flat_view(tensor.storage(), tensor.scalar_type());
 }
 
-/// Whether no two elements lie at one address, as far as the strides show it.
-bool is_spread_out(const at::Tensor& view) {
-  c10::SmallVector<std::pair<std::int64_t, std::int64_t>, 6> dims;
-  for (std::int64_t d = 0; d < view.dim(); ++d) {
-    if (view.size(d) > 1) dims.emplace_back(view.stride(d), view.size(d));
-  }
-  std::ranges::sort(dims);
-  std::int64_t span = 1;
-  for (const auto& [stride, size] : dims) {
-    if (stride < span) return false;
-    span += stride * (size - 1);
-  }
-  return true;
+bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
+  if (a.nbytes() != b.nbytes()) return false;
+  return a.is_cpu() ? std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0
+                    : a.view(at::kByte).equal(b.view(at::kByte));
 }
 
-std::int64_t bytes_of(const at::Tensor& tensor) {
-  return tensor.defined() ? static_cast<std::int64_t>(tensor.storage().nbytes()) : 0;
+void take_rows(Access& access, const intercept::Replay& replay) {
+  if (!access.buffer || replay.rows() == nullptr) return;
+  intercept::Rows rows = *replay.rows();
+  rows.table = at::Tensor();
+  access.rows = std::make_shared<const intercept::Rows>(std::move(rows));
 }
 
 }  // namespace
 
-at::Tensor Access::read(const at::Tensor& flat) const {
-  return rows ? rows->read(view_of(*this, flat)) : view_of(*this, flat);
-}
-
-void Access::write(const at::Tensor& flat, const at::Tensor& values) const {
-  rows ? rows->write(view_of(*this, flat), values) : intercept::overwrite(view_of(*this, flat), values);
-}
-
-void Access::add(const at::Tensor& flat, const at::Tensor& values) const {
-  if (rows) return write(flat, read(flat).add(values));
-  std::vector<std::int64_t> distinct(sizes.begin(), sizes.end());
-  for (std::size_t d = 0; d < sizes.size(); ++d) {
-    if (strides[d] == 0) distinct[d] = std::min<std::int64_t>(sizes[d], 1);
+at::Tensor Tape::snapshot(const at::Tensor& tensor) {
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
+  const std::int64_t extent = intercept::extent_of(tensor);
+  const bool is_compact = extent <= 2 * tensor.numel() && !tensor.is_neg();
+  if (!is_compact || tensor.numel() == 0 || 2 * extent * tensor.itemsize() < tensor.storage().nbytes()) {
+    at::Tensor copy = is_compact ? intercept::copy_of(tensor) : tensor.clone(at::MemoryFormat::Contiguous);
+    bytes_ += static_cast<std::int64_t>(copy.storage().nbytes());
+    return copy;
   }
-  const at::Tensor view = intercept::plain_view(flat, distinct, strides, offset);
-  if (is_spread_out(view)) return void(view.add_(values.sum_to_size(distinct)));
-  const at::Tensor addresses = at::arange(flat.numel(), flat.options().dtype(at::kLong));
-  flat.index_add_(0, view_of(*this, addresses).reshape(-1), values.reshape(-1).to(flat.scalar_type()));
+  const at::Tensor flat = whole_storage(tensor);
+  const Snapshot* known = snapshots_.find(intercept::storage_of(tensor));
+  const c10::Storage earlier = known != nullptr ? c10::Storage(known->copy.lock()) : c10::Storage();
+  at::Tensor copy = earlier ? compare::flat_view(earlier, tensor.scalar_type()) : at::Tensor();
+  if (!copy.defined() || !have_same_bits(copy, flat)) {
+    copy = flat.view(at::kByte).clone().view(tensor.scalar_type());
+    snapshots_.set(tensor, {copy.storage().getWeakStorageImpl()});
+    bytes_ += static_cast<std::int64_t>(copy.nbytes());
+  }
+  return intercept::plain_view(copy, tensor.sizes(), tensor.strides(), tensor.storage_offset());
 }
 
 std::shared_ptr<Buffer> Tape::buffer_of(const perturb::Twin& twin) const {
   const auto found = buffers_.find(twin.real._unsafe_get_target());
-  return found != buffers_.end() && found->second->twin.lock().get() == &twin ? found->second : nullptr;
+  const bool is_current = found != buffers_.end() && found->second->twin.lock().get() == &twin &&
+                          found->second->refreshes == twin.refreshes;
+  return is_current ? found->second : nullptr;
+}
+
+std::shared_ptr<Buffer> Tape::known_buffer(const at::Tensor& real, const perturb::Twin* twin) const {
+  const auto found = buffers_.find(intercept::storage_of(real));
+  if (found == buffers_.end() || found->second->dtype != real.scalar_type()) return nullptr;
+  const Buffer& buffer = *found->second;
+  if (!buffer.is_pinned) return twin != nullptr ? buffer_of(*twin) : nullptr;
+  return !buffer.choices.defined() || have_same_bits(buffer.choices, whole_storage(real)) ? found->second
+                                                                                          : nullptr;
+}
+
+std::shared_ptr<Buffer> Tape::add_buffer(const at::Tensor& real, const perturb::TwinRef& twin) {
+  auto buffer = std::make_shared<Buffer>(
+      Buffer{.storage = real.storage().getWeakStorageImpl(),
+             .dtype = real.scalar_type(),
+             .size = static_cast<std::int64_t>(real.storage().nbytes() / real.itemsize()),
+             .twin = twin,
+             .refreshes = twin ? twin->refreshes : 0,
+             .is_pinned = !twin});
+  if (use_ == Use::kSweep && twin) {
+    buffer->wide = twin->values;
+    bytes_ += static_cast<std::int64_t>(twin->values.nbytes() * 3 / 2);  // half have an adjoint at one time
+  }
+  return buffers_[intercept::storage_of(real)] = buffer;
 }
 
 Access Tape::pin(const at::Tensor& tensor, perturb::Twins& twins) {
-  std::shared_ptr<Buffer>& buffer = buffers_[intercept::storage_of(tensor)];
+  const at::Tensor flat = whole_storage(tensor);
+  if (!twins.has_room_for(bytes_ + (4 * flat.numel() * static_cast<std::int64_t>(sizeof(double))),
+                          tensor.device()))
+    throw Skipped{Skip::kMemoryLimit};  // three replays are held at once
+  const perturb::TwinRef twin = twins.find(flat);
+  std::shared_ptr<Buffer> buffer = known_buffer(tensor, twin.get());
   if (!buffer) {
-    const at::Tensor flat = compare::flat_view(tensor.storage(), tensor.scalar_type());
-    bytes_ += 3 * flat.numel() * static_cast<std::int64_t>(sizeof(double));  // three replays are held at once
-    if (!twins.has_room_for(bytes_, tensor.device())) throw Skipped{Skip::kMemoryLimit};
-    const perturb::TwinRef twin = twins.find(flat);
-    buffer = std::make_shared<Buffer>(tensor.storage().getWeakStorageImpl(), tensor.scalar_type());
-    buffer->start = (twin ? twin->values : flat).to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+    buffer = add_buffer(tensor, nullptr);
+    buffer->start = {.real = snapshot(flat), .wide = twin ? snapshot(twin->values) : at::Tensor()};
   }
-  if (buffer->dtype != tensor.scalar_type()) throw Skipped{Skip::kNotFollowed};
-  buffer->is_pinned = true;
+  buffer->is_pinned = buffer->is_needed = true;
   return {buffer, tensor};
 }
 
-/// Without a buffer for an exact tensor, unless that is pinned.
-Access Tape::access_to(const perturb::TwinRef& twin, const at::Tensor& real,
-                       const intercept::Replay* for_rows) {
-  const auto found = buffers_.find(intercept::storage_of(real));
-  Access access(found == buffers_.end() ? nullptr : found->second, real);
-  if (!access.buffer || !(access.buffer->is_pinned || (twin && access.buffer->twin.lock() == twin))) {
-    if (!twin) return {};
-    const at::Tensor copy = compare::flat_view(real.storage(), twin->real_dtype).clone();
-    access.buffer = buffers_[intercept::storage_of(real)] =
-        std::make_shared<Buffer>(twin->real, twin->real_dtype, twin, twin->values, copy);
-    bytes_ += bytes_of(twin->values) * 3 / 2 + bytes_of(copy);  // half have an adjoint at one time
+TapedKernel::Input Tape::input_of(const intercept::Replay& replay, const perturb::TwinRun& run,
+                                  std::size_t index) {
+  const intercept::Operand& operand = replay.operands()[index];
+  const at::Tensor& whole = replay.whole(index);
+  const auto& [twin, had_twin, is_overwritten] = run.inputs[index];
+  TapedKernel::Input input{
+      .access = {nullptr, whole},
+      .real_dtype = whole.scalar_type(),
+      .is_widened = run.wide[index].is_floating_point() && !whole.unsafeGetTensorImpl()->is_wrapped_number()};
+  if (operand.argument->use == Argument::Use::kOut) return input;
+  const bool is_choice = !input.is_widened && use_ == Use::kSweep;
+  std::shared_ptr<Buffer>& buffer = input.access.buffer =
+      is_choice ? nullptr : known_buffer(whole, twin.get());
+  // A twin that was made for a few rows holds nothing elsewhere, and its storage is too large to copy.
+  const bool gets_buffer =
+      !buffer && twin && !is_choice && (use_ == Use::kSweep || !twin->checksum.has_gaps());
+  const auto leaf_of = [&](const at::Tensor& real, const at::Tensor& wide) {
+    const bool is_leaf_of_graph = whole.is_view() ? whole._base().is_leaf() : whole.is_leaf();
+    return Leaf{snapshot(real), had_twin ? snapshot(wide) : at::Tensor(), intercept::storage_of(whole),
+                operand.required_grad && is_leaf_of_graph};
+  };
+  if (gets_buffer) {
+    buffer = add_buffer(whole, twin);
+    if (use_ != Use::kSweep) buffer->start = leaf_of(whole_storage(whole), twin->values);
   }
-  if (for_rows != nullptr && for_rows->rows() != nullptr) {
-    intercept::Rows rows = *for_rows->rows();
-    rows.table = at::Tensor();
-    access.rows = std::make_shared<const intercept::Rows>(std::move(rows));
+  if (!buffer) input.leaf = leaf_of(operand.tensor, run.wide[index]);
+  if (index == 0) take_rows(input.access, replay);
+  if (buffer && operand.is_written() && use_ == Use::kSweep) {
+    input.overwritten = run.wide[index].clone();
+    bytes_ += static_cast<std::int64_t>(input.overwritten.nbytes());
   }
-  return access;
+  return input;
 }
 
 void Tape::will_run(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
-  const intercept::Replay& replay = *checked.replay;
-  std::vector<TapedKernel::Input>& inputs = begun_[&checked] =
-      std::vector<TapedKernel::Input>(run.inputs.size());
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const intercept::Operand& operand = replay.operands()[i];
-    TapedKernel::Input& input = inputs[i];
-    const at::Tensor& wide = run.wide[i];
-    input.dtype = wide.scalar_type();
-    if (wide.is_floating_point() && operand.argument->use != Argument::Use::kOut)
-      input.access = access_to(run.inputs[i].twin, replay.whole(i), i == 0 ? &replay : nullptr);
-    if (input.access.buffer) {
-      if (!operand.is_written()) continue;
-      input.wide = wide.clone();
-      input.real = operand.tensor.clone();
-    } else {
-      const bool may_change = !wide.is_floating_point() || operand.is_written() ||
-                              intercept::storage_of(wide) == intercept::storage_of(operand.tensor);
-      input.wide =
-          may_change && !wide.unsafeGetTensorImpl()->is_wrapped_number() ? intercept::copy_of(wide) : wide;
+  std::vector<TapedKernel::Input> inputs;
+  inputs.reserve(run.inputs.size());
+  for (std::size_t i = 0; i < run.inputs.size(); ++i) inputs.push_back(input_of(*checked.replay, run, i));
+  begun_[&checked] = std::move(inputs);
+}
+
+Access Tape::result_of(const perturb::CheckedCall& checked, const perturb::ResultPair& pair) {
+  const bool is_rows = pair.written == 0 && checked.replay->rows() != nullptr;
+  const at::Tensor& real = is_rows ? checked.replay->whole(0) : pair.actual;
+  Access access(known_buffer(real, pair.twin.get()), real);
+  if (!access.buffer && (use_ == Use::kSweep || !pair.twin->checksum.has_gaps())) {
+    access.buffer = add_buffer(real, pair.twin);
+    const bool is_filled =
+        real.is_non_overlapping_and_dense() && real.numel() == access.buffer->size && !is_rows;
+    if (!is_filled && use_ != Use::kSweep)
+      access.buffer->start = {snapshot(whole_storage(real)), snapshot(pair.twin->values)};
+  }
+  if (!access.buffer) forget(real);
+  if (is_rows) take_rows(access, *checked.replay);
+  return access;
+}
+
+void Tape::record_results(TapedKernel& kernel, const perturb::CheckedCall& checked,
+                          const perturb::TwinRun& run) {
+  const Operator& op = *checked.op;
+  kernel.takes_recorded = run.quantization && run.quantization->rounds_scale();
+  const bool needs_all =
+      kernel.takes_recorded || !checked.replay->may_repeat() || perturb::follows_program(op);
+  for (std::size_t i = 0; i < checked.results.size() && use_ != Use::kSweep; ++i) {
+    const at::Tensor& real = checked.results[i];
+    if (!real.defined() || (op.is(Family::kReturnsMask) && i == 0)) continue;
+    const bool is_choice = !real.is_floating_point() && !run.has_narrow_levels();
+    if (is_choice && use_ == Use::kFunction && !kernel.results[i].buffer && checked.replay->is_new(real) &&
+        real.is_contiguous() && real.nbytes() == real.storage().nbytes()) {
+      kernel.results[i] = {add_buffer(real, nullptr), real};
+      kernel.results[i].buffer->choices = snapshot(whole_storage(real));
     }
-    // A weight's wide copy is the twins' to count.
-    if (input.wide.storage().use_count() == 1) bytes_ += bytes_of(input.wide) + bytes_of(input.real);
+    if (!needs_all && !(is_choice && kernel.results[i].buffer)) continue;
+    kernel.recorded.resize(checked.results.size());
+    kernel.recorded[i] = snapshot(real);
   }
 }
 
-void Tape::ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
+TapedKernel* Tape::ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
   if (!begun_.contains(&checked))
     will_run(checked, run);  // a custom operator, within whose call the tape began
-  std::vector<TapedKernel::Input> inputs = std::move(begun_.extract(&checked).mapped());
-  const std::size_t position = added_++;
-  if (checked.pairs.empty()) return;
-  TapedKernel& kernel =
-      kernels.emplace_back(TapedKernel{.site = {checked.label, checked.op, checked.named, checked.precision},
-                                       .replay = run.wide_replay(),
-                                       .dtype = run.dtype,
-                                       .has_own_choices = run.has_own_choices(),
-                                       .inputs = std::move(inputs),
-                                       .results = std::vector<Access>(checked.results.size()),
-                                       .position = position});
-  for (intercept::Operand& operand : kernel.replay.operands()) operand.tensor = at::Tensor();
-  for (const perturb::ResultPair& pair : checked.pairs) {
-    const bool is_known = buffer_of(*pair.twin) != nullptr;
-    const bool is_rows = pair.written == 0 && checked.replay->rows() != nullptr;
-    const Access& result = kernel.results[pair.index] = access_to(
-        pair.twin, is_rows ? checked.replay->whole(0) : pair.actual, is_rows ? checked.replay : nullptr);
-    kernel.underflows = kernel.underflows || compare::is_mostly_underflow(pair.measured->distance, {}, {});
-    if (is_known) result.write(result.buffer->real, pair.actual);
-  }
+  TapedKernel kernel{.site = {checked.label, checked.op, checked.named, checked.precision, added_++},
+                     .blamed = checked.label.place,
+                     .replay = *checked.replay,
+                     .dtype = run.dtype,
+                     .inputs = std::move(begun_.extract(&checked).mapped()),
+                     .results = std::vector<Access>(checked.results.size()),
+                     .is_quantizer = run.quantization && run.quantization->step};
+  kernel.replay.release_tensors();
+  for (const perturb::ResultPair& pair : checked.pairs) kernel.results[pair.index] = result_of(checked, pair);
   for (const perturb::ResultPair& pair : checked.others) {
-    if (!pair.actual.is_floating_point()) continue;
-    const Access statistic = access_to(pair.twin, pair.actual);
-    statistic.buffer->is_statistic = true;
-    if (pair.index > 0) kernel.results[pair.index] = statistic;
+    const bool is_hidden = pair.written && checked.replay->operands()[*pair.written].argument->use ==
+                                               Argument::Use::kHiddenWrite;
+    if (!pair.twin || (use_ == Use::kSweep && !pair.actual.is_floating_point())) continue;
+    const Access access = result_of(checked, pair);
+    if (access.buffer) access.buffer->is_statistic = true;
+    if (!is_hidden) kernel.results[pair.index] = access;
   }
-  bytes_ += 2048;  // the bookkeeping
+  record_results(kernel, checked, run);
+  if (std::ranges::none_of(kernel.results, [](const Access& each) { return each.buffer != nullptr; }))
+    return nullptr;
+  for (TapedKernel& earlier : kernels | std::views::reverse |
+                                  std::views::take(kernel.is_quantizer ? perturb::kLongestQuantizer : 0)) {
+    if (earlier.replay.pass_through && earlier.replay.pass_through->is_on && !earlier.is_quantizer)
+      earlier.blamed = kernel.blamed;
+  }
+  bytes_ += kBookkeeping;
   kernel.bytes = bytes_ - std::exchange(counted_, bytes_);
+  kernels.push_back(std::move(kernel));
   if (bytes_ > next_pruning_) drop_dead_ends();
-}
-
-void Tape::keep_only_start() {
-  for (const TapedKernel& kernel : kernels) {
-    for (const Access& result : kernel.results) {
-      if (!result.buffer || !result.buffer->wide.defined()) continue;
-      Buffer& buffer = *result.buffer;
-      buffer.start = buffer.wide.new_zeros({1}, at::kDouble).expand(buffer.wide.sizes());
-      buffer.wide = buffer.real = at::Tensor();
-    }
-  }
-}
-
-Tape::Values Tape::replay(Values values) const {
-  std::unordered_set<const Buffer*> own;
-  const auto flat = [&](const Access& access, bool to_write) -> const at::Tensor& {
-    at::Tensor& each = values.try_emplace(access.buffer.get(), access.buffer->start).first->second;
-    if (to_write && own.insert(access.buffer.get()).second) each = each.clone();
-    return each;
-  };
-  for (const TapedKernel& kernel : kernels) {
-    const auto operands = kernel.replay.operands();
-    for (std::size_t i = 0; i < operands.size(); ++i) {  // first, since other operands may share their memory
-      if (kernel.inputs[i].access.buffer && operands[i].is_written()) flat(kernel.inputs[i].access, true);
-    }
-    std::vector<at::Tensor> tensors;
-    for (const TapedKernel::Input& input : kernel.inputs) {
-      const at::ScalarType dtype = c10::isFloatingType(input.dtype) ? at::kDouble : input.dtype;
-      tensors.push_back(input.access.buffer                     ? input.access.read(flat(input.access, false))
-                        : operands[tensors.size()].is_written() ? input.wide.to(dtype, false, /*copy=*/true)
-                                                                : input.wide);
-    }
-    const std::vector<at::Tensor> results = kernel.replay.run(tensors, {.widen_to = at::kDouble});
-    for (std::size_t i = 0; i < kernel.results.size(); ++i) {
-      const Access& target = kernel.results[i];
-      if (!target.buffer || (results.at(i).defined() && results[i].is_alias_of(flat(target, true)))) continue;
-      if (!results[i].defined() || (!target.rows && results[i].sizes() != at::IntArrayRef(target.sizes)))
-        throw Skipped{Skip::kOtherShape};
-      target.write(flat(target, true), results[i]);
-    }
-  }
-  return values;
+  return !kernels.empty() && kernels.back().site.position + 1 == added_ ? &kernels.back() : nullptr;
 }
 
 Tape Tape::copy() const {
@@ -222,15 +233,16 @@ void Tape::drop_dead_ends() {
   });
   std::unordered_set<const Buffer*> needed;
   for (const auto& [storage, buffer] : buffers_) needed.insert(buffer.get());
+  const auto is_needed = [&](const Access& each) {
+    return each.buffer && (each.buffer->is_needed || needed.contains(each.buffer.get()));
+  };
   std::deque<TapedKernel> kept;
   bytes_ = 0;
   for (TapedKernel& kernel : kernels | std::views::reverse) {
-    if (std::ranges::none_of(kernel.results,
-                             [&](const Access& each) { return needed.contains(each.buffer.get()); }))
-      continue;
-    for (const TapedKernel::Input& input : kernel.inputs) {
-      if (input.access.buffer) needed.insert(input.access.buffer.get());
-    }
+    const bool writes_needed = kernel.replay.op().writes &&
+                               std::ranges::any_of(kernel.inputs, is_needed, &TapedKernel::Input::access);
+    if (!writes_needed && std::ranges::none_of(kernel.results, is_needed)) continue;
+    for (const TapedKernel::Input& input : kernel.inputs) needed.insert(input.access.buffer.get());
     bytes_ += kernel.bytes;
     kept.push_front(std::move(kernel));
   }

@@ -37,7 +37,7 @@ class Context {
   compare::DeferredQueue queue;  ///< whatever needs a measurement goes through it, to stay in order
   Filter filter;
   Reproducers reproducers;
-  std::atomic<bool> wants_shares = false;      ///< of the next step, which then cannot defer
+  std::atomic<bool> wants_tape = false;        ///< of the next step, which then cannot defer
   std::atomic<bool> step_is_selected = false;  ///< by `steps`, `ranks` and the budget
 
  private:

@@ -101,6 +101,7 @@ void Replay::note_precision() {
   if (!device_.is_cpu() && !device_.has_index())
     device_ = c10::impl::VirtualGuardImpl(device_.type()).getDevice();
   was_double_ = !operands_.empty() && operands_[0].tensor.scalar_type() == at::kDouble;
+  was_integer_ = !operands_.empty() && !operands_[0].tensor.is_floating_point();
   if (op_->custom && autocast_)
     hidden_precision_ = *autocast_ == at::kHalf       ? &kFloat16
                         : *autocast_ == at::kBFloat16 ? &kBFloat16
@@ -199,6 +200,18 @@ void Replay::prepare(bool keep_operands) {
   }
 }
 
+void Replay::release_tensors() {
+  for (Operand& operand : operands_) operand.tensor = at::Tensor();
+  written_.clear();
+  rows_.reset();
+  for (std::size_t i = 0; i < arguments_.size(); ++i) {
+    if (op_->arguments[i].is_fixed)
+      arguments_[i] = map_tensors(arguments_[i], [](const at::Tensor& each) { return each.clone(); });
+  }
+  if (op_->is(Family::kCompiledResult))
+    arguments_.back() = c10::IValue();  // its code holds the region's values
+}
+
 bool Replay::is_new(const at::Tensor& result) const {
   return result.defined() && !std::ranges::binary_search(storages_, storage_of(result));
 }
@@ -263,8 +276,8 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
     if (variation.widen_to)
       widen(described, op_->is(Family::kComputedFactory), was_double_, *variation.widen_to, value);
     // Quantised integers have floating twins, which a sum must not truncate.
-    if (variation.widen_to && described.is_dtype && value.isInt() && !operands_.empty() &&
-        !operands_[0].tensor.is_floating_point() && tensors[0].is_floating_point())
+    if (variation.widen_to && described.is_dtype && value.isInt() && was_integer_ &&
+        tensors[0].is_floating_point())
       value = *variation.widen_to;
     if (variation.on_cpu && value.isDevice()) value = at::Device(at::kCPU);
     stack.push_back(std::move(value));

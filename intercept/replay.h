@@ -118,6 +118,9 @@ class Replay {
   [[nodiscard]] std::vector<at::Tensor> run(std::span<const at::Tensor> tensors,
                                             const Variation& variation) const;
 
+  /// Lets go of the program's tensors. run() still works, on tensors that have the same shapes.
+  void release_tensors();
+
   std::shared_ptr<PassThrough> pass_through;  ///< may be null
 
  private:
@@ -143,6 +146,7 @@ class Replay {
   std::optional<at::ScalarType> autocast_;
   bool recorded_graph_ = false;
   bool was_double_ = false;
+  bool was_integer_ = false;  // the first operand, likewise
   bool takes_float8_;
 
   GeneratorStates before_;

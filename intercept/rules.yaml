@@ -133,7 +133,7 @@ first_result_only:
 # How autograd keeps what an operator in place is about to overwrite.
 saves_copy: ["aten::clone"]
 
-# In backward these choose a slope by the side of a kink. One that falls on the other side is ordinary rounding.
+# In backward these choose a derivative by the side of a kink, on which their last operand lies.
 branches:
   - "aten::@(threshold|leaky_relu|elu|hardtanh|hardsigmoid|hardswish|hardshrink|softshrink|rrelu_with_noise|_prelu_kernel)_backward"
   - "aten::@(sgn|sign)"
@@ -141,7 +141,8 @@ branches:
 # (input, k, dim) -> (values, indices). Where the twin picks the same ones, it takes the program's order.
 ranks: ["aten::topk"]
 
-# A bound of these that comes from a 16-bit dtype's limits is the wide dtype's in the twin.
+# With the sums and comparisons, these are where a constant guards against small or large values.
+extremes: ["aten::@(maximum|minimum|fmax|fmin)"]
 clamps: ["aten::@(clamp|clip)?(_min|_max)?(_)"]
 
 # A uniform number in 16 bits has few values, which shows when it is compared with a chance.
@@ -176,6 +177,7 @@ updates:
 # Families that decide a finding's kind.
 casts: ["aten::@(to|type_as|_to_copy)"]
 adds: ["aten::?(_foreach_)@(add|sub|rsub|addcmul|addcdiv|lerp)?(_)"]
+merges: ["aten::?(_foreach_)@(cat|stack|where|copy|clone|index_put|_index_put_impl|index_copy|scatter|*slice_backward|select_backward|constant_pad_nd)?(_)"]
 sums: ["aten::@(sum|nansum|mean|dot|vdot|trace)"]
 means: ["aten::mean"]
 products: ["aten::@(*mm?(_v2)|*mv|*convolution*|*dist*|*cross|*_norm_backward|*softmax_backward_data|var*|std*)"]
@@ -184,7 +186,8 @@ accumulates: ["aten::@(embedding*|_embedding_bag*|index_add|?(_)index_put*|scatt
 solvers: ["aten::?(_)?(linalg_)@(svd*|eig*|lstsq|solve*|inv*|pinv*|cholesky*|lu*|qr|det|slogdet|logdet|triangular_solve|ldl*|matrix_exp)"]
 
 # How a program measures the size of a difference.
-magnitudes: ["aten::@(abs|norm|linalg_vector_norm|dist|allclose)?(_)"]
+magnitudes: ["aten::@(abs|norm|linalg_vector_norm|dist|allclose|isclose)?(_)"]
+absolutes: ["aten::abs?(_)"]
 
 # Operators with steps in their graph: input noise says nothing about them.
 discontinuous:

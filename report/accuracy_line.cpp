@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <tuple>
 
 #include "common/text.h"
 #include "report/missed.h"
-#include "rules/shares.h"
+#include "rules/thresholds.h"
 
 namespace freebench {
 namespace {
@@ -16,16 +17,33 @@ auto gravity(const Accuracy& step) {
 }
 
 std::string source_of(const Accuracy& step) {
+  if (step.from_branches > rules::kMajority)
+    return percent(step.from_branches) + " of that comes from ReLUs and maxima that fell the other way";
+  const auto line_of = [](const ErrorShare& site) {
+    return std::filesystem::path(site.file).filename().string() + ':' + std::to_string(site.line);
+  };
+  const auto from = [](double share, const std::string& where) {
+    return percent(std::min(share, 1.0)) + " of that comes from " + where;
+  };
   const ErrorShare& top = step.shares.front();
-  if (step.from_branches >= top.share)
-    return percent(std::min(step.from_branches, 1.0)) +
-           " of that comes from ReLUs and maxima that fell the other way";
-  if (top.share > rules::kMajority && !rules::is_most(top.share, step.shares))
-    return "that comes from many roundings which partly undo each other";
-  const std::string line =
-      std::filesystem::path(top.file).filename().string() + ':' + std::to_string(top.line);
-  return percent(std::min(top.share, 1.0)) + " of that comes from " +
-         (top.module.empty() ? line : top.module + " (" + line + ')');
+  if (top.share > rules::kMajority)
+    return from(top.share, top.module.empty() ? line_of(top) : top.module + " (" + line_of(top) + ')');
+  std::map<std::string, double> groups;
+  for (const ErrorShare& site : step.shares) {
+    groups[line_of(site) + " in several modules"] += site.share;
+    if (!site.module.empty()) groups[site.module] += site.share;
+  }
+  const auto& [group, share] = *std::ranges::max_element(groups, {}, &decltype(groups)::value_type::second);
+  return share > rules::kMajority ? from(share, group) : "that is spread over the model";
+}
+
+/// The worst step that has `part`, which its text then names unless that is the worst of all.
+void add_part(std::string& line, const Report& report, const Accuracy& worst, const auto& has_part,
+              const auto& text_of) {
+  const Accuracy& step = *std::ranges::max_element(
+      report.accuracy, {}, [&](const Accuracy& each) { return std::pair(has_part(each), gravity(each)); });
+  if (has_part(step))
+    line += (&step == &worst ? "; " : "; in step " + std::to_string(step.step) + ", ") + text_of(step);
 }
 
 std::string agreement_line(const Agreement& agreement) {
@@ -64,12 +82,14 @@ std::string accuracy_line(const Report& report) {
             (worst.rank > 0 ? " on rank " + std::to_string(worst.rank) : "") + ", the worst of " +
             std::to_string(report.accuracy.size());
   }
-  const Accuracy& explained = *std::ranges::max_element(report.accuracy, {}, [](const Accuracy& each) {
-    return std::pair(!each.shares.empty(), gravity(each));
-  });
-  if (!explained.shares.empty() && std::isfinite(error))
-    line += (&explained == &worst ? "; " : "; in step " + std::to_string(explained.step) + ", ") +
-            source_of(explained);
+  if (std::isfinite(error)) {
+    add_part(line, report, worst, [](const Accuracy& each) { return !each.shares.empty(); }, source_of);
+    add_part(
+        line, report, worst, [](const Accuracy& each) { return each.floor && std::isfinite(*each.floor); },
+        [](const Accuracy& each) {
+          return "rounding the inputs alone gives " + percent(each.floor.value_or(0));
+        });
+  }
   for (std::size_t i = 0; is_bound && i < not_followed.size(); ++i)
     line += (i == 0 ? "; the wide run could not follow " : ", ") + not_followed[i];
   return line;

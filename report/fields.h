@@ -16,7 +16,7 @@ BOOST_HANA_ADAPT_STRUCT(freebench::Finding, kind, severity, api, stage, module, 
                         wide_run_shares_it, reproducer, stack, batch);
 BOOST_HANA_ADAPT_STRUCT(freebench::ErrorShare, file, line, module, api, stage, share);
 BOOST_HANA_ADAPT_STRUCT(freebench::Accuracy, step, rank, loss_error, gradient_error, output_error, parameter,
-                        parameter_error, shares, from_branches, lower_bound, tolerance, wide_dtype);
+                        parameter_error, shares, from_branches, lower_bound, tolerance, wide_dtype, floor);
 BOOST_HANA_ADAPT_STRUCT(freebench::Coverage, seen, checked, skipped, failed, twins_dropped, unseen, scanned);
 BOOST_HANA_ADAPT_STRUCT(freebench::Sampling, budget, spent, full_steps, partial_steps);
 BOOST_HANA_ADAPT_STRUCT(freebench::ApiTotals, api, stage, dtype, layer, rank, calls, checked, flagged, fixed,

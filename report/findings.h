@@ -29,9 +29,10 @@ inline std::string operator_of(const Finding& finding) {
 
 /// Worst first. Of results that are plainly wrong, those of an earlier step may have caused the later ones.
 inline auto precedence_of(const Finding& finding) {
+  const bool is_low = finding.severity == "low";
   const bool is_finite = !std::isinf(finding.error);
   const bool is_high = finding.severity == "high";
-  return std::tuple(is_finite, !is_high, is_finite && is_high ? finding.step : 0, -finding.error);
+  return std::tuple(is_low, is_finite, !is_high, is_finite && is_high ? finding.step : 0, -finding.error);
 }
 
 /// Equal ones keep their order.

@@ -10,7 +10,8 @@
 #include "report/fields.h"
 #include "report/findings.h"
 #include "report/run_files.h"
-#include "rules/exemptions.h"
+#include "rules/excuses.h"
+#include "rules/verdict.h"
 
 namespace freebench {
 namespace {

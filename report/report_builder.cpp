@@ -5,7 +5,7 @@
 #include <ranges>
 
 #include "report/findings.h"
-#include "rules/exemptions.h"
+#include "rules/excuses.h"
 #include "rules/thresholds.h"
 
 namespace freebench {
@@ -188,9 +188,12 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
     finding.count += replaced.mapped().finding.count;
     finding.step = std::min(finding.step, replaced.mapped().finding.step);
   }
-  if (!is_new && verdict.error <= finding.error) return;
+  if (!is_new &&
+      std::pair(!verdict.is_minor, verdict.error) <= std::pair(!entry->second.is_minor, finding.error))
+    return;
+  entry->second.is_minor = verdict.is_minor;
   finding.kind = name_of(verdict.kind);
-  finding.severity = excuse.empty() ? severity_of(verdict.error) : "note";
+  finding.severity = excuse.empty() ? severity_of(verdict.is_minor ? 0 : verdict.error) : "note";
   finding.api = label.api();
   finding.error = verdict.error;
   finding.limit = verdict.limit;

@@ -104,6 +104,7 @@ class ReportBuilder final : public SkipCounter {
     std::string_view dtype;
     std::int64_t last_step = 0;
     bool has_changed = false;
+    bool is_minor = false;
     std::string gain;  // outlasts a worse call in a step without shares
   };
 

@@ -74,7 +74,7 @@ void Statistics::checked(const Label& label, const Measurement& measured) {
   Row& each = row(label, measured.dtype);
   ApiTotals& totals = each.totals;
   ++totals.checked;
-  totals.worst_error = std::max(totals.worst_error, measured.error);
+  totals.worst_error = std::max(totals.worst_error, measured.own_error.value_or(0));
   totals.amplification = std::max(totals.amplification, measured.amplification);
   totals.bias += (measured.bias - totals.bias) / static_cast<double>(totals.checked);
   totals.overflow = std::max(totals.overflow, measured.overflow);
@@ -83,7 +83,7 @@ void Statistics::checked(const Label& label, const Measurement& measured) {
     ++totals.fixed;
     totals.moved = std::max(totals.moved, measured.moved);
   }
-  each.errors.add(measured.error);
+  if (measured.own_error) each.errors.add(*measured.own_error);
   if (std::ranges::count(kPrecisions, measured.dtype, &Precision::name) > 0)
     coarsest_ = std::max(coarsest_, {measured.roundoff, measured.dtype});
   period_of(label.step).add(measured.error);

@@ -4,7 +4,7 @@
 
 #include "common/text.h"
 #include "rules/absorption.h"
-#include "rules/exemptions.h"
+#include "rules/excuses.h"
 #include "rules/kinds.h"
 #include "rules/tolerance.h"
 
@@ -24,6 +24,12 @@ std::optional<Verdict> assess_derivatives(const DirectionalDerivatives& derivati
   const bool is_flat = measured <= derivatives.uncertainty;
   const double error = distance(1) / (is_flat ? claimed : measured);
   if (!(distance(1) > kSmoothness * derivatives.uncertainty) || error <= limit) return std::nullopt;
+
+  // A search that ends after some halvings is a staircase, whose treads have another slope than the whole.
+  double off_the_whole = derivatives.over_wide_steps.empty() ? HUGE_VAL : 0;
+  for (std::size_t i = 0; i < derivatives.over_wide_steps.size(); ++i)
+    off_the_whole = std::hypot(off_the_whole, derivatives.claimed[i] - derivatives.over_wide_steps[i]);
+  if (kAboveFloor * off_the_whole < distance(1)) return std::nullopt;
 
   const double factor = dot(derivatives.claimed, derivatives.measured) / (measured * measured);
   const bool has_pattern = error > kLeastGradientError;  // a smaller error fits any factor near 1

@@ -5,7 +5,7 @@
 #include <ranges>
 
 #include "common/text.h"
-#include "rules/exemptions.h"
+#include "rules/excuses.h"
 #include "rules/thresholds.h"
 
 namespace freebench::rules {

@@ -1,6 +1,8 @@
 // From the distance of one result to its entry in the statistics.
 #pragma once
 
+#include <optional>
+
 #include "rules/tolerance.h"
 
 namespace freebench {
@@ -8,6 +10,7 @@ namespace freebench {
 /// What one checked call measured. The fields are those of ApiTotals.
 struct Measurement {
   double error = 0;
+  std::optional<double> own_error;  ///< without what its inputs brought, if that was measured
   double amplification = 0;
   double bias = 0;
   double overflow = 0;
@@ -27,6 +30,7 @@ struct Measurement {
   void include(const Measurement& other) {
     if (other.error >= error) bias = other.bias;
     error = std::max(error, other.error);
+    own_error = std::max(own_error, other.own_error);
     amplification = std::max(amplification, other.amplification);
     overflow = std::max(overflow, other.overflow);
     underflow = std::max(underflow, other.underflow);
@@ -50,6 +54,7 @@ inline Measurement measurement_of(const Distance& distance, double error, double
                                   const Precision& own, const Precision& call) {
   const double size2 = distance.reference * distance.reference;
   return {.error = error,
+          .own_error = error,
           .amplification = error / std::max(came_in, rules::one_rounding(call)),
           .bias = size2 > 0 && std::isfinite(size2) ? distance.along / size2 : 0,
           .overflow = distance.non_finite.infinite > 0 ? 1 : std::min(1.0, distance.largest / own.largest),

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "rules/error_state.h"
-#include "rules/exemptions.h"
+#include "rules/excuses.h"
 #include "rules/growth.h"
 
 namespace freebench::rules {

@@ -7,8 +7,7 @@
 #include <utility>
 
 #include "common/patterns.h"
-#include "rules/exemptions.h"
-#include "rules/quantization.h"
+#include "rules/excuses.h"
 #include "rules/tolerance.h"
 
 namespace freebench::rules {
@@ -23,10 +22,11 @@ PathStep step_of(const char* role, const Kernel& kernel) {
           .line = place.line};
 }
 
-bool is_residual(const Cause& cause) { return cause.is_measured && !cause.is_used; }
-
-bool counts(const std::shared_ptr<Cause>& cause) {
-  return !cause->reached.empty() && cause->excuse.empty() && !is_residual(*cause);
+/// Whether it has reached only what a step with a backward pass at most logs.
+bool is_only_logged(const Cause& cause) {
+  return std::ranges::all_of(cause.reached, [](const std::string& each) {
+    return each == name_of(Reach::kRead) || each == name_of(Reach::kKept);
+  });
 }
 
 }  // namespace
@@ -41,7 +41,6 @@ std::shared_ptr<Cause> PendingFindings::add(Cause cause) {
     });
     next_clearing_ = (2 * causes_.size()) + 1024;
   }
-  cause.peak = cause.error;
   return causes_.emplace_back(std::make_shared<Cause>(std::move(cause)));
 }
 
@@ -69,75 +68,23 @@ std::optional<double> PendingFindings::chosen_tolerance(const Kernel& kernel) co
   return tolerance_for(options_.tolerance, *kernel.label.op);
 }
 
-double PendingFindings::tolerance(const ErrorState& state) const {
-  const std::optional<double> at_origin = chosen_tolerance(*state.cause->origin);
-  const std::optional<double> where_it_grew = chosen_tolerance(*state.cause->amplified_at);
-  if (at_origin || where_it_grew) return std::max(at_origin.value_or(0), where_it_grew.value_or(0));
-  if (state.cause->is_unsound_quantizer) return quantizer_tolerance(state.ordinary);
-  return std::max(default_tolerance(*state.precision), kAboveOrdinary * state.ordinary);
-}
-
-void PendingFindings::reach(const ErrorState& state, Reach what, double scale) {
-  if (!state.cause || state.is_noise) return;
-  if (options_.stage == "backward" && what != Reach::kGradient) return;
-  if (state.non_finite.origin && !origins.reach(state.non_finite, what)) return;
+bool PendingFindings::reach(const ErrorState& state, Reach what) {
+  if (!state.is_wrongly_infinite() || (options_.stage == "backward" && what != Reach::kGradient))
+    return false;
+  if (state.non_finite.origin && !origins.reach(state.non_finite, what)) return false;
   Cause& cause = *state.cause;
-  double error = std::max(state.error, state.rest_error);
-  if (cause.is_gradient_noise && scale > state.norm) error = state.absolute / scale;
-  if (!state.is_finite() && std::isinf(cause.peak)) error = std::numeric_limits<double>::infinity();
-  const double limit = tolerance(state);
-  if (error <= limit) return;
   cause.reached.insert(name_of(what));
-  cause.is_used = cause.is_used || !state.is_residual;
-  if (error <= cause.effect) return;
-  cause.effect = error;
-  cause.limit = limit;
-}
-
-void PendingFindings::reach_gradients(std::span<const std::shared_ptr<const ErrorState>> gradients) {
-  double squares = 0;
-  double count = 0;
-  std::map<const Cause*, double> squared_errors;
-  for (const auto& each : gradients) {
-    squares += each->norm * each->norm;
-    count += static_cast<double>(each->count);
-    if (!each->is_noise) squared_errors[each->cause.get()] += std::pow(each->error * each->norm, 2);
-  }
-  for (const auto& each : gradients) {
-    if (!each->cause) continue;
-    if (!each->is_finite() || chosen_tolerance(*each->cause->origin) ||
-        chosen_tolerance(*each->cause->amplified_at) ||
-        each->absolute > far_off(*each->precision) * each->norm ||
-        squared_errors[each->cause.get()] > std::pow(tolerance(*each), 2) * squares)
-      reach(*each, Reach::kGradient, std::sqrt(squares / count * static_cast<double>(each->count)));
-  }
-}
-
-bool PendingFindings::has_finding() const { return std::ranges::any_of(causes_, counts); }
-
-void PendingFindings::add_shares(std::span<const SiteShare> sites, double error, const Precision& precision,
-                                 const std::string& parameter) {
-  if (sites.empty()) return;
-  // What sound quantisation costs is stated, and is no finding.
-  if (!has_finding() && !precision.is_quantized()) {
-    const double limit = chosen_tolerance(*sites.front().kernel).value_or(default_tolerance(precision));
-    if (std::optional<Cause> cause = diagnose_shares(sites, error, limit, precision, parameter))
-      add(std::move(*cause));
-  }
-  const bool is_alone = std::ranges::count_if(causes_, counts) == 1;
-  for (const std::shared_ptr<Cause>& cause : causes_) {
-    if (!counts(cause) || !parameter.empty()) continue;
-    if (is_alone) correct_origin(*cause, sites);
-    cause->gain_of_repair = gain_of(*cause, sites, error);
-  }
+  cause.effect = std::numeric_limits<double>::infinity();
+  cause.limit = chosen_tolerance(*cause.origin).value_or(default_tolerance(*state.precision));
+  return true;
 }
 
 void PendingFindings::enter(const Cause& cause) {
   const double tolerance =
       chosen_tolerance(*cause.amplified_at).value_or(default_tolerance(*cause.amplified_at->precision));
-  if (cause.reached.empty() && cause.peak <= tolerance) return;
+  const bool is_logged = has_backward && cause.non_finite && !cause.reached.empty() && is_only_logged(cause);
   Verdict verdict{.kind = cause.kind,
-                  .error = cause.reached.empty() ? cause.peak : cause.effect,
+                  .error = cause.reached.empty() ? cause.error : cause.effect,
                   .limit = cause.reached.empty() ? tolerance : cause.limit,
                   .dtype = cause.origin->precision->name,
                   .shape = cause.shape,
@@ -148,17 +95,21 @@ void PendingFindings::enter(const Cause& cause) {
                   .excuse = cause.excuse,
                   .gain = cause.gain_of_repair,
                   .is_shared = cause.is_shared,
+                  .is_minor = cause.is_minor || is_logged,
                   .advice = cause.advice};
   if (cause.snapshot) verdict.record = [&](const Label& /*label*/) { return cause.snapshot; };
   if (cause.decision) verdict.path.push_back(step_of("flipped", *cause.decision));
   if (cause.amplified_at != cause.origin) verdict.path.push_back(step_of("grew", *cause.amplified_at));
   if (verdict.excuse.empty() && cause.non_finite) verdict.excuse = origins.excuse_of(*cause.non_finite);
-  if (verdict.excuse.empty() && is_residual(cause)) verdict.excuse = kResidual;
+  // An infinity that float64 has too is exact, as the logarithm of a mask is.
+  if (verdict.excuse.empty() && is_logged && cause.is_shared && !cause.non_finite->became_nan &&
+      cause.non_finite->held != Finiteness::kNan)
+    verdict.excuse = kOnlyRead;
   if (verdict.excuse.empty() && cause.reached.empty()) {
     verdict.excuse = substitutes_ ? kSubstituted : kReachedNothing;
   }
   reported_non_finite_ = reported_non_finite_ || verdict.excuse == kFromAnotherRank ||
-                         (verdict.excuse.empty() && std::isinf(verdict.error));
+                         (verdict.excuse.empty() && !verdict.is_minor && std::isinf(verdict.error));
   sink_(cause, verdict);
 }
 
@@ -180,6 +131,7 @@ void PendingFindings::flush() {
     enter(*unscaled);
   }
   origins.end_step();
+  has_backward = false;
 }
 
 }  // namespace freebench::rules

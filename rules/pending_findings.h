@@ -1,4 +1,4 @@
-// The causes of one step. They are judged when it ends, by what they reached.
+// The causes of one step, which become findings and notes when it ends.
 #pragma once
 
 #include <freebench/options.h>
@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "rules/error_state.h"
-#include "rules/shares.h"
 
 namespace freebench::rules {
 
@@ -32,22 +31,8 @@ class PendingFindings {
   /// The user's tolerance for the operator, if there is one.
   [[nodiscard]] std::optional<double> chosen_tolerance(const Kernel& kernel) const;
 
-  /// The error from which a tensor with this state, which must have a cause, matters.
-  [[nodiscard]] double tolerance(const ErrorState& state) const;
-
-  /// A tensor with this state became `what`. `scale` is the norm against which
-  /// an error that is only gradient noise is judged, where that exceeds the tensor's own.
-  void reach(const ErrorState& state, Reach what, double scale = 0);
-
-  /// A backward pass has left these gradients. A cause counts if it leaves them all, taken as one vector,
-  /// beyond the tolerance, or one of them far off.
-  void reach_gradients(std::span<const std::shared_ptr<const ErrorState>> gradients);
-
-  /// After that: the sites' shares of the gradient's `error`: the whole gradient's, or one parameter's.
-  void add_shares(std::span<const SiteShare> sites, double error, const Precision& precision,
-                  const std::string& parameter = {});
-  /// Whether some cause of this step has reached something, and so will be a finding.
-  [[nodiscard]] bool has_finding() const;
+  /// A tensor with this state became `what`. Returns whether it holds NaNs or infinities that count there.
+  bool reach(const ErrorState& state, Reach what);
 
   /// Whether a NaN or an infinity has been reported; later steps inherit it through the weights.
   [[nodiscard]] bool has_reported_non_finite() const { return reported_non_finite_; }
@@ -60,6 +45,7 @@ class PendingFindings {
   bool has_received = false;
   /// The scan reports the NaNs and infinities that a call was given, and knows where they began.
   bool leaves_given = false;
+  bool has_backward = false;  ///< in this step
 
  private:
   void enter(const Cause& cause);

@@ -1,5 +1,5 @@
-// Carries the error state from a kernel's inputs to its result, and notices where an error stops being
-// ordinary. docs/method.md states the rules.
+// Carries the error state from a kernel's inputs to its result. It judges no finite error: see
+// Note [Judged at the sinks].
 #pragma once
 
 #include "rules/observation.h"
@@ -7,7 +7,7 @@
 
 namespace freebench::rules {
 
-/// For a floating result. A new cause is added to `pending`.
+/// For a floating result. The cause of a new NaN or infinity is added to `pending`.
 ErrorState propagate(const Observation& seen, PendingFindings& pending);
 
 /// Whether so few choices differ that the twin takes the program's.

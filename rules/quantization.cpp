@@ -77,10 +77,10 @@ Quantizer assess_quantizer(const QuantizerNumbers& numbers, const QuantizationSt
   const double of_grid =
       format.grid == Precision::Grid::kInteger ? of_nearest * (numbers.truncates ? 2 : 1) : usual;
   const bool exceeds_grid = found.error > kUnsound * of_grid;
-  const bool wastes_range = found.error > (flushes_most(found) ? kAboveOrdinary : kJump) * usual;
+  const bool wastes_range = found.error > (flushes_most(found) ? kFlushingError : kJump) * usual;
   found.is_unsound = (exceeds_grid || wastes_range) && found.error > least_quantization_error();
   found.explained = !found.is_unsound ? found.error : exceeds_grid ? std::min(of_grid, kJump * usual) : usual;
-  if (!found.is_unsound && numbers.is_biased && found.error > kOrdinaryGrowth * of_nearest)
+  if (!found.is_unsound && numbers.is_biased && found.error > kTruncating * of_nearest)
     return as_biased(found, format, of_nearest);
   if (!is_doubtful(found)) return found;
   Quantizer shown = found;
@@ -96,32 +96,7 @@ bool is_worse(const Quantizer& quantizer, const Quantizer& other) {
   return std::tie(quantizer.is_unsound, quantizer.flushed) > std::tie(other.is_unsound, other.flushed);
 }
 
-bool magnifies(const Quantizer& quantizer, double came_in, double error) {
-  return flushes_most(quantizer) && error > std::max(kAboveOrdinary * came_in, least_quantization_error());
-}
-
-double quantizer_tolerance(double ordinary) {
-  return std::max(kUnsound * ordinary, least_quantization_error());
-}
-
-Cause diagnose_quantizer(const Observation& seen, const Quantizer& quantizer, double error, double came_in) {
-  const std::string& op = *seen.kernel->op->name;
-  const std::string growth = " Then " + op.substr(op.find('.') + 1) + " raises the relative error from " +
-                             brief(came_in) + " to " + brief(error) + '.';
-  return {.kind = classify({.is_quantized = true}),
-          .origin = quantizer.kernel,
-          .amplified_at = seen.quantizer != nullptr ? quantizer.kernel : seen.kernel,
-          .error = error,
-          .gain = error / came_in,
-          .shape = {seen.shape.begin(), seen.shape.end()},
-          .evidence = (quantizer.evidence.empty() ? "The values are quantised here, with an error of " +
-                                                        percent(quantizer.error) + '.'
-                                                  : quantizer.evidence) +
-                      (seen.quantizer != nullptr ? "" : growth),
-          .is_unexplained = !seen.experiments.has_tensors(),
-          .advice = quantizer.advice,
-          .is_unsound_quantizer = quantizer.is_unsound || flushes_most(quantizer)};
-}
+bool loses_too_much(const Quantizer& quantizer) { return quantizer.is_unsound || flushes_most(quantizer); }
 
 std::optional<Verdict> assess_axis(double error) {
   if (!(error > least_quantization_error())) return std::nullopt;

@@ -14,22 +14,22 @@ inline constexpr double kChanceOdds = 1000;  ///< sums may be as small as chance
 inline constexpr double kMediumSeverity = 0.02;  ///< from here an error can change how a model trains
 inline constexpr double kHighSeverity = 0.25;    ///< from here a result is plainly wrong
 
-// Following an error from twin to twin. Factors are of the error that rounding explains.
-inline constexpr double kJump = 8;              ///< a new cause; sound kernels stay within 2 or 3
-inline constexpr double kLeastJump = 3.125e-5;  ///< jumps this far below any tolerance need no diagnosis
-inline constexpr double kOrdinaryGrowth = 1.5;  ///< per kernel; faster growth builds up until it is a jump
-inline constexpr double kHealed = 2;            ///< a cause is forgotten once its error is back within this
-inline constexpr double kAboveOrdinary = 3;     ///< below this, rounding may be all that is left of a cause
-inline constexpr double kMajority = 0.5;        ///< what explains this share of an error is blamed for it
-inline constexpr double kCancelled = 0.5;       ///< a sum below this share of its terms has cancelled
+// The judge. See Note [Judged at the sinks].
+inline constexpr double kAboveFloor =
+    4;  ///< times the floor; sound models stay within 2, and faults are over 5
+inline constexpr double kMajority =
+    0.5;  ///< what has this share of an error, or of some values, has most of it
+inline constexpr double kMagnified = 2;   ///< a kernel that raises an error by this factor has magnified it
+inline constexpr double kFewLines = 8;    ///< an error that needs this many lines is spread over the model
+inline constexpr double kLeastTurns = 8;  ///< a line that comes back this often is a loop
+inline constexpr double kLeastFlips = 8;  ///< a few near-ties flip in any run
+inline constexpr double kAllNoise = 0.5;  ///< beyond this error a value has no digit left to compare
+inline constexpr double kFewValues = 8;   ///< fewer values may be small, or cancel, by chance
 
-inline constexpr double kAllNoise = 0.5;       ///< beyond this error a value has no digit left to compare
-inline constexpr double kLeastData = 512;      ///< fewer values are a constant, not data that an error taints
-inline constexpr double kFewValues = 8;        ///< fewer values may be small, or cancel, by chance
-inline constexpr double kLeastFlips = 8;       ///< a few near-ties flip in any run
-inline constexpr double kRareFlips = 0.25;     ///< tolerances; fewer flips only look large among few ones
-inline constexpr double kLeastIterations = 8;  ///< a line that comes back this often is a loop
-inline constexpr double kLeastDrift = 1.5;     ///< tolerances; the layers of a deep model reach about one
+inline constexpr double kJump = 8;
+inline constexpr double kLeastJump = 3.125e-5;
+inline constexpr double kFlushingError = 3;
+inline constexpr double kTruncating = 1.5;
 
 // Quantisation.
 inline constexpr double kUnsound =

@@ -13,6 +13,9 @@ namespace freebench::rules {
 /// The relative L2 error that one rounding leaves, a little generously: it is 0.42 u on average.
 inline double one_rounding(const Precision& precision) { return precision.roundoff / 2; }
 
+/// The same without the generosity, as a root mean square.
+inline double typical_rounding(const Precision& precision) { return 0.42 * precision.roundoff; }
+
 /// The relative error that matters: 3.1% in bfloat16, 0.39% in float16, 0.05% above; at most 50%.
 inline double default_tolerance(const Precision& precision) {
   return std::clamp(kToleratedRoundings * precision.roundoff, kLeastTolerance, kAllNoise);
@@ -36,6 +39,10 @@ inline bool is_exactly_zero(const Distance& distance, const Precision& actual, c
   return reference.roundoff < actual.roundoff &&
          distance.reference < distance.error * std::sqrt(reference.roundoff / actual.roundoff);
 }
+
+/// A flip takes one term from a sum and gives it to another, so this share of flips moves the sums by so
+/// much.
+inline double error_of_flips(double share) { return std::sqrt(2 * share); }
 
 /// By how much the norm of `count` sums of random signs may fall short of its usual size, once in a thousand.
 inline double chance_shrinking(std::int64_t count) {

@@ -32,6 +32,7 @@ struct Verdict {
   std::string excuse;      ///< if not empty, it is only a note, for this reason
   std::string gain;        ///< a sentence on what a repair would gain, if that is known
   bool is_shared = false;  ///< see Finding::wide_run_shares_it
+  bool is_minor = false;   ///< its severity is low, whatever its error
   std::string advice;      ///< if a measurement has given better advice than the table
   std::string script;      ///< a reproducer that has been written, as a path within `out`
 

@@ -28,7 +28,7 @@ void ignore_non_finite(Trace& changed, const Trace& given) {
 
 /// The call that a NaN crosses a mask in is the first where it stands in the place of a value that matters.
 void flag_crossing(Tracer& tracer, const Trace& given, const Tracer::Program& changed) {
-  Trace clean = tracer.trace(changed, {.tape = grad::Tape()});
+  Trace clean = tracer.trace(changed, {.tape = grad::Tape(grad::Tape::Use::kSweep)});
   std::optional<grad::Difference> found;
   tracer.exclusively([&] {
     if (!clean.tape) return;
@@ -65,7 +65,8 @@ std::optional<TrackingGap> flag_mixing(Tracer& tracer, const Isolation& programs
                                        const Trace& changed, const TracePair& pair) {
   const Trace own_changed =
       tracer.trace(programs.with_own_changed, {.values = compare::ValueTable(), .is_positional = true});
-  Trace again = tracer.trace(programs.as_given, {.tape = grad::Tape(), .is_positional = true});
+  Trace again =
+      tracer.trace(programs.as_given, {.tape = grad::Tape(grad::Tape::Use::kSweep), .is_positional = true});
   std::optional<grad::Difference> found;
   tracer.exclusively([&] {
     require_repeat(given, again, pair.gap, "fn");

@@ -38,14 +38,15 @@ void note_other_bits(Context& context, const Trace& first, const Trace& second, 
 /// Returns the tracking gap that explains the twins' gap, or else makes a finding.
 std::optional<TrackingGap> locate(Tracer& tracer, const std::array<const Tracer::Program*, 2>& programs,
                                   const Trace& first, const Trace& second, const TracePair& pair) {
-  Trace second_again = tracer.trace(*programs[1], {.values = compare::ValueTable(), .tape = grad::Tape()});
+  Trace second_again = tracer.trace(
+      *programs[1], {.values = compare::ValueTable(), .tape = grad::Tape(grad::Tape::Use::kSweep)});
   std::optional<grad::Difference> in_second;
   tracer.exclusively([&] {
     require_repeat(second, second_again, pair.gap, "second");
     in_second = leaves_at(second_again, first, std::array{&table_of(first)});
-    if (second_again.tape) second_again.tape.emplace();
+    if (second_again.tape) second_again.tape.emplace(grad::Tape::Use::kSweep);
   });
-  Trace first_again = tracer.trace(*programs[0], {.tape = grad::Tape()});
+  Trace first_again = tracer.trace(*programs[0], {.tape = grad::Tape(grad::Tape::Use::kSweep)});
   std::optional<grad::Difference> in_first;
   tracer.exclusively([&] {
     require_repeat(first, first_again, pair.gap, "first");

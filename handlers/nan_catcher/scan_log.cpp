@@ -2,7 +2,7 @@
 
 #include "handlers/nan_catcher/batch.h"
 #include "report/findings.h"
-#include "rules/exemptions.h"
+#include "rules/excuses.h"
 #include "rules/thresholds.h"
 
 namespace freebench::handlers {

@@ -32,11 +32,15 @@ FunctionCheck::FunctionCheck(Context& context, perturb::Shadow& shadow, Flag fla
   for (const at::Tensor& input : function.inputs) call_.inputs.push_back(pin(input));
 }
 
-grad::Access FunctionCheck::pin(const at::Tensor& tensor) {
-  if (!is_measurable(tensor)) return {};
+void FunctionCheck::check_operand(const at::Tensor& tensor) {
   if (!tape_.holds(tensor) && shadow_.empty_tensors.was_filled_unseen(tensor))
     throw Skipped{Skip::kNotFollowed};
   precision_ = coarser(precision_, compare::find_precision(tensor.scalar_type()));
+}
+
+grad::Access FunctionCheck::pin(const at::Tensor& tensor) {
+  if (!is_measurable(tensor)) return {};
+  check_operand(tensor);
   return tape_.pin(tensor, shadow_.twins);
 }
 
@@ -57,15 +61,16 @@ void FunctionCheck::record(c10::function_ref<void(grad::Tape&)> work) {
 
 void FunctionCheck::will_run(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
   record([&](grad::Tape& tape) {
-    pin_operands(*checked.replay);
+    check_operands(*checked.replay);
     tape.will_run(checked, run);
   });
 }
 
-void FunctionCheck::pin_operands(const intercept::Replay& replay) {
+void FunctionCheck::check_operands(const intercept::Replay& replay) {
   for (std::size_t i = 0; i < replay.operands().size(); ++i) {
-    if (intercept::is_floating(replay.whole(i)) && replay.operands()[i].argument->use != Argument::Use::kOut)
-      pin(replay.whole(i));
+    if (intercept::is_floating(replay.whole(i)) &&
+        replay.operands()[i].argument->use != Argument::Use::kOut && is_measurable(replay.whole(i)))
+      check_operand(replay.whole(i));
   }
 }
 
@@ -74,7 +79,7 @@ void FunctionCheck::ran(const perturb::CheckedCall& checked, const perturb::Twin
     return each.defined() && c10::isIntegralType(each.scalar_type(), /*includeBool=*/false);
   };
   record([&](grad::Tape& tape) {
-    if (checked.op->custom) pin_operands(*checked.replay);  // the tape may have begun within its call
+    if (checked.op->custom) check_operands(*checked.replay);  // the tape may have begun within its call
     tape.ran(checked, run);
     if (!shadow_.twins.has_room_for(tape.bytes(), checked.replay->device()))
       throw Skipped{Skip::kMemoryLimit};
@@ -100,7 +105,6 @@ void FunctionCheck::take_outputs() {
   const Precision* of_operands = precision_;
   for (const at::Tensor& output : std::exchange(outputs_, {})) call_.outputs.push_back(pin(output));
   precision_ = of_operands;
-  tape_.keep_only_start();
   stage_ = Progress::kWaiting;
 }
 
@@ -180,7 +184,7 @@ void FunctionCheck::backward_ended(std::span<const at::Tensor> gradients) {
 
 void FunctionCheck::end() {
   if (stage_.exchange(Progress::kEnded) != Progress::kEnded) context_.report.skipped(Skip::kNoBackward);
-  tape_ = {};
+  tape_ = grad::Tape(grad::Tape::Use::kFunction);
   call_ = {};
 }
 

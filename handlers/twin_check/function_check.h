@@ -39,7 +39,8 @@ class FunctionCheck final : public intercept::BackwardCheck {
 
   void guarded(Progress expected, c10::function_ref<void()> work);
   grad::Access pin(const at::Tensor& tensor);
-  void pin_operands(const intercept::Replay& replay);
+  void check_operand(const at::Tensor& tensor);
+  void check_operands(const intercept::Replay& replay);
   void take_outputs();
   at::Tensor wide_value(const at::Tensor& tensor);
   void judge();
@@ -52,7 +53,7 @@ class FunctionCheck final : public intercept::BackwardCheck {
   std::vector<std::string> names_;
   std::vector<bool> needs_gradient_;
   bool is_within_custom_call_;
-  grad::Tape tape_;
+  grad::Tape tape_{grad::Tape::Use::kFunction};
   const Precision* precision_ = nullptr;  // the coarsest on the tape
   bool has_steps_ = false;                // see rules::DirectionalDerivatives
   grad::TapedCall call_;

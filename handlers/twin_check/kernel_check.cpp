@@ -6,7 +6,7 @@
 
 #include "compare/precision.h"
 #include "intercept/operator_cache.h"
-#include "perturb/shadow/conventions.h"
+#include "perturb/shadow/ties.h"
 #include "rules/probes.h"
 #include "rules/quantization.h"
 
@@ -20,7 +20,7 @@ KernelCheck::KernelCheck(TwinCheck& check, CheckedCall& checked, perturb::TwinRu
       checked_(checked),
       replay_(*checked.replay),
       run_(run),
-      errors_(check.pending_, check.history_, check.substitutes_,
+      errors_(check.pending_, check.substitutes_,
               {checked.label, &replay_.op(), checked.named, checked.precision}, {replay_, run_.wide},
               replay_.hidden_precision()) {
   const Operator& op = replay_.op();
@@ -45,10 +45,10 @@ KernelCheck::KernelCheck(TwinCheck& check, CheckedCall& checked, perturb::TwinRu
     }
     errors_.add(std::move(input), /*begins_argument=*/i == 0 || operands[i - 1].argument != operand.argument);
   }
-  check.accuracy_.will_run(checked, run_);
+  check.judge_.tape.will_run(checked, run_);
   if (check.context_.queue.defers()) return;
   check_axis();
-  watch_increment();
+  if (check.judge_.tape.get() != nullptr) constants_ = check.judge_.constants.suspects_in(checked, run_);
   prepare_probes();
 }
 
@@ -58,35 +58,16 @@ void KernelCheck::check_axis() {
     check_.flag(checked_.label, replay_.op(), *checked_.precision, *verdict);
 }
 
-void KernelCheck::watch_increment() {
-  const Operator& op = replay_.op();
-  const auto operands = replay_.operands();
-  const auto inputs = errors_.inputs();
-  // It begins early enough to have seen an increment by the time that the loop counts as one.
-  const auto in_loop = [](const KernelErrors::Input& input) {
-    return input.has_state() && input.state->loop.iterations >= rules::kLeastIterations / 2;
-  };
-  if (!op.is(Family::kUpdates) || errors_.is_listwise() || std::ranges::none_of(inputs, in_loop) ||
-      !is_floating(operands[0].tensor))
-    return;
-  // In `step + total` the total comes second.
-  const auto norm = [&](std::size_t i) { return inputs[i].has_state() ? inputs[i].state->norm : 0; };
-  const std::size_t total =
-      !op.writes && op.is(Family::kAdds) && operands.size() == 2 && norm(1) > norm(0) ? 1 : 0;
-  real_before_ = *sample_of(operands[total].tensor);
-  twin_before_ = *sample_of(run_.wide[total]);
-}
-
 void KernelCheck::prepare_probes() {
   const Operator& op = replay_.op();
   const auto operands = replay_.operands();
   const bool cannot_repeat = replay_.may_draw() && !op.custom && !replay_.device().is_cpu();
-  if (check_.substitutes_ || op.composite || cannot_repeat || op.is(Family::kOverwrites) ||
-      op.is(Family::kCompiledResult))
+  if (check_.substitutes_ || cannot_repeat) return;
+  is_sampled_ = check_.sampler_.chooses(op, checked_.label);
+  if (op.is(Family::kOverwrites) || op.is(Family::kCompiledResult) ||
+      (!is_sampled_ && !op.is(Family::kOpaque)))
     return;
-  is_sampled_ =
-      !run_.has_narrow_levels() && !replay_.pass_through && check_.sampler_.chooses(op, checked_.label);
-  if (!is_sampled_ && !op.is(Family::kOpaque)) return;
+  may_repeat_ = is_sampled_ && !op.composite && !run_.has_narrow_levels() && !replay_.pass_through;
   std::unordered_set<const c10::StorageImpl*> written;
   for (const Operand& operand : operands) {
     if (operand.is_written()) written.insert(intercept::storage_of(operand.tensor));
@@ -97,25 +78,27 @@ void KernelCheck::prepare_probes() {
     is_uninitialised_.push_back(op.is(Family::kOpaque) && operand.tensor.itemsize() > 1 &&
                                 check_.shadow_.empty_tensors.is_uninitialised(operand.tensor));
   }
-  if (op.is(Family::kOpaque)) errors_.operands.before = repeat_;
+  errors_.operands.before = repeat_;
   // Where the twin is wider, its own distance shows whatever noise of its size could. In float32, such noise
   // would make a fault of any exact difference.
   const auto is_no_wider = [&](const Operand& operand) {
     return operand.tensor.scalar_type() == at::kDouble;
   };
-  if (op.writes || op.is(Family::kDiscontinuous) || std::ranges::none_of(operands, is_no_wider)) return;
+  if (op.writes || (!may_repeat_ && !op.is(Family::kOpaque)) || op.is(Family::kDiscontinuous) ||
+      std::ranges::none_of(operands, is_no_wider))
+    return;
   noisy_ = perturb::with_noise(replay_, run_.wide);
   run_.probe = [this](std::vector<at::Tensor>& twins) { probe_with_noise(twins); };
 }
 
-void KernelCheck::probe_with_noise(std::vector<at::Tensor>& twins) const {
+void KernelCheck::probe_with_noise(std::vector<at::Tensor>& twins) {
   if (twins.empty() || !twins[0].defined() || !twins[0].is_floating_point()) return;
   std::vector<at::Tensor> moved = replay_.run(noisy_, {.widen_to = run_.dtype});
   if (moved[0].sizes() != twins[0].sizes()) return;
   perturb::align_signs(replay_.op(), checked_.results, moved);
-  if (rules::is_moved_by_noise(compare::distance(moved[0], twins[0]),
-                               replay_.op().is(Family::kSolvers) || replay_.op().custom))
-    twins = std::move(moved);
+  is_moved_by_noise_ = rules::is_moved_by_noise(compare::distance(moved[0], twins[0]),
+                                                replay_.op().is(Family::kSolvers) || replay_.op().custom);
+  if (is_moved_by_noise_) twins = std::move(moved);
 }
 
 std::shared_ptr<const CallSnapshot> KernelCheck::snapshot() const {
@@ -129,29 +112,28 @@ std::shared_ptr<const CallSnapshot> KernelCheck::snapshot() const {
   return check_.context_.reproducers.record(checked_.label, as_it_was);
 }
 
-bool KernelCheck::varies(const at::Tensor& result) {
+void KernelCheck::check_repeat(const at::Tensor& result) {
   constexpr double kOtherGarbage = -12288;  // every dtype holds it
-  if (!is_sampled_ || !replay_.may_repeat()) return false;
+  if (!may_repeat_ || !replay_.may_repeat()) return;
   std::vector<at::Tensor> operands = repeat_;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     if (replay_.operands()[i].is_written()) operands[i] = intercept::copy_of(operands[i]);
     if (is_uninitialised_[i]) operands[i] = at::full_like(operands[i], kOtherGarbage);
   }
   at::Tensor again = replay_.run(operands, {}).at(0);
-  if (!again.defined() || again.sizes() != result.sizes()) return false;
+  if (!again.defined() || again.sizes() != result.sizes()) return;
   if (!is_uninitialised_.empty() && is_uninitialised_[0])
     again = again.where(again.ne(kOtherGarbage), result);  // what the kernel does not write
   const rules::Kernel& kernel = *errors_.kernel_for(&compare::format_of(result.scalar_type()));
   std::optional<Verdict> verdict =
       rules::assess_repeat(compare::distance(result, again).relative(), *kernel.precision,
                            check_.pending_.chosen_tolerance(kernel), replay_.adds_in_any_order());
-  if (!verdict) return false;
+  if (!verdict) return;
   if (std::ranges::count(is_uninitialised_, true) > 0)
     verdict->evidence += " The repeat found other values in the tensors that came from empty().";
   verdict->shape = result.sizes().vec();
   verdict->record = [this](const Label& /*label*/) { return snapshot(); };
   check_.flag(kernel.label, *kernel.op, *kernel.precision, *verdict);
-  return true;
 }
 
 /// Those on the way to a gradient count. One in a metric, or in decoding, would only be noise.
@@ -191,14 +173,14 @@ KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
   const at::Tensor& real = pair.actual;
   KernelErrors::Result result{pair};
   result.drop_tensors();
-  result.has_dtypes_constant = run_.has_dtypes_constant;
-  result.is_loss = pair.twin->is_loss;
+  result.has_dtypes_constant = constants_ != nullptr;
+  result.is_moved_by_noise = is_moved_by_noise_;
+  result.wants_own_error = is_sampled_;
   if (const std::optional<perturb::Quantization>& quantization = run_.quantization) {
     const auto& step = quantization->step;
     if (step && step->result == pair.index)
       result.quantizer = check_.quantizers_.judge(*step, checked_.label, check_.context_.queue.readout());
     result.is_tentative = quantization->is_tentative();
-    result.shifts_levels = quantization->reads_levels() && replay_.op().is(Family::kAdds);
     result.is_range = pair.twin->lineage.role == perturb::Lineage::Role::kRange;
   }
   if (pair.flips.defined()) {
@@ -212,22 +194,24 @@ KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
       intercept::overwrite(pair.twin->view_for(real),
                            pair.reference.where(pair.flips.ge(rules::kLeastFlips), real));
   } else if (pair.sort == ResultPair::Sort::kValues && pair.index == 0) {
-    result.varies = varies(real);
-    result.absorbs =
-        !real_before_.empty() &&
-        rules::Shortfall(real_before_, *sample_of(real), twin_before_, *sample_of(pair.reference)).share() >
-            rules::kAbsorbedShare;
+    check_repeat(real);
   }
   return result;
 }
 
-void KernelCheck::study(rules::Cause& cause, std::size_t result) const {
-  if (!replay_.op().is(Family::kOpaque) || check_.substitutes_ || cause.explain ||
+/// The judge may blame it later, when its operands are gone.
+void KernelCheck::study(const rules::ErrorState& state, std::size_t result) const {
+  if (!replay_.op().is(Family::kOpaque) || check_.substitutes_ || !state.trail ||
       check_.explained_.contains({checked_.label.op, checked_.label.place}))
     return;
-  const double came_in = cause.origin == cause.amplified_at ? 0 : cause.error / cause.gain;
-  if (std::isfinite(came_in))
-    cause.explain = intercept::code_of(replay_.arguments()).study(repeat_, result, came_in);
+  const rules::Link& link = *state.trail;
+  const bool made_infinite = state.cause && state.cause->amplified_at == link.kernel && !state.cause->explain;
+  const double came_in = std::max(link.came_in, rules::one_rounding(*link.kernel->precision));
+  if (!made_infinite && !(link.error > rules::kAboveFloor * came_in)) return;
+  const bool is_own =
+      made_infinite ? state.cause->origin == link.kernel : link.own > rules::kMajority * rules::kMajority;
+  link.explain = intercept::code_of(replay_.arguments()).study(repeat_, result, is_own ? 0 : came_in);
+  if (made_infinite) state.cause->explain = link.explain;
 }
 
 /// What a kernel leaves of an uninitialised tensor may be huge, or NaN.
@@ -255,13 +239,12 @@ void KernelCheck::judge_now(ResultPair& pair) {
   if (!state && pair.sort == ResultPair::Sort::kValues)
     check_.accuracy_.is_lower_bound("values outside an operator's domain");
   if (!state) return pair.twin.reset();
-  // An error that matters only after later calls have raised it would not show in a replay.
   if (rules::Cause* cause = state->cause.get(); cause != nullptr && cause->is_own && !cause->snapshot &&
-                                                cause->origin == errors_.kernel_for(result.own) &&
-                                                cause->error > check_.pending_.tolerance(*state))
+                                                cause->origin == errors_.kernel_for(result.own))
     cause->snapshot = snapshot();
-  if (state->cause && state->cause->amplified_at == errors_.kernel_for(result.own))
-    study(*state->cause, pair.index);
+  study(*state, pair.index);
+  if (taped_ != nullptr && state->trail && state->trail->quantizer)
+    taped_->format_error = state->trail->quantizer->explained;
   KernelErrors::keep(std::move(*state), result, *state_of(*pair.twin));
 }
 
@@ -269,6 +252,10 @@ compare::Lazy<Measurement> KernelCheck::judge() {
   const std::array<std::span<ResultPair>, 2> lists{checked_.pairs, checked_.others};
   compare::Readout* readout = check_.context_.queue.readout();
   check_.accuracy_.ran(checked_, run_);
+  if ((taped_ = check_.judge_.tape.ran(checked_, run_)) != nullptr) {
+    taped_->constants = constants_;
+    errors_.place_on_tape(taped_->site.position);
+  }
   if (readout == nullptr) {
     check_chance();
     errors_.begin(replay_.op().writes && checked_.results.size() > 1);

@@ -15,15 +15,14 @@ class KernelCheck {
   compare::Lazy<Measurement> judge();
 
  private:
-  void watch_increment();
   void prepare_probes();
-  void probe_with_noise(std::vector<at::Tensor>& twins) const;
-  bool varies(const at::Tensor& result);
+  void probe_with_noise(std::vector<at::Tensor>& twins);
+  void check_repeat(const at::Tensor& result);
   [[nodiscard]] std::shared_ptr<const CallSnapshot> snapshot() const;
   KernelErrors::Result observe(const ResultPair& pair);
   void leave_out_unwritten(ResultPair& pair) const;
   void judge_now(ResultPair& pair);
-  void study(rules::Cause& cause, std::size_t result) const;
+  void study(const rules::ErrorState& state, std::size_t result) const;
   void check_chance();
   void check_axis();
   [[nodiscard]] bool follows_near_ties() const;
@@ -36,9 +35,11 @@ class KernelCheck {
   std::vector<at::Tensor> repeat_;      // for a sampled call: the real operands as they were
   std::vector<bool> is_uninitialised_;  // likewise
   bool is_sampled_ = false;
+  bool may_repeat_ = false;
   std::vector<at::Tensor> noisy_;  // and the wide ones with noise
-  rules::Sample real_before_;      // for an update within a loop
-  rules::Sample twin_before_;
+  bool is_moved_by_noise_ = false;
+  std::shared_ptr<const perturb::WideConstants> constants_;
+  grad::TapedKernel* taped_ = nullptr;
 };
 
 }  // namespace freebench::handlers

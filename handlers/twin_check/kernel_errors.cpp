@@ -6,6 +6,7 @@
 
 #include "compare/precision.h"
 #include "rules/propagation.h"
+#include "rules/trail.h"
 
 namespace freebench::handlers {
 
@@ -83,6 +84,21 @@ std::shared_ptr<const rules::ErrorState> undo_rounding(std::span<const rules::Er
 
 }  // namespace
 
+/// It takes another wide run, so it is measured on a sample of calls, and where the error has risen steeply.
+std::optional<Distance> KernelErrors::own_error_of(const Result& result, const States& inputs) const {
+  const Distance& distance = result.measured->distance;
+  const auto is_exact = [](const rules::ErrorState* input) {
+    return input->error == 0 && input->is_finite();
+  };
+  if (std::ranges::all_of(inputs, is_exact) || keeps_lost_twins_) return distance;
+  const double error = rules::finite_error(distance.of_whole());
+  const bool has_risen =
+      error > rules::default_tolerance(*kernel_->precision) &&
+      error > rules::kAboveFloor * std::ranges::max(inputs, {}, &rules::ErrorState::error)->error;
+  return !result.quantizer && (result.wants_own_error || has_risen) ? operands.on_real_inputs()
+                                                                    : std::nullopt;
+}
+
 std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& result) {
   const Distance& distance = result.measured->distance;
   // A twin that went over an edge where the program did not is no guide, unless to the program's own NaNs.
@@ -104,6 +120,7 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
     if (const double error = distance.of_whole().relative(); error < quantizer->error)
       quantizer->explained *= error / quantizer->error;
   }
+  const std::optional<Distance> own_error = own_error_of(result, inputs);
   const Precision* wide = result.wide;
   for (const rules::ErrorState* input : inputs) wide = coarser(wide, input->wide);
   rules::ErrorState state = rules::propagate({.kernel = kernel_,
@@ -113,23 +130,28 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
                                               .own = *result.own,
                                               .wide = *wide,
                                               .distance = distance,
-                                              .usual = history_->of(*kernel_, result.index, distance.count),
-                                              .absorbs = result.absorbs,
-                                              .varies = result.varies,
-                                              .has_dtypes_constant = result.has_dtypes_constant,
+                                              .result = result.index,
+                                              .own_error = own_error ? &*own_error : nullptr,
+                                              .is_moved_by_noise = result.is_moved_by_noise,
                                               .quantizer = quantizer ? &*quantizer : nullptr,
-                                              .shifts_levels = result.shifts_levels,
                                               .is_range = result.is_range},
                                              *pending_);
-  const double came_in = inputs.empty() ? 0 : std::ranges::max(inputs, {}, &rules::ErrorState::error)->error;
-  measured_.include(
-      measurement_of(distance, state.reported_error(), came_in, *result.own, *kernel_->precision));
   state.unrounded = std::move(unrounded);
-  measured_.moved = measured_.error;
-  if (state.is_noise) measured_.bias = 0;
-
-  // A program that skips such a step never keeps its loss, nor reads it.
-  if (result.is_loss && state.has_nan) pending_->reach(state, rules::Reach::kLoss);
+  state.has_dtypes_constant = state.has_dtypes_constant || result.has_dtypes_constant;
+  const bool is_zero = state.trail->of_zero > rules::kMajority;
+  Measurement measured = measurement_of(distance,
+                                        state.is_wrongly_infinite() ? HUGE_VAL
+                                        : is_zero                   ? 0
+                                                                    : state.error,
+                                        state.trail->came_in, *result.own, *kernel_->precision);
+  measured.moved = measured.error;
+  if (is_zero) measured.bias = 0;
+  measured.own_error.reset();
+  if (own_error)
+    measured.own_error = mismatches(own_error->non_finite) > 0 ? HUGE_VAL
+                         : is_zero                             ? 0
+                                                               : rules::finite_error(own_error->of_whole());
+  measured_.include(measured);
 
   const std::optional<std::size_t> moved = moved_input(result);
   state.update = moved ? update_of(*moved) : nullptr;
@@ -140,9 +162,7 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
     state.moved_at = added > before.moved_error ? kernel_ : before.moved_at;
     state.moved_error = std::max(added, before.moved_error);
   }
-  if (result.index == 0)
-    std::tie(first_ordinary_, first_precision_, first_wide_) =
-        std::tuple(state.ordinary, state.precision, wide);
+  if (result.index == 0) std::tie(first_precision_, first_wide_) = std::tie(state.precision, wide);
   return state;
 }
 
@@ -150,7 +170,7 @@ std::optional<rules::ErrorState> KernelErrors::state_of(const Result& result) {
   kernel_for(result.own);
   if (result.sort == Sort::kValues) return state_of_values(result);
   if (result.sort == Sort::kStatistic)
-    return rules::ErrorState{.ordinary = first_ordinary_, .precision = first_precision_, .wide = first_wide_};
+    return rules::ErrorState{.precision = first_precision_, .wide = first_wide_};
   const std::int64_t flips = *result.flip_count;
   if (flips == 0) return std::nullopt;
   if (result.sort == Sort::kPivots) return rules::ErrorState();
@@ -169,13 +189,13 @@ void KernelErrors::keep(rules::ErrorState state, const Result& result, rules::Er
   if (!result.covers_storage) {
     const bool has_nan = of_storage.has_nan || state.has_nan;
     const bool has_infinity = of_storage.has_infinity || state.has_infinity;
-    const double ordinary = std::max(of_storage.ordinary, state.ordinary);
+    const bool has_constant = of_storage.has_dtypes_constant || state.has_dtypes_constant;
     const rules::StorageState non_finite = (state.non_finite.origin ? state : of_storage).non_finite;
     if (gravity(of_storage) > gravity(state)) state = of_storage;
     if (!state.non_finite.origin) state.non_finite = non_finite;
     state.has_nan = has_nan;
     state.has_infinity = has_infinity;
-    state.ordinary = ordinary;
+    state.has_dtypes_constant = has_constant;
   }
   of_storage = std::move(state);
 }

@@ -4,7 +4,6 @@
 #include <optional>
 #include <vector>
 
-#include "handlers/twin_check/history.h"
 #include "handlers/twin_check/operands.h"
 #include "handlers/twin_check/quantizer_check.h"
 #include "handlers/twin_check/updates.h"
@@ -27,22 +26,19 @@ class KernelErrors {
   struct Result : perturb::ResultPair {
     compare::Lazy<std::int64_t> flip_count;
     bool keeps_few_flips = false;
-    bool varies = false;
-    bool absorbs = false;
+    bool is_moved_by_noise = false;
+    bool wants_own_error = false;
     bool has_dtypes_constant = false;
-    bool is_loss = false;
     std::optional<compare::Lazy<QuantizerCheck::Judged>> quantizer;
     bool is_tentative = false;  ///< see ErrorState::unrounded
-    bool shifts_levels = false;
     bool is_range = false;
   };
 
   /// With `keeps_lost_twins`, a twin stays even if it has gone over an edge that the program did not.
-  KernelErrors(rules::PendingFindings& pending, History& history, bool keeps_lost_twins, rules::Kernel named,
-               Operands measured, const Precision* hidden)
+  KernelErrors(rules::PendingFindings& pending, bool keeps_lost_twins, rules::Kernel named, Operands measured,
+               const Precision* hidden)
       : operands(std::move(measured)),
         pending_(&pending),
-        history_(&history),
         keeps_lost_twins_(keeps_lost_twins),
         named_(std::move(named)),
         hidden_(hidden) {}
@@ -54,6 +50,8 @@ class KernelErrors {
 
   /// The kernel with the precision of a result of this one; null for one that is not floating.
   const rules::KernelRef& kernel_for(const Precision* own);
+
+  void place_on_tape(std::size_t position) { named_.position = position; }
 
   /// Before the first result. With `keep_inputs` it copies their states, which the results may replace.
   void begin(bool keep_inputs);
@@ -74,10 +72,10 @@ class KernelErrors {
   [[nodiscard]] States states_for(std::size_t result) const;
   [[nodiscard]] std::shared_ptr<const Update> update_of(std::size_t input) const;
   [[nodiscard]] std::optional<std::size_t> moved_input(const Result& result) const;
+  [[nodiscard]] std::optional<Distance> own_error_of(const Result& result, const States& inputs) const;
   std::optional<rules::ErrorState> state_of_values(const Result& result);
 
   rules::PendingFindings* pending_;
-  History* history_;
   bool keeps_lost_twins_;
   rules::Kernel named_;
   rules::KernelRef kernel_;
@@ -88,8 +86,7 @@ class KernelErrors {
   States states_;                               // one per input; null where it is exact
   std::vector<rules::ErrorState> kept_;
   Measurement measured_;
-  double first_ordinary_ = 0;  // of the first result, like the next
-  const Precision* first_precision_ = nullptr;
+  const Precision* first_precision_ = nullptr;  // of the first result, like the next
   const Precision* first_wide_ = nullptr;
 };
 

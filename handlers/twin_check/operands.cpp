@@ -5,7 +5,6 @@
 
 #include "compare/precision.h"
 #include "intercept/tensors.h"
-#include "rules/thresholds.h"
 
 namespace freebench::handlers {
 namespace {
@@ -19,17 +18,16 @@ bool none(std::size_t /*operand*/) { return false; }
 void Operands::measure_ahead(compare::Readout& readout, c10::function_ref<bool(std::size_t)> has_state) {
   compare::Readout::together(&readout, [&] {
     ahead_ = Ahead{.count = operand_count(),
-                   .has_floating = has_floating_operand(),
                    .has_non_finite_constant = has_non_finite_constant(),
-                   .contents = contents(&readout, has_state),
-                   .small_views = small_views(&readout)};
+                   .contents = contents(&readout, has_state)};
   });
   replay_ = nullptr;
   wide_ = nullptr;
 }
 
 std::optional<Distance> Operands::experiment(const auto& choose) const {
-  if (ahead_ || (replay_->op().writes && before.empty())) return std::nullopt;
+  if (ahead_ || (replay_->op().writes && before.empty() && !replay_->op().is(Family::kOverwrites)))
+    return std::nullopt;
   std::vector<at::Tensor> tensors;
   for (const Operand& operand : replay_->operands()) {
     const at::Tensor& real = before.empty() ? operand.tensor : before[tensors.size()];
@@ -58,16 +56,6 @@ std::optional<Distance> Operands::with_same_underflow() const {
   });
 }
 
-bool Operands::is_mostly_underflow(const Distance& distance) const {
-  return ahead_ ? compare::is_mostly_underflow(distance, {}, {})
-                : compare::is_mostly_underflow(distance, result_->actual, result_->reference);
-}
-
-bool Operands::has_floating_operand() const {
-  if (ahead_) return ahead_->has_floating;
-  return std::ranges::any_of(replay_->operands(), intercept::is_floating, &Operand::tensor);
-}
-
 bool Operands::has_non_finite_constant() const {
   if (ahead_) return ahead_->has_non_finite_constant;
   return std::ranges::any_of(replay_->arguments(), [](const c10::IValue& argument) {
@@ -91,19 +79,6 @@ std::vector<Operands::Content> Operands::contents(compare::Readout* readout,
   return all;
 }
 
-Operands::Views Operands::small_views(compare::Readout* readout) const {
-  if (ahead_) return ahead_->small_views;
-  Views views;
-  for (std::size_t i = 0; i < operand_count(); ++i) {
-    const Operand& operand = replay_->operands()[i];
-    const at::Tensor& real = operand.tensor;
-    if (!operand.is_written() && intercept::is_floating(real) && real.numel() < rules::kFewValues &&
-        rules::kFewValues * real.nbytes() <= real.storage().nbytes())
-      views.push_back(compare::measure(real, (*wide_)[i], {}, readout));
-  }
-  return views;
-}
-
 rules::InputValues Operands::input_values() const {
   rules::InputValues values{.as_constant = has_non_finite_constant()};
   for (const Content& content : contents(nullptr, none)) {
@@ -118,18 +93,6 @@ rules::InputValues Operands::input_values() const {
            each.tensor.eq(0).any().item<bool>();
   });
   return values;
-}
-
-double Operands::error_of_small_views() const {
-  double error = 0;
-  for (const auto& view : small_views(nullptr)) error = std::max(error, view->distance.relative());
-  return error;
-}
-
-std::pair<double, std::int64_t> Operands::only_operand() const {
-  const std::vector<Content> all = contents(nullptr, none);
-  if (all.empty()) return {0, 1};
-  return {all.front().against_itself->distance.reference, all.front().against_itself->distance.count};
 }
 
 }  // namespace freebench::handlers

@@ -31,27 +31,20 @@ class Operands final : public rules::Experiments {
   [[nodiscard]] bool has_tensors() const override { return !ahead_; }
   [[nodiscard]] std::optional<Distance> on_real_inputs() const override;
   [[nodiscard]] std::optional<Distance> with_same_underflow() const override;
-  [[nodiscard]] bool is_mostly_underflow(const Distance& distance) const override;
   [[nodiscard]] std::size_t operand_count() const override {
     return ahead_ ? ahead_->count : replay_->operands().size();
   }
-  [[nodiscard]] bool has_floating_operand() const override;
   [[nodiscard]] rules::InputValues input_values() const override;
-  [[nodiscard]] double error_of_small_views() const override;
-  [[nodiscard]] std::pair<double, std::int64_t> only_operand() const override;
 
  private:
   struct Content {
     compare::Lazy<Measures> against_itself;
     bool is_constant;  // a Python number
   };
-  using Views = std::vector<compare::Lazy<Measures>>;
   struct Ahead {
     std::size_t count;
-    bool has_floating;
     bool has_non_finite_constant;
     std::vector<Content> contents;
-    Views small_views;
   };
 
   /// How far the real result is from a wider run in which `choose(real, twin)` stands for each floating
@@ -60,7 +53,6 @@ class Operands final : public rules::Experiments {
   [[nodiscard]] bool has_non_finite_constant() const;
   std::vector<Content> contents(compare::Readout* readout,
                                 c10::function_ref<bool(std::size_t)> is_left_out) const;
-  Views small_views(compare::Readout* readout) const;
 
   const intercept::Replay* replay_ = nullptr;
   const std::vector<at::Tensor>* wide_ = nullptr;

@@ -5,7 +5,6 @@
 #include "compare/checksums.h"
 #include "compare/measures.h"
 #include "compare/precision.h"
-#include "grad/error_shares.h"
 #include "handlers/twin_check/error_states.h"
 #include "rules/runs.h"
 
@@ -17,30 +16,13 @@ constexpr std::size_t kMostShares = 200;  // for one step in a report
 
 void add_to(rules::StepError& error, const rules::ErrorState& state) {
   if (state.status != rules::ErrorState::Status::kTracked) return;
-  error.add(std::isinf(state.reported_error()) ? HUGE_VAL : state.absolute, state.norm, state.count,
+  error.add(state.is_wrongly_infinite() ? HUGE_VAL : state.absolute, state.norm, state.count,
             state.rest_error);
 }
 
 }  // namespace
 
-StepAccuracy::StepAccuracy(Context& context, perturb::Shadow& shadow, rules::PendingFindings& pending)
-    : context_(context), shadow_(shadow), pending_(pending) {
-  if (!shadow.context.substitutes) tape_.emplace();
-}
-
-void StepAccuracy::will_run(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
-  if (!tape_ || context_.queue.defers()) return;
-  if (shadow_.twins.has_room_for(tape_->bytes(), checked.replay->device()))
-    return tape_->will_run(checked, run);
-  tape_.reset();
-  tape_did_not_fit_ = true;
-  if (context_.options.explain)
-    context_.report.warn(
-        "explain: a step's wide run does not fit twin_memory; raise that, or use a smaller batch");
-}
-
 void StepAccuracy::ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
-  if (tape_ && !context_.queue.defers()) tape_->ran(checked, run);
   if (checked.pairs.empty()) return;
   step_.wide = coarser(step_.wide, &compare::precision_of(run.dtype));
   step_.precision = coarser(step_.precision, checked.precision);
@@ -57,7 +39,7 @@ void StepAccuracy::note_results(const perturb::CheckedCall& checked) {
   const bool is_in_module = checked.label.place != nullptr && checked.label.place->is_in_module;
   has_seen_module_ = has_seen_module_ || is_in_module;
   if (twin->is_loss) {
-    note_if_infinite(loss_.state);
+    note_if_not_finite(loss_.state);
     loss_ = {twin, state_of(*twin)};
     loss_kernel_ = {checked.label, checked.op, checked.named, checked.precision};
   } else if (checked.pairs.front().actual.dim() > 0 &&
@@ -78,11 +60,11 @@ void StepAccuracy::settle_output() {
 
 /// For one that is no root: a program may skip such a step, and then neither keeps nor reads its loss. But
 /// the number may also be no loss, and turn out harmless.
-void StepAccuracy::note_if_infinite(std::shared_ptr<const rules::ErrorState> loss) {
+void StepAccuracy::note_if_not_finite(std::shared_ptr<const rules::ErrorState> loss) {
   if (!loss) return;
   context_.queue.then(kAccuracy, [this, loss = std::move(loss)] {
-    if (loss->has_infinity && loss->cause)
-      step_.infinite_losses.try_emplace(loss->cause->origin->label.place, loss);
+    if (loss->is_wrongly_infinite())
+      step_.non_finite_losses.try_emplace(loss->cause->origin->label.place, loss);
   });
 }
 
@@ -90,11 +72,11 @@ void StepAccuracy::is_root(perturb::Twin& loss) {
   const bool is_last = loss_.twin.lock().get() == &loss;
   context_.queue.then(
       kAccuracy, [this, state = state_of(loss), last = is_last ? loss_kernel_ : std::nullopt] {
+        if (state->residual) state->residual->is_trained_on = true;
+        if (state->cause) return void(pending_.reach(*state, rules::Reach::kLoss));
         if (!state->has_infinity) return;
-        if (state->cause && std::isinf(state->cause->peak))
-          return pending_.reach(*state, rules::Reach::kLoss);
-        if ((!last && !state->origin) || pending_.has_reported_non_finite() || pending_.leaves_given) return;
-        const rules::Kernel& kernel = last ? *last : *state->origin;
+        if ((!last && !state->trail) || pending_.has_reported_non_finite() || pending_.leaves_given) return;
+        const rules::Kernel& kernel = last ? *last : *state->trail->kernel;
         pending_.add_verdict(
             kernel.label, *kernel.op, *kernel.precision,
             {.kind = Kind::kNan,
@@ -137,12 +119,6 @@ void StepAccuracy::stays_lower_bound(std::string_view why) {
   if (context_.queue.may_defer()) lasting_gaps_.insert(why);
 }
 
-void StepAccuracy::twins_were_dropped() {
-  is_lower_bound("tensors beyond twin_memory");
-  tape_did_not_fit_ = tape_did_not_fit_ || tape_.has_value();
-  tape_.reset();
-}
-
 void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, std::string name) {
   const c10::Storage storage(twin->real.lock());
   const at::Tensor real =
@@ -158,7 +134,6 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
         if (state->status == rules::ErrorState::Status::kLost)
           return void(step_.gaps.insert("twins that lost their tensors"));
         const Distance distance = measured->distance.of_whole();
-        step_.format = coarser(step_.format, state->precision);
         const NonFinite& counts = distance.non_finite;
         const bool is_finite = mismatches(counts) + counts.shared_nan + counts.shared_infinite == 0;
         gradient.distance = distance;
@@ -167,6 +142,7 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
             is_finite &&
             (distance.reference == 0 ||
              (state->wide != nullptr && rules::is_exactly_zero(distance, *state->precision, *state->wide)));
+        step_.of_this_pass.emplace_back(gradient).state = state;
         if (parameter != nullptr) return void(step_.parameters[parameter] = gradient);
         step_.unnamed.add(gradient.distance);
         std::optional<Gradient>& worst = step_.worst_unnamed;
@@ -202,12 +178,33 @@ void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
       if (!were_sent || !twin->values.defined()) measure(measured.emplace_back(twin), nullptr, "");
     }
   }
-  if (!tape_ || context_.queue.defers()) return;
-  const std::optional<double> error = whole_gradient().relative();
-  explain_far_off_gradient();
-  explain(measured, error);
-  if (shrinking() * error.value_or(0) > rules::default_tolerance(*step_.precision))
-    pending_.add_shares(step_.shares, error.value_or(0), is_quantized() ? *step_.format : *step_.precision);
+  context_.queue.then(kAccuracy, [this] { judge_gradients(); });
+}
+
+void StepAccuracy::judge_gradients() {
+  const Error whole = whole_gradient();
+  std::vector<Sink> parts;
+  for (const Gradient& each : std::exchange(step_.of_this_pass, {})) {
+    std::optional<Sink> part = judge_.gradient(*each.state, each.twin.lock().get());
+    if (!part) continue;
+    std::tie(part->parameter, part->distance, part->norm) =
+        std::tie(each.name, each.distance.error, each.distance.reference);
+    part->error = each.distance.relative();
+    // One that underflows matters however small it is.
+    part->is_judged = !each.is_zero && (each.distance.subnormal > 0 ||
+                                        !rules::is_next_to_nothing(each.distance, whole.typical()));
+    parts.push_back(std::move(*part));
+  }
+  if (!std::isfinite(whole.squares)) parts.clear();
+  take(judge_.judge_gradients(std::move(parts)));
+}
+
+void StepAccuracy::take(Explained explained) {
+  if (!explained.floor) explained.floor = step_.explained.floor;
+  if (explained.shares.empty())
+    std::tie(explained.shares, explained.from_branches) =
+        std::tie(step_.explained.shares, step_.explained.from_branches);
+  step_.explained = std::move(explained);
 }
 
 StepAccuracy::Error StepAccuracy::whole_gradient() const {
@@ -217,59 +214,13 @@ StepAccuracy::Error StepAccuracy::whole_gradient() const {
   return whole;
 }
 
-double StepAccuracy::shrinking() const {
-  const double norm = std::sqrt(whole_gradient().reference);
-  return step_.has_run_backward && norm < usual_gradient_.norm() ? norm / usual_gradient_.norm() : 1;
-}
-
-bool StepAccuracy::calls_for_shares(std::optional<double> error) const {
-  return error && std::isfinite(*error) && step_.precision != nullptr &&
-         (context_.options.explain || (shrinking() * *error > rules::default_tolerance(*step_.precision) &&
-                                       rules::is_much_worse(explained_error_, *error)));
-}
-
-void StepAccuracy::explain(std::span<const perturb::TwinRef> twins, std::optional<double> error) {
-  std::optional<grad::Tape> tape = std::exchange(tape_, std::nullopt);
-  if (!tape || !calls_for_shares(error)) return;
-  explained_error_ = error.value_or(0);
-  step_.shares = shares_of(std::move(*tape), twins);
-}
-
-std::vector<rules::SiteShare> StepAccuracy::shares_of(grad::Tape tape,
-                                                      std::span<const perturb::TwinRef> twins) {
-  std::vector<rules::SiteShare> shares;
-  attempt(context_.report, "the error's shares", [&] {
-    context_.host->let_others_run([&] { shares = grad::error_shares(std::move(tape), twins); });
-  });
-  return shares;
-}
-
-/// The worst that the whole gradient's norm hides, if that calls for its shares.
-const StepAccuracy::Gradient* StepAccuracy::far_off_gradient() const {
-  const Error whole = whole_gradient();
-  if (step_.parameters.empty() || !(whole.relative() <= rules::default_tolerance(*step_.precision)) ||
-      pending_.has_finding() || is_quantized())
-    return nullptr;
-  const Gradient* worst = nullptr;
-  for (const auto& [parameter, each] : step_.parameters) {
-    if (!each.is_zero && rules::is_far_off(each.distance, whole.typical(), *step_.precision) &&
-        (worst == nullptr || each.distance.relative() > worst->distance.relative()))
-      worst = &each;
-  }
-  const double error = worst != nullptr ? worst->distance.relative() : 0;
-  return shrinking() * error > rules::far_off(*step_.precision) &&
-                 rules::is_much_worse(explained_parameter_error_, error)
-             ? worst
-             : nullptr;
-}
-
-void StepAccuracy::explain_far_off_gradient() {
-  const Gradient* worst = far_off_gradient();
-  const std::array twin{worst != nullptr ? worst->twin.lock() : nullptr};
-  if (worst == nullptr || !twin[0] || !tape_) return;
-  explained_parameter_error_ = worst->distance.relative();
-  pending_.add_shares(shares_of(tape_->copy(), twin), explained_parameter_error_, *step_.precision,
-                      worst->name);
+std::optional<Sink> StepAccuracy::sink_of_output() {
+  const Latest& last = output_.state ? output_ : loss_;
+  if (!last.state || !last.state->trail || last.state->is_wrongly_infinite()) return std::nullopt;
+  Sink sink = sink_of(*last.state, rules::Reach::kOutput);
+  if (const perturb::TwinRef twin = last.twin.lock(); twin && judge_.tape.get() != nullptr)
+    attach(sink, *twin, *judge_.tape.get(), /*copies=*/false);
+  return sink;
 }
 
 Accuracy StepAccuracy::entry() const {
@@ -277,9 +228,10 @@ Accuracy StepAccuracy::entry() const {
                 .loss_error = step_.loss.relative(),
                 .gradient_error = whole_gradient().relative(),
                 .output_error = step_.output.relative(),
-                .from_branches = rules::share_of_branches(step_.shares),
+                .from_branches = step_.explained.from_branches,
                 .tolerance = rules::default_tolerance(*step_.precision),
-                .wide_dtype = std::string(step_.wide->name)};
+                .wide_dtype = std::string(step_.wide->name),
+                .floor = step_.explained.floor};
   if (step_.parameters.empty() && step_.worst_unnamed) made.parameter_error = step_.worst_unnamed->error();
   for (const auto& [parameter, gradient] : step_.parameters) {
     const std::optional<double> error = gradient.error();
@@ -288,7 +240,7 @@ Accuracy StepAccuracy::entry() const {
     made.parameter = gradient.name;
     made.parameter_error = error;
   }
-  for (const rules::SiteShare& site : step_.shares | std::views::take(kMostShares)) {
+  for (const rules::SiteShare& site : step_.explained.shares | std::views::take(kMostShares)) {
     const Label& label = site.kernel->label;
     made.shares.push_back({label.place->file, label.place->line, label.place->module, label.api(),
                            name_of(label.stage), site.share});
@@ -300,37 +252,26 @@ Accuracy StepAccuracy::entry() const {
 void StepAccuracy::end_step() {
   if (shadow_.context.substitutes) return;
   settle_output();
-  note_if_infinite(loss_.state);
+  note_if_not_finite(loss_.state);
   context_.queue.flush();
+  std::optional<Sink> output = step_.has_run_backward ? std::nullopt : sink_of_output();
   if (!step_.has_run_backward) {
-    const std::array last{(output_.state ? output_ : loss_).twin.lock()};
     end_forward();
     context_.queue.flush();
     step_.gaps.merge(new_gaps_);
-    if (last[0]) explain(last, (step_.output.is_measured ? step_.output : step_.loss).relative());
   }
-  for (const auto& [place, loss] : step_.infinite_losses) {
-    if (!loss->may_be_deliberate()) pending_.reach(*loss, rules::Reach::kLoss);
+  for (const auto& [place, loss] : step_.non_finite_losses) {
+    const bool is_harmless =
+        loss->has_nan ? loss->non_finite.origin->was_harmless : loss->may_be_deliberate();
+    if (!is_harmless) pending_.reach(*loss, rules::Reach::kLoss);
   }
+  take(judge_.end_step(std::move(output)));
+  if (judge_.constants.end_step()) step_.gaps.insert("constants that come from the dtype's limits");
   loss_ = output_ = {};  // of a forward pass after the last backward one
   if (step_.precision != nullptr) {
     const Accuracy made = entry();
-    const std::optional<double> error = made.gradient_error ? made.gradient_error : made.output_error;
-    if (error || made.loss_error) {
-      context_.report.add(made);
-      const bool needs_blame = calls_for_shares(error) || far_off_gradient() != nullptr;
-      if (needs_blame && tape_did_not_fit_) context_.report.unseen(unseen::kBlame);
-      context_.wants_shares = context_.options.explain || (needs_blame && !tape_did_not_fit_);
-    }
+    if (made.gradient_error || made.output_error || made.loss_error) context_.report.add(made);
   }
-  tape_.reset();
-  if (context_.wants_shares || !context_.report.has_accuracy()) {
-    tape_.emplace();
-    tape_did_not_fit_ = false;
-  }
-  if (const double norm = std::sqrt(whole_gradient().reference); std::isfinite(norm))
-    usual_gradient_.add(norm);
-  usual_gradient_.begin(usual_gradient_.step() + 1);
   step_ = {};
   new_gaps_ = lasting_gaps_;
 }

@@ -1,5 +1,7 @@
 #include "handlers/twin_check/twin_check.h"
 
+#include <unordered_set>
+
 #include "compare/precision.h"
 #include "handlers/twin_check/kernel_check.h"
 #include "intercept/traverse.h"
@@ -20,7 +22,8 @@ TwinCheck::TwinCheck(Context& context, perturb::Shadow& shadow)
       substitutes_(context.handler.substitutes),
       pending_(context.options, substitutes_,
                [this](const auto& cause, const Verdict& verdict) { report_once(cause, verdict); }),
-      accuracy_(context, shadow, pending_),
+      judge_(context, shadow, pending_),
+      accuracy_(context, shadow, pending_, judge_),
       updates_(context.locator),
       sampler_(context.options) {
   pending_.leaves_given = context.scans();
@@ -84,7 +87,7 @@ void TwinCheck::copied(perturb::Twin& source, perturb::Twin& target) {
 void TwinCheck::unpacked(perturb::Twin& twin, const perturb::PackedValues::Match& match) {
   lose_track();
   const at::Tensor& real = match.step.tensors.after;
-  KernelErrors errors(pending_, history_, /*keeps_lost_twins=*/true,
+  KernelErrors errors(pending_, /*keeps_lost_twins=*/true,
                       {match.label, match.op, match.op, match.step.format}, {}, nullptr);
   errors.add({.state = state_of(*match.source)}, /*begins_argument=*/true);
   errors.begin(/*keep_inputs=*/false);
@@ -117,8 +120,11 @@ compare::Lazy<double> TwinCheck::error_of(const at::Tensor& tensor) {
   shadow_.exclusively([&] {
     if (const perturb::TwinRef twin = shadow_.twins.find(tensor)) state = state_of(*twin);
   });
-  return compare::Lazy<double>(
-      [state] { return state && !state->is_noise && state->norm > 0 ? state->absolute / state->norm : 0; });
+  return compare::Lazy<double>([state] {
+    return state && state->trail && state->trail->of_zero <= rules::kMajority && state->norm > 0
+               ? state->absolute / state->norm
+               : 0;
+  });
 }
 
 void TwinCheck::is_read(const at::Tensor& tensor, perturb::Twin* twin) {
@@ -132,35 +138,38 @@ void TwinCheck::is_read(const at::Tensor& tensor, perturb::Twin* twin) {
   // Where a twin has no error, as in a batch that was only copied, nothing is lost with it.
   const ErrorState& known = *state_of(*twin);
   if (tensor.is_floating_point() && (known.absolute > 0 || context_.queue.defers())) detours_.is_read(tensor);
-  context_.queue.then(kWork, [this, state = state_of(*twin), is_loss = twin->is_loss] {
-    pending_.reach(*state, is_loss ? Reach::kLoss : Reach::kRead);
-  });
+  add_sink(*twin, twin->is_loss ? Reach::kLoss : Reach::kRead);
 }
 
-void TwinCheck::is_measured(perturb::Twin& twin) {
-  context_.queue.then(kWork, [state = state_of(twin)] {
-    if (state->is_residual && state->cause) state->cause->is_measured = true;
+void TwinCheck::add_sink(perturb::Twin& twin, Reach reach) {
+  context_.queue.then(
+      kWork, [this, reach, state = state_of(twin), present = context_.queue.defers() ? nullptr : &twin] {
+        substitutes_ ? void(pending_.reach(*state, reach)) : judge_.add(*state, present, reach);
+      });
+}
+
+void TwinCheck::is_measured(perturb::Twin& twin, bool if_magnitude) {
+  context_.queue.then(kWork, [if_magnitude, state = state_of(twin)] {
+    if (state->residual && (state->is_magnitude || !if_magnitude)) state->residual->is_measured = true;
   });
 }
 
 void TwinCheck::escapes(perturb::Twin& twin) {
-  context_.queue.then(kWork, [this, state = state_of(twin)] {
-    // Gradient noise has no scale here to be judged against.
-    if (state->cause && !state->cause->is_gradient_noise && !state->decision)
-      pending_.reach(*state, Reach::kUnchecked);
-  });
+  if (twin.values.is_floating_point()) add_sink(twin, Reach::kUnchecked);
 }
 
 void TwinCheck::gradients_done(std::span<const perturb::TwinRef> gradients) {
-  std::vector<std::shared_ptr<const ErrorState>> states;
-  for (const perturb::TwinRef& twin : gradients) states.push_back(state_of(*twin));
-  context_.queue.then(kWork, [this, states = std::move(states)] { pending_.reach_gradients(states); });
+  for (const perturb::TwinRef& twin : gradients) {
+    if (substitutes_) add_sink(*twin, Reach::kGradient);
+  }
   compare::Readout::together(context_.queue.readout(), [&] { accuracy_.gradients_done(gradients); });
 }
 
 void TwinCheck::dropped(std::int64_t twins) {
   context_.report.dropped_twins(twins);
-  if (twins > 0) accuracy_.twins_were_dropped();
+  if (twins == 0) return;
+  accuracy_.is_lower_bound("tensors beyond twin_memory");
+  judge_.tape.give_up();
 }
 
 void TwinCheck::not_followed(perturb::Twin& choices) {
@@ -193,6 +202,33 @@ void TwinCheck::scaler_updated() {
   context_.queue.then(kWork, [this] { pending_.origins.scaler_skips(false); });
 }
 
+void TwinCheck::add_kept_tensors() {
+  std::vector<perturb::TwinRef> kept;
+  shadow_.twins.for_each([&](const perturb::TwinRef& twin) {
+    // Levels in a wide dtype that were never scaled back may be coordinates.
+    const bool is_value = twin->lineage.role != perturb::Lineage::Role::kLevels || twin->is_quantized();
+    if (!twin->is_internal && !twin->is_gradient && is_value && judge_.is_suspect(*state_of(*twin)))
+      kept.push_back(twin);
+  });
+  // What only autograd holds is no result. Backward has let go of all that.
+  std::unordered_set<const c10::StorageImpl*> held;
+  const auto may_be_saved = [](const perturb::TwinRef& twin) { return twin->is_in_graph && !twin->is_state; };
+  if (!pending_.has_backward && std::ranges::any_of(kept, may_be_saved) &&
+      context_.host->for_each_held_tensor(
+          [&](const at::Tensor& each) { held.insert(intercept::storage_of(each)); })) {
+    std::erase_if(kept, [&](const perturb::TwinRef& twin) {
+      return may_be_saved(twin) && !held.contains(twin->real._unsafe_get_target());
+    });
+  }
+  std::ranges::sort(kept, {}, [](const perturb::TwinRef& twin) { return twin->state->trail->order; });
+  for (const perturb::TwinRef& twin : kept) {
+    const Reach unless_loss =
+        twin->is_state && !twin->state->may_be_deliberate() ? Reach::kWeight : Reach::kKept;
+    add_sink(*twin, twin->is_loss ? Reach::kLoss : unless_loss);
+  }
+  context_.queue.flush();
+}
+
 void TwinCheck::end_step() {
   std::ranges::for_each(std::exchange(functions_, {}), &FunctionCheck::end);
   has_functions_ = false;
@@ -201,23 +237,15 @@ void TwinCheck::end_step() {
   if (!substitutes_)
     compare::Readout::together(readout, [&] { sampled = sample_state(shadow_.twins, readout); });
   context_.queue.flush();
+  add_kept_tensors();
   accuracy_.end_step();
-  shadow_.twins.for_each([&](const perturb::TwinRef& twin) {
-    ErrorState& state = *state_of(*twin);
-    // Levels in a wide dtype that were never scaled back may be coordinates.
-    const bool is_value = twin->lineage.role != perturb::Lineage::Role::kLevels || twin->is_quantized();
-    const bool is_kept = state.cause && !twin->is_internal && !twin->is_gradient && is_value;
-    const Reach unless_loss = twin->is_state && !state.may_be_deliberate() ? Reach::kWeight : Reach::kKept;
-    if (is_kept) pending_.reach(state, twin->is_loss ? Reach::kLoss : unless_loss);
-    if (substitutes_) state = {};
-  });
+  if (substitutes_) shadow_.twins.for_each([](const perturb::TwinRef& twin) { *state_of(*twin) = {}; });
   updates_.end_step(sampled, pending_);
   shadow_.twins.for_each([](const perturb::TwinRef& twin) {
     if (twin->lineage.role != perturb::Lineage::Role::kData)
       state_of(*twin)->update.reset();  // it may outlast the step
   });
   detours_.end_step();
-  history_.end_step();
   sampler_.end_step();
   pending_.flush();
 }
@@ -269,7 +297,7 @@ void TwinCheck::report_once(const rules::Cause& cause, Verdict verdict) {
   const Reported now{.label = origin, .error = verdict.error, .is_explained = !cause.is_unexplained};
   const auto [entry, is_new] = reported_.try_emplace({grew.op, grew.stage, grew.place, is_note}, now);
   Reported& before = entry->second;
-  if (!is_new && cause.is_unexplained && verdict.error <= rules::kJump * before.error &&
+  if (!is_new && cause.is_unexplained && verdict.error <= rules::kAboveFloor * before.error &&
       context_.report.recur(before.label))
     return;
   const bool explains = !is_new && !before.is_explained && now.is_explained;

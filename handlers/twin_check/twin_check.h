@@ -1,4 +1,4 @@
-// Handler "check" with the shadow: follows errors from twin to twin, and judges them by what they reach.
+// Handler "check" with the shadow: follows errors from twin to twin, and hands the sinks to the judge.
 #pragma once
 
 #include "handlers/twin_check/detours.h"
@@ -40,7 +40,8 @@ class TwinCheck final : public TwinHandler {
   }
 
   void is_read(const at::Tensor& tensor, perturb::Twin* twin) override;
-  void is_measured(perturb::Twin& twin) override;
+  void is_measured(perturb::Twin& twin, bool if_magnitude) override;
+  void gradient_sent(perturb::Twin& gradient) override { add_sink(gradient, rules::Reach::kGradient); }
   void escapes(perturb::Twin& twin) override;
   void gradients_done(std::span<const perturb::TwinRef> gradients) override;
   void gradients_summed_over_ranks() override;
@@ -55,15 +56,17 @@ class TwinCheck final : public TwinHandler {
   void is_given(const at::Tensor& tensor) override { detours_.is_given(tensor); }
   void is_root(perturb::Twin& loss) override { accuracy_.is_root(loss); }
   void lose_track();
+  void add_sink(perturb::Twin& twin, rules::Reach reach);
+  void add_kept_tensors();
   /// Lets an opaque call say where within it the fault lies.
   void explain(const rules::Cause& cause, Label& label, Verdict& verdict);
 
   bool substitutes_;
   rules::PendingFindings pending_;
+  SinkJudge judge_;
   StepAccuracy accuracy_;
   Detours detours_{context_, accuracy_};
   Updates updates_;
-  History history_;
   QuantizerCheck quantizers_;
   perturb::Sampler sampler_;
   std::vector<std::shared_ptr<FunctionCheck>> functions_;  // of this step

@@ -152,7 +152,7 @@ std::shared_ptr<const Update> begin_update(const at::Tensor& tensor, const Place
 std::optional<Updates::Total> Updates::add_to_total(const Sampled& sampled) {
   const perturb::Twin& twin = *sampled.twin;
   const rules::ErrorState& state = *twin.state;
-  if (!state.update || !state.moved_at || state.cause || state.is_noise) return std::nullopt;
+  if (!state.update || !state.moved_at || state.cause || state.error > rules::kAllNoise) return std::nullopt;
   const Update& update = *state.update;
   // It is the tensor itself, or one that has taken its place.
   const bool in_place = update.source._unsafe_get_target() == twin.real._unsafe_get_target();

@@ -116,6 +116,13 @@ class FREEBENCH_API Host {
   /// Before a custom operator, which may be written in the host's language. The result is asked after it,
   /// unless it is null, whether the operator has changed any state there. It is then not run again.
   virtual std::function<bool()> note_state() { return nullptr; }
+
+  /// The limits of a dtype, such as "eps" or "max", that the code which makes the call at this line takes
+  /// from torch.finfo.
+  virtual std::vector<std::string> limits_in_use(std::string_view /*file*/, int /*line*/) { return {}; }
+
+  /// Visits the tensors that the program itself refers to, and not only autograd. Returns false if it cannot.
+  virtual bool for_each_held_tensor(const std::function<void(const at::Tensor&)>& /*visit*/) { return false; }
 };
 
 /// An interrupt, such as Ctrl-C, is the program's even when it arises within freebench's work: it is thrown

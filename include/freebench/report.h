@@ -63,7 +63,7 @@ struct ErrorShare {
   std::string module;
   std::string api;  ///< of its call that added the most, like the next
   std::string stage;
-  double share = 0;  ///< 1 is all of the error
+  double share = 0;  ///< from 0 to 1
 };
 
 /// How far one step is from the wide run, in relative L2 distances. Each is absent if the step had no such
@@ -81,6 +81,8 @@ struct Accuracy {
   std::vector<std::string> lower_bound;  ///< what the wide run could not follow, so that errors may be larger
   double tolerance = 0;                  ///< the error that is ordinary for the step's dtype
   std::string wide_dtype;
+  /// How far one rounding of the weights and inputs moves the gradient, or else the output.
+  std::optional<double> floor;
 };
 
 /// seen = checked + all skipped + all failed.

@@ -13,9 +13,6 @@ namespace {
 using Role = Lineage::Role;
 using Bounds = std::pair<double, double>;
 
-/// From a rounding to its end: a straight-through estimator's two sums, a zero point, two clamps and a cast.
-constexpr int kLongestQuantizer = 6;
-
 bool is_plain_integer(at::ScalarType dtype) { return c10::isIntegralType(dtype, /*includeBool=*/false); }
 
 bool is_integer_range(const Bounds& bounds) {
@@ -334,10 +331,14 @@ void Quantization::ran() {
   if (is_fake) undo_fake_quantization(*step);
 }
 
-void Quantization::adjust(ResultPair& pair) const {
+bool Quantization::rounds_scale() const {
   const bool rounds =
       part_ == Part::kRounds || part_ == Part::kFloors || (target_ && c10::isFloat8Type(*target_));
-  if (made_.role != Role::kRange || !rounds || !pair.reference.is_floating_point()) return;
+  return rounds && made_.role == Role::kRange;
+}
+
+void Quantization::adjust(ResultPair& pair) const {
+  if (!rounds_scale() || !pair.reference.is_floating_point()) return;
   const at::Tensor programs = pair.actual.to(pair.reference.scalar_type());
   pair.reference = programs.where(programs.isfinite(), pair.reference);
 }

@@ -18,6 +18,9 @@
 
 namespace freebench::perturb {
 
+/// From a rounding to its end: a straight-through estimator's two sums, a zero point, two clamps and a cast.
+inline constexpr int kLongestQuantizer = 6;
+
 class Quantization {
  public:
   /// The call is a quantiser, or its last step.
@@ -49,6 +52,8 @@ class Quantization {
   void prepare(std::span<at::Tensor> wide, at::ScalarType dtype);
   /// After the real call, and before the second run.
   void ran();
+  /// Whether it rounds a scale, so that the twin takes the program's.
+  [[nodiscard]] bool rounds_scale() const;
   /// Before a result's twin is stored; and after.
   void adjust(ResultPair& pair) const;
   [[nodiscard]] Lineage lineage_of(const ResultPair& pair) const;

@@ -177,7 +177,9 @@ void Shadow::on_call(const Call& call) {
                      !call.op().is(Family::kTransfers);
   if (call.op().is(Family::kLiftsLiteral))
     exclusively([&] { observer->is_given(call.values()[0].toTensor()); });
-  const bool measures = call.op().is(Family::kMagnitudes);
+  const bool takes_size = call.op().is(Family::kMagnitudes) && !call.op().is(Family::kAbsolutes);
+  const bool measures = takes_size || call.op().is(Family::kSums) || call.op().is(Family::kRanges) ||
+                        call.op().is(Family::kCompares);
   if (!sends && !measures && !call.op().is(Family::kReads)) return;
   exclusively([&] {
     for_each_operand(call, [&](const Argument& argument, const at::Tensor& each) {
@@ -185,7 +187,7 @@ void Shadow::on_call(const Call& call) {
         return argument.use != Argument::Use::kRead && call.op().is(Family::kOnlySends) ? void() : send(each);
       Twin* twin = twins.peek(each);
       if (!measures) return observer->is_read(each, twin);
-      if (twin != nullptr) observer->is_measured(*twin);
+      if (twin != nullptr) observer->is_measured(*twin, /*if_magnitude=*/!takes_size);
     });
   });
 }
@@ -272,6 +274,7 @@ void Shadow::send(const at::Tensor& tensor) {
     if (tensor.numel() > 1) observer->on_gap(Gap::kSent);
     return observer->escapes(*twin);
   }
+  observer->gradient_sent(*twin);
   sent_gradients_.push_back(std::make_shared<Twin>(Twin{.real = twin->real, .state = twin->state}));
 }
 

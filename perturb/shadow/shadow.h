@@ -40,8 +40,9 @@ class TwinObserver {
   virtual void copied(Twin& /*source*/, Twin& /*target*/) {}
   /// The program reads the tensor's values.
   virtual void is_read(const at::Tensor& /*tensor*/, Twin* /*twin*/) {}
-  /// The program takes its size, or asks whether it is close to another.
-  virtual void is_measured(Twin& /*twin*/) {}
+  /// The program takes its norm or asks whether it is close to another; or, with `if_magnitude`, it reduces
+  /// or compares it.
+  virtual void is_measured(Twin& /*twin*/, bool /*if_magnitude*/) {}
   /// The tensor goes into a call that runs only once, so nothing more can be known of its error.
   virtual void escapes(Twin& /*twin*/) {}
   /// The program's own choices have decided a shape or an order, and the twin's were set aside.
@@ -57,6 +58,8 @@ class TwinObserver {
   /// A backward pass has given these. They start afresh, so the optimizer answers for its own arithmetic
   /// alone.
   virtual void gradients_done(std::span<const TwinRef> /*gradients*/) {}
+  /// Before that, one goes to other ranks, and loses its twin.
+  virtual void gradient_sent(Twin& /*gradient*/) {}
   virtual void gradients_summed_over_ranks() {}
   /// `skips` is true if the loss scaler has found an overflow while it scales up.
   virtual void scaler_checked(const at::Tensor& /*skips*/) {}

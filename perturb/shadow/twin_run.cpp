@@ -7,7 +7,7 @@
 #include "intercept/references.h"
 #include "intercept/tensors.h"
 #include "intercept/tf32.h"
-#include "perturb/shadow/conventions.h"
+#include "perturb/shadow/ties.h"
 
 namespace freebench::perturb {
 namespace {
@@ -134,6 +134,7 @@ void TwinRun::gather_operand(std::size_t index) {
   if (uses_weight && replay_.records_graph())
     shadow_.owners.try_emplace(intercept::storage_of(real), checked_.label.place);
   input.had_twin = twin != nullptr;
+  if (twin && replay_.records_graph()) twin->is_in_graph = true;
   if (!twin && operand.is_written() && is_widened(index)) {
     twin = shadow_.twins.create(part_of(real, index), dtype_of_twin(real));
     twin->is_state = (!input.is_overwritten && !op.is(Family::kOpaque)) || real.requires_grad();
@@ -235,16 +236,6 @@ std::optional<Skip> TwinRun::gather() {
   shadow_.twins.fill();
   replay_.prepare(/*keep_operands=*/false);
   if (quantization) quantization->prepare(wide, dtype);
-  // A clamp's backward compares with the same bounds.
-  const bool clamps =
-      replay_.op().is(Family::kClamps) || (replay_.op().is(Family::kCompares) && checked_.named != nullptr &&
-                                           checked_.named->is(Family::kClamps));
-  if (clamps && !replay_.pass_through && is_floating(operands[0].tensor) &&
-      operands[0].tensor.itemsize() == 2) {
-    with_wide_bounds = std::make_shared<intercept::Replay>(replay_);
-    if (!widen_bounds(*with_wide_bounds, wide)) with_wide_bounds.reset();
-  }
-  has_dtypes_constant = with_wide_bounds || widen_added_eps(replay_, wide);
   return std::nullopt;
 }
 
@@ -258,7 +249,7 @@ std::vector<at::Tensor> TwinRun::wide_results() const {
   if (auto masked = with_programs_mask(replay_, wide, results)) return std::move(*masked);
   std::vector<at::Tensor> twins;
   try {
-    twins = wide_replay().run(wide, {.widen_to = dtype, .results = results});
+    twins = replay_.run(wide, {.widen_to = dtype, .results = results});
   } catch (const c10::Error&) {
     if (has_own_choices()) throw Skipped{Skip::kOutsideDomain};  // of the twin's own indices
     throw;
@@ -297,6 +288,7 @@ void TwinRun::store(ResultPair& pair) {
   const bool is_gradient = is_backward() && real.is_floating_point() && real.itemsize() > 1;
   if (is_gradient && !twin->is_gradient) shadow_.made_in_backward.push_back(twin);
   twin->is_gradient = is_gradient;
+  twin->is_in_graph = twin->is_in_graph || replay_.records_graph();
   twin->is_loss = !is_backward() && real.numel() == 1 &&
                   (real.requires_grad() || replay_.op().is(Family::kMakesLoss)) && !twin->is_state;
 }

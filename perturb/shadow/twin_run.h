@@ -30,17 +30,10 @@ class TwinRun {
 
   [[nodiscard]] bool has_narrow_levels() const { return quantization && quantization->has_narrow_levels(); }
 
-  /// The call as the twin makes it.
-  [[nodiscard]] const intercept::Replay& wide_replay() const {
-    return with_wide_bounds ? *with_wide_bounds : replay_;
-  }
-
-  at::ScalarType dtype = at::kDouble;                   ///< that it computes in
-  std::shared_ptr<intercept::Replay> with_wide_bounds;  ///< for a clamp whose bounds come from its dtype
-  bool has_dtypes_constant = false;                     ///< it is such a clamp, or adds its dtype's eps
-  c10::SmallVector<Input, 4> inputs;                    ///< one per operand, like the next
-  std::vector<at::Tensor> wide;                         ///< what the twin runs on
-  std::optional<Quantization> quantization;             ///< if the twins pass through it
+  at::ScalarType dtype = at::kDouble;        ///< that it computes in
+  c10::SmallVector<Input, 4> inputs;         ///< one per operand, like the next
+  std::vector<at::Tensor> wide;              ///< what the twin runs on
+  std::optional<Quantization> quantization;  ///< if the twins pass through it
   /// If a handler sets it, it may replace the twin's results before they are stored.
   std::function<void(std::vector<at::Tensor>&)> probe;
 

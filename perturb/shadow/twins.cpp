@@ -100,7 +100,10 @@ TwinRef Twins::current(const Part& part, bool is_copy) {
     drop(tensor);
     return nullptr;
   }
-  if (change == StorageChecksum::Change::kSome) twin->was_refreshed = true;
+  if (change == StorageChecksum::Change::kSome) {
+    twin->was_refreshed = true;
+    ++twin->refreshes;
+  }
   twin->last_use = ++clock_;
   return twin;
 }

@@ -33,6 +33,8 @@ struct Twin {
   bool is_internal = false;    ///< made within a composite, so only autograd can hold it
   bool is_state = false;       ///< older than its twin, and written in place
   bool is_loss = false;
+  bool is_in_graph = false;  ///< so autograd may be all that holds it
+  int refreshes = 0;         ///< how often a part was written behind the dispatcher's back
   Lineage lineage;
 
   [[nodiscard]] bool holds_levels_of_integers() const {

@@ -19,6 +19,9 @@ std::shared_ptr<T> share(Arguments&&... arguments) {
 bool is_tensor(pybind11::handle object);
 pybind11::object wrap(const at::Tensor& tensor);
 
+/// Those that some Python code refers to. It looks at every object of the process.
+void visit_held_tensors(const std::function<void(const at::Tensor&)>& visit);
+
 /// Undefined for None. Throws pybind11::type_error for anything else but a tensor.
 at::Tensor unwrap(pybind11::handle object);
 

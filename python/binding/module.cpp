@@ -136,6 +136,15 @@ class PythonHost final : public Host {
     return with_python([&] { return host_.attr("may_unhook")().cast<bool>(); });
   }
 
+  std::vector<std::string> limits_in_use(std::string_view file, int line) override {
+    return with_python(
+        [&] { return host_.attr("limits_in_use")(py::bytes(file), line).cast<std::vector<std::string>>(); });
+  }
+  bool for_each_held_tensor(const std::function<void(const at::Tensor&)>& visit) override {
+    with_python([&] { visit_held_tensors(visit); });
+    return true;
+  }
+
   std::function<bool()> note_state() override {
     const py::gil_scoped_acquire lock;
     return [asked = share<py::object>(host_.attr("note_state")())] {

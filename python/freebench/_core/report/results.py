@@ -86,6 +86,8 @@ class Accuracy:
     """What the wide run could not follow, so that the errors may be larger."""
     tolerance: float
     wide_dtype: str
+    floor: float | None = None
+    """How far one rounding of the weights and inputs moves the gradient, or else the output; None if not measured."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def read_finding(record: dict[str, Any]) -> Finding:
 
 def read_accuracy(record: dict[str, Any]) -> Accuracy:
     converted: dict[str, Any] = {
-        **{name: math.inf for name, value in record.items() if name.endswith("_error") and value == "inf"},
+        **{name: math.inf for name, value in record.items() if name.endswith(("_error", "floor")) and value == "inf"},
         "parameter": record["parameter"] or None,
         "shares": tuple(ErrorShare(**share) for share in record["shares"]),
         "lower_bound": tuple(record["lower_bound"]),

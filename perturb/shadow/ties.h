@@ -23,11 +23,7 @@ void align_signs(const Operator& op, std::span<const at::Tensor> results, std::s
 void align_order(const intercept::Replay& replay, std::span<const at::Tensor> wide,
                  std::span<const at::Tensor> results, std::span<at::Tensor> twins);
 
-/// A float64 program would not clamp at float16's eps, or near its largest number. Takes such bounds among
-/// the arguments and the wide operands out of the way. Returns whether it may have found one.
-bool widen_bounds(intercept::Replay& replay, std::span<at::Tensor> wide);
-
-/// Nor would it add that eps. Zeros keep it, since it is there to guard them. Returns whether it found one.
-bool widen_added_eps(const intercept::Replay& replay, std::span<at::Tensor> wide);
+/// Whether one of the three needs the program's results.
+bool follows_program(const Operator& op);
 
 }  // namespace freebench::perturb

@@ -1,0 +1,77 @@
+// Collects a step's sinks, and has each judged. See Note [Judged at the sinks].
+#pragma once
+
+#include "handlers/judge/constants_check.h"
+#include "handlers/judge/culprits.h"
+#include "handlers/judge/step_tape.h"
+
+namespace freebench::handlers {
+
+/// What is known of the error that a step states.
+struct Explained {
+  std::optional<double> floor;
+  std::vector<rules::SiteShare> shares;
+  double from_branches = 0;
+};
+
+/// Use it within Shadow::exclusively. In a step that defers, call it through the queue.
+class SinkJudge {
+ public:
+  SinkJudge(Context& context, perturb::Shadow& shadow, rules::PendingFindings& pending)
+      : tape(context, shadow),
+        constants(context, pending),
+        context_(context),
+        pending_(pending),
+        culprits_(context, pending) {}
+
+  /// Whether a tensor with this state could be at fault as a sink.
+  [[nodiscard]] bool is_suspect(const rules::ErrorState& state) const;
+  /// It is judged when the step ends. `twin` is null if its tensors are gone.
+  void add(const rules::ErrorState& state, const perturb::Twin* twin, rules::Reach reach);
+  /// Nothing if it has no error, or one that is not finite and so counts already.
+  std::optional<Sink> gradient(const rules::ErrorState& state, const perturb::Twin* twin);
+
+  /// Those of one backward pass. A part that `is_judged` is judged by itself too.
+  Explained judge_gradients(std::vector<Sink> parts);
+  /// `output` stands for the step if that has no backward pass.
+  Explained end_step(std::optional<Sink> output);
+
+  StepTape tape;
+  ConstantsCheck constants;
+
+ private:
+  /// What the last replays have shown of a sink.
+  struct Known {
+    double floor = 0;  // a distance
+    double norm = 0;
+    double error = 0;  // the largest that was examined
+    Culprits::Ref culprit;
+    std::int64_t due = 0;  // the step in which it is examined again, however small its error is
+    std::int64_t wait = 1;
+  };
+
+  /// The first sink stands for the step if `is_first_stated`.
+  Explained judge(std::vector<Sink> sinks, bool is_first_stated);
+  void choose_tolerance(Sink& sink) const;
+  [[nodiscard]] const Known* recent(const Sink& sink) const;
+  void guess_floor(Sink& sink);
+  void find_floors(Inquiry& inquiry, std::vector<Sink>& sinks, bool is_first_stated);
+  /// Returns whether it is at fault.
+  bool decide(Inquiry& inquiry, Sink& sink, Explained* stated);
+  void explain(Inquiry& inquiry, const Sink& sink, Explained& stated);
+
+  Context& context_;
+  rules::PendingFindings& pending_;
+  Culprits culprits_;
+  std::map<Sink::Key, Sink> waiting_;  // the worst of each
+  std::map<Sink::Key, Known> known_;
+  std::set<Sink::Key> measured_;      // in this judgement
+  std::optional<double> last_floor_;  // of a step; relative
+  double explained_error_ = 0;
+  std::int64_t step_ = 0;
+  bool has_backward_ = false;
+  bool has_fault_ = false;  // in this step, and no minor one
+  bool lacked_tape_ = false;
+};
+
+}  // namespace freebench::handlers

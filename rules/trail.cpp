@@ -1,0 +1,120 @@
+#include "rules/trail.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+#include <unordered_map>
+
+#include "rules/thresholds.h"
+
+namespace freebench::rules {
+
+double Trail::Stop::gain() const {
+  return link->came_in > 0 ? link->error * std::sqrt(1 - own) / link->came_in : 0;
+}
+
+Trail::Trail(std::span<const Source> ends, const OwnErrors& measured) : measured_(measured) {
+  std::unordered_map<const Link*, std::size_t> index;
+  const auto add = [&](const Source& source) {
+    if (index.try_emplace(source.link.get()).second) stops_.push_back({.link = source.link.get()});
+  };
+  std::ranges::for_each(ends, add);
+  for (std::size_t next = 0; next < stops_.size();) std::ranges::for_each(stops_[next++].link->sources, add);
+  std::ranges::sort(stops_, std::greater(), [](const Stop& each) { return each.link->order; });
+  for (std::size_t i = 0; i < stops_.size(); ++i) index[stops_[i].link] = i;
+
+  for (const Source& end : ends) stops_[index[end.link.get()]].flow += end.weight;
+  for (Stop& stop : stops_) {
+    const Link& link = *stop.link;
+    stop.own = link.own;
+    stop.own_error = link.own_error ? &*link.own_error : nullptr;
+    if (const auto found = measured_.find({link.kernel->position, link.result}); found != measured_.end()) {
+      stop.own_error = &found->second;
+      if (!link.sources.empty() && !link.quantizer && !link.cause && !link.is_moved_by_noise &&
+          link.distance.error > 0)
+        stop.own = std::min(std::pow(found->second.error / link.distance.error, 2), 1.0);
+      if (link.is_choice && found->second.error > 0) stop.own = 1;
+    }
+    for (const Source& source : link.sources)
+      stops_[stop.sources.emplace_back(index[source.link.get()])].flow +=
+          stop.flow * (1 - stop.own) * source.weight;
+  }
+}
+
+std::vector<SiteShare> Trail::sites() const {
+  std::vector<SiteShare> sites;
+  std::unordered_map<const Place*, std::pair<std::size_t, double>>
+      known;  // with the most that one link added
+  for (const Stop& stop : stops_ | std::views::reverse) {
+    const auto [entry, is_new] = known.try_emplace(stop.link->kernel->label.place, sites.size(), -1);
+    auto& [index, most] = entry->second;
+    SiteShare& site = is_new ? sites.emplace_back() : sites[index];
+    const double share = stop.flow * stop.own;
+    site.share += share;
+    if (share > most) std::tie(site.kernel, most) = std::tie(stop.link->kernel, share);
+  }
+  std::ranges::stable_sort(sites, std::greater(), &SiteShare::share);
+  return sites;
+}
+
+std::optional<Route> Trail::route_from(const Sites& sites) const {
+  Route route;
+  const Stop* origin = nullptr;
+  for (const Stop& stop : stops_) {
+    if (!sites.contains(stop.link->kernel->label.place)) continue;
+    if (origin == nullptr || stop.flow * stop.own >= origin->flow * origin->own) origin = &stop;
+    if (stop.link->cause) route.causes.push_back(stop.link->cause);
+  }
+  if (origin == nullptr) return std::nullopt;
+  route.origin = origin->link;
+  if (origin->own_error != nullptr) route.own_error = *origin->own_error;
+  if (origin->link->sources.empty() && !origin->link->is_choice) route.own_error = origin->link->distance;
+
+  // The part of each link's error that came in from the origin's site, and the part that is from there at
+  // all.
+  const Kernel& first = *origin->link->kernel;
+  std::vector<double> came_in(stops_.size());
+  std::vector<double> from_site(stops_.size());
+  double total = 0;
+  for (std::size_t i = stops_.size(); i-- > 0;) {
+    const Stop& stop = stops_[i];
+    for (std::size_t source = 0; source < stop.sources.size(); ++source)
+      came_in[i] += (1 - stop.own) * stop.link->sources[source].weight * from_site[stop.sources[source]];
+    const Kernel& kernel = *stop.link->kernel;
+    const bool is_at_site = kernel.label.place == first.label.place;
+    from_site[i] = came_in[i] + (is_at_site ? stop.own : 0);
+    total += is_at_site ? stop.flow * stop.own : 0;
+    if (is_at_site && kernel.op == first.op && kernel.label.stage == first.label.stage &&
+        (came_in[i] > 0 || route.turns == 0)) {
+      ++route.turns;
+      route.last_turn = stop.link;
+    }
+  }
+
+  const auto passing = [&](std::size_t i) { return stops_[i].flow * came_in[i] / total; };
+  double strongest = 0;
+  double most_flipped = kMajority;
+  for (std::size_t i = 0; i < stops_.size(); ++i) {
+    const Stop& stop = stops_[i];
+    if (stop.link->is_choice && passing(i) > most_flipped)
+      std::tie(route.decision, most_flipped) = std::pair(stop.link, passing(i));
+    if (const double strength = passing(i) * std::log(stop.gain() / kMagnified);
+        strength > strongest && stop.link->distance.count > 0)
+      std::tie(route.magnifier, strongest) = std::pair(stop.link, strength);
+  }
+  const Link* last = route.magnifier != nullptr ? route.magnifier : route.origin;
+  if (route.decision != nullptr && route.decision->order > last->order) last = route.decision;
+  route.between = {first.label.place, last->kernel->label.place};
+  for (std::size_t i = 0; i < stops_.size(); ++i) {
+    if (stops_[i].link->order < last->order && passing(i) > kNextToNothing)
+      route.between.insert(stops_[i].link->kernel->label.place);
+  }
+  return route;
+}
+
+std::optional<Route> Trail::likeliest_route() const {
+  if (stops_.empty()) return std::nullopt;
+  return route_from({sites().front().kernel->label.place});
+}
+
+}  // namespace freebench::rules

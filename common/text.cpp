@@ -31,6 +31,11 @@ std::string percent(double share) {
   return str(boost::format(size >= 10 && size < 1e6 ? "%.0f%%" : "%.2g%%") % (100 * share));
 }
 
+std::string relative_size(double share) {
+  if (std::isinf(share)) return "infinite";
+  return share == 0 || (share >= 1e-5 && share < 1e3) ? percent(share) : brief(share);
+}
+
 std::string python_float(double value) {
   if (std::isnan(value)) return "nan";
   const bool fixed = value == 0 || (std::abs(value) >= 1e-4 && std::abs(value) < 1e16);

@@ -24,6 +24,9 @@ std::string brief(double value);
 /// Such as "3.1%" for 0.0314: two significant digits, or all before the point.
 std::string percent(double share);
 
+/// As a percentage, unless that would need an exponent.
+std::string relative_size(double share);
+
 /// The shortest text that reads back as the same number, spelt as Python spells a float.
 std::string python_float(double value);
 

@@ -2,7 +2,7 @@
 
 #include "compare/measures.h"
 #include "compare/precision.h"
-#include "perturb/probes.h"
+#include "perturb/rounding_noise.h"
 #include "rules/tolerance.h"
 
 namespace freebench::grad {
@@ -76,22 +76,29 @@ bool makes_choices(const TapedKernel& kernel) {
 void with_moved_inputs(const Playback& steps, const Storages& parameters, double roundings,
                        std::uint32_t seed, Playback::Deliver deliver) {
   const auto of_weights = precisions_of_weights(steps, parameters);
+  perturb::RoundingNoise noise(seed);
   Lane lane([&](const Leaf& leaf, at::ScalarType dtype) {
     const Precision* precision = compare::find_precision(leaf.real.scalar_type());
     if (precision == nullptr || !c10::isFloatingType(dtype) || leaf.real.numel() == 0) return leaf.real;
     if (const auto found = of_weights.find(leaf.storage);
         found != of_weights.end() && !found->second->is_quantized())
       precision = coarser(precision, found->second);
-    return perturb::moved(leaf.real, roundings * rules::typical_rounding(*precision), seed, dtype);
+    return noise.moved(leaf.real, dtype, roundings * rules::typical_rounding(*precision), leaf.storage,
+                       leaf.offset);
   });
   steps.play(
       {&lane},
       [&](const TapedKernel& kernel) {
-        const Tensors operands = lane.operands(kernel, kernel.dtype);
+        Tensors operands = lane.operands(kernel, kernel.dtype);
+        // No program tells values apart that differ by less than a rounding of float32.
+        if (makes_choices(kernel) && kernel.inputs[0].is_widened && !kernel.replay.op().writes &&
+            kernel.dtype == at::kDouble)
+          operands[0] =
+              noise.moved(operands[0], kernel.dtype, roundings * rules::typical_rounding(kFloat32), &kernel);
         Tensors results = results_of(kernel, operands, kernel.dtype);
         if (kernel.format_error > 0) {
           at::Tensor& levels = results[kernel.replay.pass_through->result];
-          levels = perturb::moved(levels, roundings * kernel.format_error, seed, kernel.dtype);
+          levels = noise.moved(levels, kernel.dtype, roundings * kernel.format_error, &kernel);
         }
         lane.commit(kernel, operands, results);
       },

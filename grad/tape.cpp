@@ -16,6 +16,8 @@ at::Tensor whole_storage(const at::Tensor& tensor) {
   return compare::flat_view(tensor.storage(), tensor.scalar_type());
 }
 
+bool is_cheap_to_copy(const at::Tensor& tensor) { return tensor.storage().nbytes() <= 4 << 20; }
+
 bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
   if (a.nbytes() != b.nbytes()) return false;
   return a.is_cpu() ? std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0
@@ -111,13 +113,14 @@ TapedKernel::Input Tape::input_of(const intercept::Replay& replay, const perturb
   const bool is_choice = !input.is_widened && use_ == Use::kSweep;
   std::shared_ptr<Buffer>& buffer = input.access.buffer =
       is_choice ? nullptr : known_buffer(whole, twin.get());
-  // A twin that was made for a few rows holds nothing elsewhere, and its storage is too large to copy.
+  // A twin that was made for a few rows holds nothing elsewhere, and its storage may be too large to copy.
   const bool gets_buffer =
-      !buffer && twin && !is_choice && (use_ == Use::kSweep || !twin->checksum.has_gaps());
+      !buffer && twin && !is_choice &&
+      (use_ == Use::kSweep || !twin->checksum.has_gaps() || (!had_twin && is_cheap_to_copy(whole)));
   const auto leaf_of = [&](const at::Tensor& real, const at::Tensor& wide) {
     const bool is_leaf_of_graph = whole.is_view() ? whole._base().is_leaf() : whole.is_leaf();
     return Leaf{snapshot(real), had_twin ? snapshot(wide) : at::Tensor(), intercept::storage_of(whole),
-                operand.required_grad && is_leaf_of_graph};
+                real.storage_offset(), operand.required_grad && is_leaf_of_graph};
   };
   if (gets_buffer) {
     buffer = add_buffer(whole, twin);
@@ -143,12 +146,14 @@ Access Tape::result_of(const perturb::CheckedCall& checked, const perturb::Resul
   const bool is_rows = pair.written == 0 && checked.replay->rows() != nullptr;
   const at::Tensor& real = is_rows ? checked.replay->whole(0) : pair.actual;
   Access access(known_buffer(real, pair.twin.get()), real);
-  if (!access.buffer && (use_ == Use::kSweep || !pair.twin->checksum.has_gaps())) {
+  if (!access.buffer &&
+      (use_ == Use::kSweep || !pair.twin->checksum.has_gaps() || (!pair.written && is_cheap_to_copy(real)))) {
     access.buffer = add_buffer(real, pair.twin);
     const bool is_filled =
         real.is_non_overlapping_and_dense() && real.numel() == access.buffer->size && !is_rows;
     if (!is_filled && use_ != Use::kSweep)
-      access.buffer->start = {snapshot(whole_storage(real)), snapshot(pair.twin->values)};
+      access.buffer->start = {snapshot(whole_storage(real)),
+                              pair.twin->checksum.has_gaps() ? at::Tensor() : snapshot(pair.twin->values)};
   }
   if (!access.buffer) forget(real);
   if (is_rows) take_rows(access, *checked.replay);
@@ -201,8 +206,8 @@ TapedKernel* Tape::ran(const perturb::CheckedCall& checked, const perturb::TwinR
     return nullptr;
   for (TapedKernel& earlier : kernels | std::views::reverse |
                                   std::views::take(kernel.is_quantizer ? perturb::kLongestQuantizer : 0)) {
-    if (earlier.replay.pass_through && earlier.replay.pass_through->is_on && !earlier.is_quantizer)
-      earlier.blamed = kernel.blamed;
+    if (earlier.is_quantizer) break;
+    if (earlier.replay.pass_through && earlier.replay.pass_through->is_on) earlier.blamed = kernel.blamed;
   }
   bytes_ += kBookkeeping;
   kernel.bytes = bytes_ - std::exchange(counted_, bytes_);

@@ -19,6 +19,7 @@ struct Leaf {
   at::Tensor real;                            ///< a copy
   at::Tensor wide;                            ///< only if they came with an error from before the tape
   const c10::StorageImpl* storage = nullptr;  ///< the program's, which may have gone
+  std::int64_t offset = 0;                    ///< there
   bool is_trained = false;
 
   [[nodiscard]] const at::Tensor& best() const { return wide.defined() ? wide : real; }

@@ -37,10 +37,6 @@ class Sampler {
 /// `tensors` with each floating input moved by a few roundings of its dtype, and each written one copied.
 std::vector<at::Tensor> with_noise(const intercept::Replay& replay, std::span<const at::Tensor> tensors);
 
-/// The values in `dtype`, each moved by a relative noise whose root mean square is `size`. As with a
-/// rounding, equal values move alike, and those of four bits or fewer, such as the ones of a mask, are exact.
-at::Tensor moved(const at::Tensor& values, double size, std::uint32_t seed, at::ScalarType dtype);
-
 /// Uniform in (-1, 1), the same in every run, and from a generator of its own.
 at::Tensor noise_like(const at::Tensor& tensor, std::uint64_t seed);
 

@@ -87,7 +87,7 @@ std::string accuracy_line(const Report& report) {
     add_part(
         line, report, worst, [](const Accuracy& each) { return each.floor && std::isfinite(*each.floor); },
         [](const Accuracy& each) {
-          return "rounding the inputs alone gives " + percent(each.floor.value_or(0));
+          return "rounding the inputs alone gives " + relative_size(each.floor.value_or(0));
         });
   }
   for (std::size_t i = 0; is_bound && i < not_followed.size(); ++i)

@@ -98,6 +98,7 @@ Cause of_underflow(const Route& route) {
 Cause of_inexact_kernel(const Route& route) {
   const Link& origin = *route.origin;
   const Kernel& kernel = *origin.kernel;
+  const auto is_solved = [](const Source& each) { return is_solver(*each.link->kernel); };
   // Float32 has digits to spare for 16-bit data, however its terms cancel.
   const bool has_spare_digits =
       kernel.op->is(Family::kSumsInFloat32) && kernel.precision->roundoff > kFloat32.roundoff;
@@ -106,7 +107,7 @@ Cause of_inexact_kernel(const Route& route) {
   Cause cause = cause_at(origin, nullptr,
                          {.moved_by_noise = origin.is_moved_by_noise,
                           .loses_increments = kernel.op->is(Family::kAccumulates),
-                          .amplifies = is_solver(kernel),
+                          .amplifies = is_solver(kernel) || std::ranges::any_of(origin.sources, is_solved),
                           .cancels = cancels && !has_spare_digits,
                           .is_own = true},
                          "On the inputs that it had, " + name_of(kernel) + " is off by " +
@@ -124,11 +125,17 @@ std::optional<Cause> of_loop(const Route& route) {
   const double roundings = last.error / rounding_at(last);
   if (turns < kLeastTurns || roundings < kAboveFloor) return std::nullopt;
   const bool multiplies = roundings > kAboveFloor * kMagnified * turns;
-  const bool loses =
-      !multiplies && last.kernel->op->is(Family::kUpdates) && roundings > kMagnified * std::sqrt(turns);
-  return cause_at(last, nullptr, {.loses_increments = loses, .amplifies = multiplies},
+  const bool is_one_sided = !multiplies && roundings > kMagnified * std::sqrt(turns);
+  const bool loses = is_one_sided && last.kernel->op->is(Family::kUpdates);
+  const Distance own = own_error_of(route);
+  const bool is_biased = is_one_sided && !loses && route.own_error &&
+                         std::abs(own.along) > kMajority * own.error * own.reference;
+  return cause_at(last, nullptr, {.loses_increments = loses, .amplifies = multiplies, .is_own = is_biased},
                   "Over " + std::to_string(route.turns) + " turns of a loop the relative error grows to " +
-                      brief(last.error) + (loses ? ", as increments are rounded away." : "."));
+                      brief(last.error) +
+                      (loses       ? ", as increments are rounded away."
+                       : is_biased ? ", as this call always errs to one side."
+                                   : "."));
 }
 
 Cause of_magnified_rounding(const Route& route) {
@@ -139,6 +146,10 @@ Cause of_magnified_rounding(const Route& route) {
     return cause_at(magnifier, nullptr, {.is_own = true},
                     "The operator's own formula rounds a value, and its " + growth);
   const Symptoms symptoms{.amplifies = is_solver(*magnifier.kernel), .cancels = magnifier.cancels};
+  if (!symptoms.amplifies && !symptoms.cancels && route.cancellation != nullptr &&
+      !origin.kernel->outer->is(Family::kCasts))
+    return cause_at(*route.cancellation, &magnifier, {.cancels = true},
+                    "Some values cancel here, and then " + growth);
   if (!symptoms.amplifies && !symptoms.cancels)
     return cause_at(origin, &magnifier, {}, "The result is rounded here, and then " + growth);
   if (origin.kernel->outer->is(Family::kCasts) && magnifier.kernel->label.stage == Stage::kForward)

@@ -54,14 +54,16 @@ double estimated_own_share(const Observation& seen, double inherited_squares) {
 
 void note_cancellation(const Observation& seen, const ErrorState& state, Link& link) {
   const Operator& op = *seen.kernel->op;
-  if (!may_cancel(op)) return;
   const double roundoff = state.precision->roundoff;
+  // What picks the zeros among other values is held to the error that it has picked up with them.
+  const auto had_error = [&](const ErrorState* input) { return input->absolute >= state.absolute; };
+  if (!may_cancel(op) && std::ranges::none_of(seen.inputs, had_error)) return;
   // Terms without twins show their size by the error that they leave.
   double terms = state.absolute / roundoff;
-  if (!op.is(Family::kProducts) && !op.is(Family::kMeans)) {
+  if (may_cancel(op) && !op.is(Family::kProducts) && !op.is(Family::kMeans)) {
     for (const ErrorState* input : seen.inputs) terms = std::max(terms, input->norm);
   }
-  link.cancels = kMagnified * state.norm < terms;
+  link.cancels = may_cancel(op) && kMagnified * state.norm < terms;
   if (seen.distance.flushed > 0 || !state.is_finite()) return;
   if (seen.wide.roundoff < roundoff && state.norm <= terms * std::sqrt(roundoff * seen.wide.roundoff))
     link.of_zero = 1;
@@ -87,6 +89,7 @@ void finish(Link& link) {
     link.since = std::min(link.since, source.since);
     link.came_in += each.weight * source.error;
     link.of_zero += share * source.of_zero;
+    link.of_flips += share * source.of_flips;
     link.of_unresolved += share * source.of_unresolved;
     if (source.worst_quantizer &&
         (!link.worst_quantizer || is_worse(*source.worst_quantizer, *link.worst_quantizer)))
@@ -154,6 +157,7 @@ std::shared_ptr<Link> link_of_choices(const KernelRef& kernel, std::span<const E
   link->kernel = kernel;
   link->error = error_of_flips(share);
   link->own = 0;
+  link->of_flips = 1;
   link->is_choice =
       std::ranges::none_of(inputs, [](const ErrorState* input) { return input->decision != nullptr; });
   for (const ErrorState* input : inputs) {

@@ -70,7 +70,9 @@ std::optional<double> SinkError::relative_floor() const {
 
 double SinkError::ordinary(double of_floor) const {
   const double least = precision->is_quantized() ? 0 : one_rounding(*precision) * norm;
-  return (has_unsound_quantizer(*this) ? kUnsound : kAboveFloor) * std::max(of_floor, least);
+  // The flips grow with the roundings, and their error only with the root of their number.
+  const double times = share_of(*this, &Link::of_flips) > kMajority ? std::sqrt(kAboveFloor) : kAboveFloor;
+  return (has_unsound_quantizer(*this) ? kUnsound : times) * std::max(of_floor, least);
 }
 
 Judgement judge(const SinkError& sink) {

@@ -102,6 +102,14 @@ std::optional<Route> Trail::route_from(const Sites& sites) const {
         strength > strongest && stop.link->distance.count > 0)
       std::tie(route.magnifier, strongest) = std::pair(stop.link, strength);
   }
+  double most_cancelled = kMagnified;
+  for (std::size_t i = 0; i < stops_.size() && route.magnifier != nullptr; ++i) {
+    const Stop& stop = stops_[i];
+    const bool is_difference = stop.link->cancels && stop.link->kernel->op->is(Family::kAdds);
+    if (is_difference && stop.link->order < route.magnifier->order && passing(i) > kMajority &&
+        stop.gain() > most_cancelled)
+      std::tie(route.cancellation, most_cancelled) = std::pair(stop.link, stop.gain());
+  }
   const Link* last = route.magnifier != nullptr ? route.magnifier : route.origin;
   if (route.decision != nullptr && route.decision->order > last->order) last = route.decision;
   route.between = {first.label.place, last->kernel->label.place};

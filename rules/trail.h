@@ -42,6 +42,7 @@ struct Link {
   bool is_moved_by_noise = false;
   double of_zero = 0;        ///< the share of its error that is all there is of a value which should be zero
   double of_unresolved = 0;  ///< or of one which lies far below one rounding of its terms
+  double of_flips = 0;       ///< or which comes from choices that differ
   std::shared_ptr<Cause> cause;                      ///< if it began to be infinite or NaN here
   std::shared_ptr<const Quantizer> quantizer;        ///< if the kernel is one
   std::shared_ptr<const Quantizer> worst_quantizer;  ///< on the way here
@@ -67,10 +68,11 @@ struct SiteShare {
 /// How an error gets from some sites to a sink.
 struct Route {
   const Link* origin = nullptr;
-  std::optional<Distance> own_error;  ///< of the origin
-  const Link* magnifier = nullptr;    ///< null if the error never grows much
-  const Link* decision = nullptr;     ///< where it flips choices, if most of it does
-  int turns = 0;                      ///< of a loop: how often the origin's kernel added to it
+  std::optional<Distance> own_error;   ///< of the origin
+  const Link* magnifier = nullptr;     ///< null if the error never grows much
+  const Link* decision = nullptr;      ///< where it flips choices, if most of it does
+  const Link* cancellation = nullptr;  ///< where it grew most by cancelling, on the way to the magnifier
+  int turns = 0;                       ///< of a loop: how often the origin's kernel added to it
   const Link* last_turn = nullptr;
   Sites between;                               ///< from the origin to the magnifier
   std::vector<std::shared_ptr<Cause>> causes;  ///< of the infinities that began at the sites

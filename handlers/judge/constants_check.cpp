@@ -79,7 +79,7 @@ void ConstantsCheck::judge(Inquiry& inquiry, std::span<Sink> sinks) {
     cause.evidence = "A constant of " + name_of(*suspect.kernel) + " comes from the limits of " +
                      std::string(suspect.constants->limits_of()->name) +
                      ". In a replay with those of a wider dtype, the result differs by " +
-                     percent(cause.effect) + '.';
+                     relative_size(cause.effect) + '.';
     cause.advice = suspect.constants->are_large()
                        ? "Keep these values in float32 or bfloat16, where they need no clamp."
                        : "Choose this constant by the size of the values, and not by their dtype; compute in "

@@ -15,8 +15,8 @@ std::string beside_floor(const Sink& sink) {
   const std::string what = sink.reach != rules::Reach::kGradient ? "The result"
                            : sink.parameter.empty()              ? "The gradient"
                                                                  : "The gradient of " + sink.parameter;
-  return ' ' + what + " is " + percent(sink.distance / sink.norm) +
-         " off, where rounding the inputs alone gives " + percent(*floor) + '.';
+  return ' ' + what + " is " + relative_size(sink.distance / sink.norm) +
+         " off, where rounding the inputs alone gives " + relative_size(*floor) + '.';
 }
 
 std::string extent_of(const Inquiry::Blamed& blamed, const Place& place) {

@@ -127,7 +127,7 @@ bool Inquiry::comes_from_ties(const Sink& sink, double of_branches) {
   for (int i = 0; i < kDraws && !rules::judge(rest).is_fault; ++i) {
     const auto distances =
         draw(std::array{&sink}, i % 2 == 0 ? rules::kAboveFloor : -rules::kAboveFloor, i / 2);
-    if (distances && distances->front() > rules::kMajority * sink.distance) return true;
+    if (distances && std::pow(distances->front() / sink.distance, 2) > rules::kMajority) return true;
   }
   return false;
 }

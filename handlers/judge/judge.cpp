@@ -25,7 +25,7 @@ bool SinkJudge::is_suspect(const rules::ErrorState& state) const {
          state.is_wrongly_infinite();
 }
 
-void SinkJudge::add(const rules::ErrorState& state, const perturb::Twin* twin, Reach reach) {
+void SinkJudge::add(const rules::ErrorState& state, perturb::Twin* twin, Reach reach) {
   if (!is_suspect(state) || (context_.options.stage == "backward" && reach != Reach::kGradient)) return;
   Sink sink = sink_of(state, reach);
   if (pending_.reach(state, reach)) sink.non_finite = state.cause;
@@ -36,7 +36,7 @@ void SinkJudge::add(const rules::ErrorState& state, const perturb::Twin* twin, R
   waiting_.insert_or_assign(sink.key(), std::move(sink));
 }
 
-std::optional<Sink> SinkJudge::gradient(const rules::ErrorState& state, const perturb::Twin* twin) {
+std::optional<Sink> SinkJudge::gradient(const rules::ErrorState& state, perturb::Twin* twin) {
   if (state.is_wrongly_infinite()) add(state, twin, Reach::kGradient);
   if (!state.trail || !state.is_finite()) return std::nullopt;
   Sink sink = sink_of(state, Reach::kGradient);

@@ -27,9 +27,9 @@ class SinkJudge {
   /// Whether a tensor with this state could be at fault as a sink.
   [[nodiscard]] bool is_suspect(const rules::ErrorState& state) const;
   /// It is judged when the step ends. `twin` is null if its tensors are gone.
-  void add(const rules::ErrorState& state, const perturb::Twin* twin, rules::Reach reach);
+  void add(const rules::ErrorState& state, perturb::Twin* twin, rules::Reach reach);
   /// Nothing if it has no error, or one that is not finite and so counts already.
-  std::optional<Sink> gradient(const rules::ErrorState& state, const perturb::Twin* twin);
+  std::optional<Sink> gradient(const rules::ErrorState& state, perturb::Twin* twin);
 
   /// Those of one backward pass. A part that `is_judged` is judged by itself too.
   Explained judge_gradients(std::vector<Sink> parts);

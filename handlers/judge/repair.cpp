@@ -25,7 +25,9 @@ std::string name_of_lines(const rules::Sites& sites, const Place& blamed) {
   for (const auto& [file, line] : lines)
     names.push_back((file == blamed.file ? "line " : std::filesystem::path(file).filename().string() + ':') +
                     std::to_string(line));
-  return boost::join(names, names.size() > 2 ? ", " : " and ");
+  const std::string last = names.back();
+  names.pop_back();
+  return names.empty() ? last : boost::join(names, ", ") + " and " + last;
 }
 
 std::vector<Repair> repairs_for(const rules::Cause& cause, const rules::Sites& sites, at::ScalarType widest) {
@@ -62,11 +64,11 @@ void try_repair(Inquiry& inquiry, const Sink& sink, const rules::Sites& sites, r
     const std::optional<double> left = inquiry.repaired(sink, repair.covers, repair.dtype);
     if (!left) return;
     tried = "with " + repair.name + " in " + (repair.dtype == at::kFloat ? "float32" : "float64") +
-            ", the error is " + (std::isfinite(*left) ? percent(*left) : "infinite");
+            ", the error is " + relative_size(*left);
     if (!rules::is_much_worse(*left, before)) continue;
     cause.gain_of_repair =
         "In a replay " + tried +
-        (sink.non_finite ? " and all values are finite." : " instead of " + percent(before) + '.');
+        (sink.non_finite ? " and all values are finite." : " instead of " + relative_size(before) + '.');
     return;
   }
   cause.advice = "No repair was confirmed: in a replay " + tried + ". `freebench rescue` searches further.";

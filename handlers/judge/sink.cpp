@@ -85,12 +85,13 @@ Sink whole_of(std::span<const Sink> gradients) {
   return whole;
 }
 
-void attach(Sink& sink, const perturb::Twin& twin, const grad::Tape& tape, bool copies) {
+void attach(Sink& sink, perturb::Twin& twin, const grad::Tape& tape, bool copies) {
   const std::shared_ptr<grad::Buffer> buffer = tape.buffer_of(twin);
   const c10::Storage storage(twin.real.lock());
   if (!buffer || !storage || !twin.values.defined() || twin.real_dtype == at::kFloat4_e2m1fn_x2) return;
   const at::Tensor real = compare::flat_view(storage, twin.real_dtype);
   if (real.numel() != twin.values.numel()) return;
+  if (twin.checksum.has_gaps()) twin.checksum.refresh(real, twin.values, nullptr);
   buffer->is_needed = buffer->is_needed || copies;
   sink.parts = {
       {{buffer, tape.end()}, copies ? real.clone() : real, copies ? twin.values.clone() : twin.values}};
@@ -99,11 +100,14 @@ void attach(Sink& sink, const perturb::Twin& twin, const grad::Tape& tape, bool 
 void focus(Sink& sink, double limit) {
   if (sink.parts.size() != 1) return;
   Sink::Part& part = sink.parts.front();
-  const Distance all = distance_of(part.real, part.wide, {});
+  // Of a storage that was written in part, the rest is exact.
+  if (sink.count < part.wide.numel() && part.wide.is_floating_point())
+    part.focus = part.real.to(part.wide.scalar_type()).ne(part.wide);
+  const Distance all = distance_of(part.real, part.wide, part.focus);
   const double of_whole = all.of_whole().relative();
   if (all.rest.relative() > std::max(of_whole, limit)) {
     part.focus = part.wide.abs().lt(all.rest.bound);
-  } else if (of_whole <= limit && rules::finite_error(all) > limit) {
+  } else if (of_whole <= limit && !part.focus.defined() && rules::finite_error(all) > limit) {
     part.focus = worst_block_of(part);
   }
   const Distance shown = part.focus.defined() ? distance_of(part.real, part.wide, part.focus) : all;

@@ -31,7 +31,7 @@ Sink sink_of(const rules::ErrorState& state, rules::Reach reach);
 Sink whole_of(std::span<const Sink> gradients);
 
 /// Adds the twin's tensors, if the tape knows them. With `copies`, they may change afterwards.
-void attach(Sink& sink, const perturb::Twin& twin, const grad::Tape& tape, bool copies);
+void attach(Sink& sink, perturb::Twin& twin, const grad::Tape& tape, bool copies);
 /// Measures it again, and narrows it to the values beside a mask, or to one block, if only those are beyond
 /// `limit`.
 void focus(Sink& sink, double limit);

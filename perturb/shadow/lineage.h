@@ -32,7 +32,7 @@ struct Lineage {
   };
   Role role = Role::kData;
   bool is_shifted = false;     ///< since it was scaled, as by a zero point
-  bool has_own_scale = false;  ///< it was divided, or scaled by a range; pixels are only multiplied
+  bool has_own_scale = false;  ///< by a tensor, as a calibration gives; pixels are scaled by a number
   at::Tensor scale;            ///< the range by which it was divided
   std::shared_ptr<const PendingRounding> pending;
 };

@@ -151,9 +151,10 @@ void Quantization::find_bounds() {
     const bool is_signed = from.role == Role::kLevels && !from.is_shifted && bounds.second <= kInt8.largest;
     if (is_signed || !is_integer_range(bounds)) bounds.first = -bounds.second;
   }
-  // Pixels saturate on purpose, so their twins do too. A zero point comes after the rounding.
+  // Pixels and ratings saturate on purpose, so their twins do too. A zero point comes after the rounding.
   const bool has_zero_point = from.is_shifted && from.pending && from.pending->is_rounded;
-  if (bounds == range_of(at::kByte) && !from.has_own_scale && !has_zero_point)
+  if (bounds.first == 0 && is_integer_range(bounds) && from.role != Role::kLevels && !from.has_own_scale &&
+      !has_zero_point)
     return void(part_ = Part::kMoves);
   const bool is_telling = bounds.second > 1 || (low.isScalar() && high.isScalar());
   if (is_telling && (is_integer_range(bounds) || is_float_range(bounds))) bounds_ = bounds;
@@ -180,8 +181,9 @@ void Quantization::find_role() {
     made_.role = furthest->role == Role::kLevels    ? Role::kData
                  : scale != nullptr || was_by_range ? Role::kScaledByRange
                                                     : Role::kScaled;
-    made_.has_own_scale =
-        made_.role == Role::kScaledByRange || (made_.role == Role::kScaled && op.is(Family::kDivides));
+    const bool is_by_tensor = operands.size() == 2 && intercept::is_floating(operands[0].tensor) &&
+                              intercept::is_floating(operands[1].tensor);
+    made_.has_own_scale = made_.role == Role::kScaledByRange || (made_.role == Role::kScaled && is_by_tensor);
     if (made_.role == Role::kScaledByRange && scale != nullptr && scale == &operands.back() &&
         !scale->is_written()) {
       const at::Tensor own = scale->tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
@@ -217,7 +219,9 @@ void Quantization::find_step() {
     format = &compare::format_of(*target_);
     bounds = range_of(*target_);
   } else if (target_ == at::kChar || target_ == at::kByte) {
-    if (from.role < Role::kScaled && !from.pending) return;
+    if ((from.role < Role::kScaled && !from.pending) ||
+        (target_ == at::kByte && !from.has_own_scale && !has_levels && from.role != Role::kLevels))
+      return;
     truncates = truncates || !is_rounded;
     if (!has_levels) std::tie(format, bounds) = std::pair(&kInt8, range_of(*target_));
   } else if (part_ == Part::kRounds || part_ == Part::kFloors) {

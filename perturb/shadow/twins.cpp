@@ -93,7 +93,8 @@ TwinRef Twins::current(const Part& part, bool is_copy) {
     twin->checksum = {};
     part.is_small() ? twin->checksum.invalidate(tensor) : void(twin->values.copy_(whole_storage(tensor)));
   }
-  const bool was_whole = fits && !is_copy && !twin->checksum.has_gaps() && !twin->checksum.is_open();
+  const bool had_gaps = twin->checksum.has_gaps();
+  const bool was_whole = fits && !is_copy && !had_gaps && !twin->checksum.is_open();
   const StorageChecksum::Change change = fits ? refresh(*twin, part) : StorageChecksum::Change::kAll;
   if (was_whole && change != StorageChecksum::Change::kNone) ++hidden_writes;
   if (change == StorageChecksum::Change::kAll) {
@@ -102,7 +103,7 @@ TwinRef Twins::current(const Part& part, bool is_copy) {
   }
   if (change == StorageChecksum::Change::kSome) {
     twin->was_refreshed = true;
-    ++twin->refreshes;
+    if (!had_gaps) ++twin->refreshes;
   }
   twin->last_use = ++clock_;
   return twin;

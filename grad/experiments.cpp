@@ -14,21 +14,27 @@ bool is_product(const Operator& op) {
   return op.is(Family::kMatrixProducts) || op.is(Family::kConvolutions) || op.is(Family::kRecurrent);
 }
 
-/// For the weights that some product takes in another precision than their own.
-std::unordered_map<const c10::StorageImpl*, const Precision*> precisions_of_weights(
+/// For the weights that some product takes in another precision than their own, and the inputs that it
+/// multiplies them with.
+std::unordered_map<const c10::StorageImpl*, const Precision*> precisions_in_products(
     const Playback& steps, const Storages& parameters) {
   std::unordered_map<const c10::StorageImpl*, const Precision*> precisions;
-  std::unordered_map<const Buffer*, const c10::StorageImpl*> casts;
+  std::unordered_map<const Buffer*, const Leaf*> casts;
   for (const TapedKernel* kernel : steps.kernels()) {
+    std::vector<const Leaf*> leaves;
     for (const auto& input : kernel->inputs) {
-      const c10::StorageImpl* weight =
-          input.leaf.is_trained || parameters.contains(input.leaf.storage) ? input.leaf.storage : nullptr;
-      if (const auto cast = casts.find(input.access.buffer.get()); cast != casts.end()) weight = cast->second;
-      if (weight == nullptr || kernel->is_quantizer) continue;
-      if (kernel->site.op->is(Family::kCasts)) casts[kernel->results[0].buffer.get()] = weight;
-      if (is_product(*kernel->site.op))
-        precisions[weight] = coarser(precisions[weight], kernel->site.precision);
+      if (const auto cast = casts.find(input.access.buffer.get()); cast != casts.end())
+        leaves.push_back(cast->second);
+      if (input.leaf.storage != nullptr) leaves.push_back(&input.leaf);
     }
+    if (leaves.empty() || kernel->is_quantizer) continue;
+    if (kernel->site.op->is(Family::kCasts)) casts[kernel->results[0].buffer.get()] = leaves.front();
+    const auto is_weight = [&](const Leaf* each) {
+      return each->is_trained || parameters.contains(each->storage);
+    };
+    if (!is_product(*kernel->site.op) || std::ranges::none_of(leaves, is_weight)) continue;
+    for (const Leaf* each : leaves)
+      precisions[each->storage] = coarser(precisions[each->storage], kernel->site.precision);
   }
   return precisions;
 }
@@ -75,13 +81,13 @@ bool makes_choices(const TapedKernel& kernel) {
 
 void with_moved_inputs(const Playback& steps, const Storages& parameters, double roundings,
                        std::uint32_t seed, Playback::Deliver deliver) {
-  const auto of_weights = precisions_of_weights(steps, parameters);
+  const auto in_products = precisions_in_products(steps, parameters);
   perturb::RoundingNoise noise(seed);
   Lane lane([&](const Leaf& leaf, at::ScalarType dtype) {
     const Precision* precision = compare::find_precision(leaf.real.scalar_type());
     if (precision == nullptr || !c10::isFloatingType(dtype) || leaf.real.numel() == 0) return leaf.real;
-    if (const auto found = of_weights.find(leaf.storage);
-        found != of_weights.end() && !found->second->is_quantized())
+    if (const auto found = in_products.find(leaf.storage);
+        found != in_products.end() && !found->second->is_quantized())
       precision = coarser(precision, found->second);
     return noise.moved(leaf.real, dtype, roundings * rules::typical_rounding(*precision), leaf.storage,
                        leaf.offset);

@@ -11,8 +11,8 @@ namespace freebench::grad {
 using Storages = std::unordered_set<const c10::StorageImpl*>;
 
 /// The wide run, with each weight and floating input moved by so many roundings of its dtype. A weight that
-/// products take in a narrower dtype moves by that one's, and a quantiser's result by its format's. Besides
-/// the trained tensors, `parameters` are weights.
+/// products take in a narrower dtype moves by that one's, as does an input that it is multiplied with, and a
+/// quantiser's result by its format's. Besides the trained tensors, `parameters` are weights.
 void with_moved_inputs(const Playback& steps, const Storages& parameters, double roundings,
                        std::uint32_t seed, Playback::Deliver deliver);
 

@@ -216,6 +216,25 @@ TapedKernel* Tape::ran(const perturb::CheckedCall& checked, const perturb::TwinR
   return !kernels.empty() && kernels.back().site.position + 1 == added_ ? &kernels.back() : nullptr;
 }
 
+void Tape::copied(const perturb::CheckedCall& copy, const perturb::Twin& source,
+                  const perturb::TwinRef& target) {
+  const std::shared_ptr<Buffer> from = buffer_of(source);
+  if (!from) return;
+  const at::Tensor flat = compare::flat_view(copy.replay->whole(0).storage(), target->real_dtype);
+  const Access to(add_buffer(flat, target), flat);
+  const auto input = [&](std::shared_ptr<Buffer> buffer) {
+    return TapedKernel::Input{
+        .access = {std::move(buffer), flat}, .real_dtype = target->real_dtype, .is_widened = true};
+  };
+  kernels.push_back({.site = {copy.label, copy.op, copy.named, copy.precision, added_++},
+                     .blamed = copy.label.place,
+                     .replay = *copy.replay,
+                     .dtype = target->values.scalar_type(),
+                     .inputs = {input(nullptr), input(from)},
+                     .results = {to}});
+  kernels.back().replay.release_tensors();
+}
+
 Tape Tape::copy() const {
   Tape other = *this;
   std::unordered_map<const Buffer*, std::shared_ptr<Buffer>> copies;

@@ -103,6 +103,9 @@ class Tape {
   void will_run(const perturb::CheckedCall& checked, const perturb::TwinRun& run);
   TapedKernel* ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run);
 
+  /// The call has copied the bytes of a whole storage.
+  void copied(const perturb::CheckedCall& copy, const perturb::Twin& source, const perturb::TwinRef& target);
+
   /// From now on the tensor has a buffer, even without a twin. What no kernel here has made is copied now.
   Access pin(const at::Tensor& tensor, perturb::Twins& twins);
   /// A call that the tape does not hold has written this.

@@ -34,8 +34,7 @@ bool underflows(const Route& route) {
   const Precision& precision = *route.origin->kernel->precision;
   const double most =
       precision.roundoff * precision.smallest_normal * std::sqrt(static_cast<double>(own.subnormal));
-  const bool has_lost_values = own.flushed > 0 && route.magnifier != nullptr;
-  return own.subnormal > 0 && (has_lost_values || (is_inexact(route) && most > kMajority * own.error));
+  return is_inexact(route) && most > kMajority * own.error;
 }
 
 /// Whether the error both arose and grew within one call of an operator that is no sum, product or solver.
@@ -84,9 +83,7 @@ Cause of_quantizer(const Route& route) {
 Cause of_underflow(const Route& route) {
   const Link& origin = *route.origin;
   const Distance own = own_error_of(route);
-  if (route.magnifier != nullptr && !is_inexact(route))
-    return cause_at(origin, route.magnifier, {.underflows = true},
-                    "Values underflow here, and then " + growth_in(*route.magnifier));
+
   Cause cause = cause_at(origin, nullptr, {.underflows = true},
                          "The values of " + name_of(*origin.kernel) + " lie below the normal range; " +
                              std::to_string(own.flushed) + " of " + std::to_string(own.count) +
@@ -172,6 +169,12 @@ Cause culprit_on(const Route& route) {
                         brief(std::max(origin.came_in, rounding_at(origin))) + '.');
   }
   if (underflows(route)) return of_underflow(route);
+  if (route.magnifier != nullptr && route.magnifier->magnifies_underflow_at) {
+    Cause cause = cause_at(origin, route.magnifier, {.underflows = true},
+                           "Values underflow here, and then " + growth_in(*route.magnifier));
+    cause.origin = route.magnifier->magnifies_underflow_at;
+    return cause;
+  }
   if (origin.is_choice)
     return cause_at(origin, nullptr, {},
                     "The other side of this comparison is rounded to " +

@@ -18,20 +18,6 @@ std::optional<Distance> on_real_inputs(const Observation& seen) {
   return seen.inputs.empty() ? seen.distance : seen.experiments.on_real_inputs();
 }
 
-/// Where an input underflowed, if that is what makes this result wrong.
-KernelRef underflow_behind(const Observation& seen) {
-  const auto flushed =
-      std::ranges::find_if(seen.inputs, [](const ErrorState* input) { return input->flushed_at != nullptr; });
-  if (flushed == seen.inputs.end()) return nullptr;
-  const std::optional<Distance> with_same_zeros = seen.experiments.with_same_underflow();
-  const auto wrong = static_cast<double>(mismatches(seen.distance.non_finite));
-  if (!with_same_zeros) return wrong > 0 ? (*flushed)->flushed_at : nullptr;
-  const double left = wrong > 0 ? static_cast<double>(mismatches(with_same_zeros->non_finite)) / wrong
-                                : with_same_zeros->error / seen.distance.error;
-  const bool explains = left <= kMajority;
-  return explains ? (*flushed)->flushed_at : nullptr;
-}
-
 Cause cause_at(const Observation& seen, const Symptoms& symptoms, double error, std::string evidence,
                const KernelRef& origin = nullptr) {
   return {.kind = classify(symptoms),
@@ -67,6 +53,19 @@ std::optional<Cause> fault_behind(const Observation& seen) {
 }
 
 }  // namespace
+
+KernelRef underflow_behind(const Observation& seen) {
+  const auto flushed =
+      std::ranges::find_if(seen.inputs, [](const ErrorState* input) { return input->flushed_at != nullptr; });
+  if (flushed == seen.inputs.end()) return nullptr;
+  const std::optional<Distance> with_same_zeros = seen.experiments.with_same_underflow();
+  const auto wrong = static_cast<double>(mismatches(seen.distance.non_finite));
+  if (!with_same_zeros) return wrong > 0 ? (*flushed)->flushed_at : nullptr;
+  const double left = wrong > 0 ? static_cast<double>(mismatches(with_same_zeros->non_finite)) / wrong
+                                : with_same_zeros->error / seen.distance.error;
+  const bool explains = left <= kMajority;
+  return explains ? (*flushed)->flushed_at : nullptr;
+}
 
 InputValues input_values_of(const Observation& seen) {
   InputValues given = seen.experiments.input_values();

@@ -14,6 +14,9 @@ Cause diagnose_non_finite(const Observation& seen);
 std::optional<Cause> diagnose_shared(const Observation& seen, const InputValues& given);
 InputValues input_values_of(const Observation& seen);
 
+/// Where an input underflowed, if that is what makes this result wrong.
+KernelRef underflow_behind(const Observation& seen);
+
 /// For choices that the twin could not follow, so that their effect cannot be measured. Nothing if they are
 /// too few to leave a gradient far off, or were not made within a module.
 std::optional<Cause> diagnose_routing(const ErrorState& choices);

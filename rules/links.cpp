@@ -146,8 +146,10 @@ std::shared_ptr<Link> link_of(const Observation& seen, const ErrorState& state) 
   if (is_wrongly_infinite) link->own = state.cause && state.cause->origin == seen.kernel ? 1 : 0;
   if (link->own == 1 && is_wrongly_infinite) link->cause = state.cause;
   if (seen.is_moved_by_noise) link->own = 1;
-  note_cancellation(seen, state, *link);
   finish(*link);
+  // Once a larger value has been added, its error is that value's.
+  if (state.absolute < state.norm * (1 - kNextToNothing)) link->of_zero = link->of_unresolved = 0;
+  note_cancellation(seen, state, *link);
   return link;
 }
 

@@ -126,7 +126,11 @@ ErrorState propagate(const Observation& seen, PendingFindings& pending) {
   }
   if (seen.quantizer != nullptr && state.cause) blame_scale(*state.cause);
 
-  const std::shared_ptr<const Link> link = state.trail = link_of(seen, state);
+  const std::shared_ptr<Link> link = link_of(seen, state);
+  state.trail = link;
+  if (state.error > default_tolerance(*state.precision) && state.error > kAboveFloor * link->came_in &&
+      link->own < kMajority)
+    link->magnifies_underflow_at = underflow_behind(seen);
   follow_residual(seen, *link, state);
   return state;
 }

@@ -96,6 +96,12 @@ bool is_worse(const Quantizer& quantizer, const Quantizer& other) {
   return std::tie(quantizer.is_unsound, quantizer.flushed) > std::tie(other.is_unsound, other.flushed);
 }
 
+double format_error(const Quantizer& quantizer) {
+  const Precision& format = *quantizer.kernel->precision;
+  return format.grid == Precision::Grid::kInteger ? quantizer.explained
+                                                  : std::min(quantizer.explained, one_rounding(format));
+}
+
 bool loses_too_much(const Quantizer& quantizer) { return quantizer.is_unsound || flushes_most(quantizer); }
 
 std::optional<Verdict> assess_axis(double error) {

@@ -24,6 +24,8 @@ bool is_doubtful(const Quantizer& quantizer);
 /// Whether it ranks above another as the cause of a later error.
 bool is_worse(const Quantizer& quantizer, const Quantizer& other);
 
+/// The relative error that any use of its format would make on such values.
+double format_error(const Quantizer& quantizer);
 /// Whether it is unsound, or makes 0 of most values.
 bool loses_too_much(const Quantizer& quantizer);
 

@@ -102,6 +102,12 @@ std::optional<Route> Trail::route_from(const Sites& sites) const {
         strength > strongest && stop.link->distance.count > 0)
       std::tie(route.magnifier, strongest) = std::pair(stop.link, strength);
   }
+  for (std::size_t i = 0; i < stops_.size() && route.decision != nullptr && strongest == 0; ++i) {
+    // Flips show in the first values that are picked by them.
+    if (stops_[i].link->order > route.decision->order && stops_[i].link->distance.count > 0 &&
+        passing(i) > kMajority)
+      route.magnifier = stops_[i].link;
+  }
   double most_cancelled = kMagnified;
   for (std::size_t i = 0; i < stops_.size() && route.magnifier != nullptr; ++i) {
     const Stop& stop = stops_[i];

@@ -43,6 +43,7 @@ struct Link {
   double of_zero = 0;        ///< the share of its error that is all there is of a value which should be zero
   double of_unresolved = 0;  ///< or of one which lies far below one rounding of its terms
   double of_flips = 0;       ///< or which comes from choices that differ
+  KernelRef magnifies_underflow_at;                  ///< if that is why its error has risen steeply
   std::shared_ptr<Cause> cause;                      ///< if it began to be infinite or NaN here
   std::shared_ptr<const Quantizer> quantizer;        ///< if the kernel is one
   std::shared_ptr<const Quantizer> worst_quantizer;  ///< on the way here

@@ -30,13 +30,12 @@ grad::TapedKernel* StepTape::ran(const perturb::CheckedCall& checked, const pert
     for (const perturb::ResultPair& pair : checked.pairs) tape_->forget(pair.actual);
     return nullptr;
   }
-  grad::TapedKernel* kernel = tape_->ran(checked, run);
-  next_position_ = tape_->end();
-  return kernel;
+  return tape_->ran(checked, run);
 }
 
 void StepTape::give_up() {
   if (get() == nullptr) return;
+  next_position_ = tape_->end();
   tape_.reset();
   did_not_fit_ = true;
   if (context_.options.explain)
@@ -45,6 +44,7 @@ void StepTape::give_up() {
 }
 
 void StepTape::begin_step() {
+  if (tape_) next_position_ = tape_->end();
   if (!shadow_.context.substitutes) tape_.emplace(grad::Tape::Use::kStep, next_position_);
   did_not_fit_ = is_after_backward_ = is_paused_ = false;
 }

@@ -244,7 +244,7 @@ void KernelCheck::judge_now(ResultPair& pair) {
     cause->snapshot = snapshot();
   study(*state, pair.index);
   if (taped_ != nullptr && state->trail && state->trail->quantizer)
-    taped_->format_error = state->trail->quantizer->explained;
+    taped_->format_error = rules::format_error(*state->trail->quantizer);
   KernelErrors::keep(std::move(*state), result, *state_of(*pair.twin));
 }
 

@@ -77,8 +77,10 @@ void TwinCheck::passed(const intercept::Call& call) {
 
 void TwinCheck::lose_track() { std::ranges::for_each(functions_, &FunctionCheck::lost_track); }
 
-void TwinCheck::copied(perturb::Twin& source, perturb::Twin& target) {
-  context_.queue.then(kWork, [from = state_of(source), to = state_of(target)] {
+void TwinCheck::copied(const CheckedCall& copy, const perturb::TwinRef& source,
+                       const perturb::TwinRef& target) {
+  if (grad::Tape* tape = judge_.tape.get()) tape->copied(copy, *source, target);
+  context_.queue.then(kWork, [from = state_of(*source), to = state_of(*target)] {
     *to = *from;
     to->update = nullptr;
   });

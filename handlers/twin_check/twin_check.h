@@ -51,7 +51,8 @@ class TwinCheck final : public TwinHandler {
   void not_followed(perturb::Twin& choices) override;
   void may_be_stale(perturb::Twin& twin, const compare::Lazy<bool>& is_stale) override;
   void on_gap(perturb::Gap gap) override;
-  void copied(perturb::Twin& source, perturb::Twin& target) override;
+  void copied(const CheckedCall& copy, const perturb::TwinRef& source,
+              const perturb::TwinRef& target) override;
   void unpacked(perturb::Twin& twin, const perturb::PackedValues::Match& match) override;
   void is_given(const at::Tensor& tensor) override { detours_.is_given(tensor); }
   void is_root(perturb::Twin& loss) override { accuracy_.is_root(loss); }

@@ -75,7 +75,8 @@ void Shadow::exclusively(c10::function_ref<void()> work) {
   }
 }
 
-void Shadow::follow_byte_copy(const intercept::Replay& replay) {
+void Shadow::follow_byte_copy(const CheckedCall& checked) {
+  const intercept::Replay& replay = *checked.replay;
   if (!copies_storage(replay)) return;
   const at::Tensor& bytes = replay.operands()[1].tensor;
   const Twin* known = twins.peek(bytes);
@@ -86,7 +87,7 @@ void Shadow::follow_byte_copy(const intercept::Replay& replay) {
   const TwinRef target = twins.put(flat, source->values, source->values.scalar_type(), /*may_adopt=*/false);
   target->lineage = {.role = source->lineage.role};
   twins.seal(*target, flat);
-  observer->copied(*source, *target);
+  observer->copied(checked, source, target);
 }
 
 void Shadow::follow_packing(const CheckedCall& checked) {

@@ -37,7 +37,7 @@ class TwinObserver {
 
   virtual void on_gap(Gap gap) = 0;
   /// The program has copied the bytes of a whole storage.
-  virtual void copied(Twin& /*source*/, Twin& /*target*/) {}
+  virtual void copied(const CheckedCall& /*copy*/, const TwinRef& /*source*/, const TwinRef& /*target*/) {}
   /// The program reads the tensor's values.
   virtual void is_read(const at::Tensor& /*tensor*/, Twin* /*twin*/) {}
   /// The program takes its norm or asks whether it is close to another; or, with `if_magnitude`, it reduces
@@ -118,7 +118,7 @@ class Shadow {
   /// Says where the kernel in progress is.
   void turn_to(const Place* place);
   /// After a kernel, which may have copied the bytes of a whole storage.
-  void follow_byte_copy(const intercept::Replay& replay);
+  void follow_byte_copy(const CheckedCall& checked);
   /// Before a kernel: see PackedValues.
   void follow_packing(const CheckedCall& checked);
 

@@ -375,7 +375,7 @@ void TwinRun::seal() {
     std::ranges::for_each(checked_.pairs, keep_or_drop);
     std::ranges::for_each(checked_.others, keep_or_drop);
   });
-  shadow_.follow_byte_copy(replay_);
+  shadow_.follow_byte_copy(checked_);
 }
 
 }  // namespace freebench::perturb

@@ -6,13 +6,16 @@ import torch
 
 
 def watched(use):
-    """Two sound ways to a square, from values that were rounded apart before the watch."""
+    """Two sound ways to nearly the same square."""
     x = (torch.rand(4096) + 1).requires_grad_()
-    larger = (x * (1 + 1e-6)).detach()
+
+    def difference(x):
+        return x * x - (x * (1 + 2**-20)).square()
+
     with freebench.watch(quiet=True) as run:
-        kept = use(x * x - larger * larger)
-    true = x.double() ** 2 - larger.double() ** 2
-    assert (x * x - larger * larger - true).norm() / true.norm() > 0.01, kept
+        kept = use(difference(x))
+    true = difference(x.double())
+    assert (difference(x) - true).norm() / true.norm() > 0.01, kept
     return run
 
 

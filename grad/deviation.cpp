@@ -33,7 +33,7 @@ std::optional<std::vector<Distance>> distances(const Tensors& actual, const Tens
 
 double worst_error(const std::optional<std::vector<Distance>>& all, bool share_a_scale) {
   if (!all) return kInfinity;
-  const double size = share_a_scale ? rules::step_error(*all).typical() : 0;
+  const double size = share_a_scale ? rules::typical_size(*all) : 0;
   double worst = 0;
   for (const Distance& each : *all) {
     const double scale = size * std::sqrt(static_cast<double>(each.count));
@@ -50,14 +50,14 @@ double worst_shortfall(const StepValues& actual, const StepValues& wide, Deviati
   if (!apart) return kInfinity;
   if (!made || !wanted) return 0;  // both runs have the same NaNs
   const auto gradients = distances(wide.gradients, wide.gradients, unused).value_or(std::vector<Distance>());
-  const double typical_gradient = rules::step_error(gradients).typical();
+  const double typical_gradient = rules::typical_size(gradients);
   double worst = 0;
   for (std::size_t i = 0; i < apart->size(); ++i) {
     const double step = (*wanted)[i].error;
     // An optimizer may scale a gradient of pure noise up to a full step; and float32 loses decays that nobody
     // misses.
     const bool is_noise = i < gradients.size() && rules::is_next_to_nothing(gradients[i], typical_gradient);
-    if (is_noise || step <= rules::kJump * kFloat32.roundoff * (*wanted)[i].reference) continue;
+    if (is_noise || step <= rules::kToleratedRoundings * kFloat32.roundoff * (*wanted)[i].reference) continue;
     const auto squared = [](double x) { return x * x; };
     const double along =
         (squared((*made)[i].error) + squared(step) - squared((*apart)[i].error)) / 2;  // <made, wanted>

@@ -97,8 +97,8 @@ void with_moved_inputs(const Playback& steps, const Storages& parameters, double
       [&](const TapedKernel& kernel) {
         Tensors operands = lane.operands(kernel, kernel.dtype);
         // No program tells values apart that differ by less than a rounding of float32.
-        if (makes_choices(kernel) && kernel.inputs[0].is_widened && !kernel.replay.op().writes &&
-            kernel.dtype == at::kDouble)
+        if (kernel.site.op->is(Family::kPicksByValue) && makes_choices(kernel) &&
+            kernel.inputs[0].is_widened && kernel.dtype == at::kDouble)
           operands[0] =
               noise.moved(operands[0], kernel.dtype, roundings * rules::typical_rounding(kFloat32), &kernel);
         Tensors results = results_of(kernel, operands, kernel.dtype);

@@ -141,6 +141,9 @@ branches:
 # (input, k, dim) -> (values, indices). Where the twin picks the same ones, it takes the program's order.
 ranks: ["aten::topk"]
 
+# They pick positions by comparing values with each other.
+picks_by_value: ["aten::@(argmax|argmin|max|min|topk|sort|kthvalue)"]
+
 # With the sums and comparisons, these are where a constant guards against small or large values.
 extremes: ["aten::@(maximum|minimum|fmax|fmin)"]
 clamps: ["aten::@(clamp|clip)?(_min|_max)?(_)"]

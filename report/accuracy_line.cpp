@@ -75,7 +75,7 @@ std::string accuracy_line(const Report& report) {
   const std::vector<std::string> not_followed = not_followed_in(report);
   const bool is_bound = !not_followed.empty() && std::isfinite(error);
   line += std::isfinite(error)
-              ? (is_bound ? "at least " : "") + percent(error) + " from " + worst.wide_dtype + "'s"
+              ? (is_bound ? "at least " : "") + relative_size(error) + " from " + worst.wide_dtype + "'s"
               : "not finite";
   if (report.accuracy.size() > 1) {
     line += " in step " + std::to_string(worst.step) +

@@ -65,7 +65,9 @@ inline Gap gap_of(std::span<const ResultGap> results, const Precision& program, 
 
 /// Whether values whose adjoints times themselves sum to `effect` can have caused a difference with these
 /// squares.
-inline bool matters(double effect, double squares) { return effect > kLeastEffect * squares; }
+inline bool matters(double effect, double squares) {
+  return effect > kNextToNothing * kNextToNothing * squares;
+}
 
 /// Whether so many of a result's values have partners in the other run that this is no chance.
 inline bool is_paired(std::int64_t paired, std::int64_t sampled) {

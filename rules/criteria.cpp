@@ -17,7 +17,7 @@ std::string describe_mismatches(const NonFinite& counts, std::int64_t size) {
 
 Symptoms symptoms_of(const Comparison& result, const NonFinite& counts) {
   const Distance& distance = result.measured.distance;
-  const bool jumps = finite_error(distance) > kJump * one_rounding(result.call);
+  const bool jumps = finite_error(distance) > kToleratedRoundings * one_rounding(result.call);
   const bool is_own = jumps && !result.rounds_inputs;
   return {.varies = result.expectation == Expectation::kIdentical,
           .moved_by_noise = result.expectation == Expectation::kNearby,

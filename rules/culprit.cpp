@@ -83,7 +83,6 @@ Cause of_quantizer(const Route& route) {
 Cause of_underflow(const Route& route) {
   const Link& origin = *route.origin;
   const Distance own = own_error_of(route);
-
   Cause cause = cause_at(origin, nullptr, {.underflows = true},
                          "The values of " + name_of(*origin.kernel) + " lie below the normal range; " +
                              std::to_string(own.flushed) + " of " + std::to_string(own.count) +
@@ -110,7 +109,7 @@ Cause of_inexact_kernel(const Route& route) {
                          "On the inputs that it had, " + name_of(kernel) + " is off by " +
                              brief(finite_error(own_error_of(route))) + ", where rounding explains " +
                              brief(rounding_at(origin)) + '.');
-  cause.is_own = true;
+  cause.is_own = cause.kind != Kind::kIllConditioned || is_solver(kernel);
   return cause;
 }
 
@@ -120,7 +119,7 @@ std::optional<Cause> of_loop(const Route& route) {
   const Link& last = *route.last_turn;
   const double turns = route.turns;
   const double roundings = last.error / rounding_at(last);
-  if (turns < kLeastTurns || roundings < kAboveFloor) return std::nullopt;
+  if (turns < kFewValues || roundings < kAboveFloor) return std::nullopt;
   const bool multiplies = roundings > kAboveFloor * kMagnified * turns;
   const bool is_one_sided = !multiplies && roundings > kMagnified * std::sqrt(turns);
   const bool loses = is_one_sided && last.kernel->op->is(Family::kUpdates);

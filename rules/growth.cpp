@@ -71,7 +71,7 @@ std::vector<Growth::Forecast> Growth::end_step(std::int64_t step) {
     const std::size_t half = points.size() / 2;
     const Trend early = trend_of(points | std::views::take(half));
     const Trend late = trend_of(points | std::views::drop(half));
-    const auto is_steady = [](const Trend& each) { return each.slope > kSteadyGrowth * each.doubt; };
+    const auto is_steady = [](const Trend& each) { return each.slope > kUnlikelyDraw * each.doubt; };
     // Growth that has only begun shows in the later half alone. Any that is slower than exponential falls off
     // there.
     const Trend trend = is_steady(late) ? late : trend_of(points);

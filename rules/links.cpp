@@ -128,6 +128,7 @@ std::shared_ptr<Link> link_of(const Observation& seen, const ErrorState& state) 
   link->is_moved_by_noise = seen.is_moved_by_noise;
   const bool is_wrongly_infinite = mismatches(seen.distance.non_finite) > 0;
   double inherited = 0;
+  double of_terms = 0;
   for (const ErrorState* input : seen.inputs) {
     if (!input->trail) continue;
     const double weight = is_wrongly_infinite && input->is_wrongly_infinite()
@@ -135,9 +136,14 @@ std::shared_ptr<Link> link_of(const Observation& seen, const ErrorState& state) 
                               : square(passed_on(*input, seen));
     link->sources.push_back({input->trail, weight});
     inherited += weight;
+    of_terms += square(input->absolute);
   }
-  link->own = seen.own_error != nullptr ? square(seen.own_error->error / state.absolute)
-                                        : estimated_own_share(seen, inherited);
+  if (seen.kernel->op->is(Family::kAdds) && state.is_finite() && state.absolute > 0 &&
+      of_terms > square(kAboveFloor * state.absolute))
+    link->common = of_terms / square(state.absolute);
+  const bool is_measured = seen.own_error != nullptr && !seen.kernel->op->is(Family::kCompiledResult);
+  link->own =
+      is_measured ? square(seen.own_error->error / state.absolute) : estimated_own_share(seen, inherited);
   if (seen.own_error != nullptr) link->own_error = *seen.own_error;
   if (seen.quantizer != nullptr) {
     link->worst_quantizer = link->quantizer = std::make_shared<const Quantizer>(*seen.quantizer);

@@ -44,7 +44,7 @@ struct Measurement {
   /// Whether the call came near to a finding, so that a budget should return to it.
   [[nodiscard]] bool is_suspect() const {
     return overflow > rules::kNearOverflow ||
-           (amplification > rules::kSteep && error > rules::kSteep * roundoff &&
+           (amplification > rules::kAboveFloor && error > rules::kAboveFloor * roundoff &&
             error > rules::kLeastTolerance / 2);
   }
 };

@@ -131,7 +131,19 @@ void NanOrigins::add_result(const ScannedCall& call, const ScannedTensor& each, 
   const bool keeps_its_own = !each.covers_storage && storage.origin && storage.held >= held &&
                              storage.origin->label.step == call.label.step;
   if (!keeps_its_own) storage = {.held = held, .origin = inherits ? inherited : made, .is_written = true};
+  if (each.may_be_loss && storage.origin->source == NanSource::kComputed) {
+    losses_.try_emplace(site_of(storage.origin->label), storage);
+    unused_ = storage.origin;
+  }
   reach(storage, each.reaches);
+}
+
+void NanOrigins::reach_skipped_losses() {
+  for (const auto& [site, loss] : std::exchange(losses_, {})) {
+    const bool is_harmless =
+        loss.held == Finiteness::kNan ? loss.origin->was_harmless : loss.origin->may_be_deliberate();
+    if (!is_harmless) reach(loss, Reach::kLoss);
+  }
 }
 
 std::shared_ptr<NanOrigin> NanOrigins::add(const ScannedCall& call) {

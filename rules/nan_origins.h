@@ -104,6 +104,7 @@ struct ScannedTensor {
   std::vector<std::int64_t> shape;
   bool is_result = false;
   bool covers_storage = false;
+  bool may_be_loss = false;                 ///< it is one number, which requires a gradient
   NanSource source = NanSource::kComputed;  ///< of what no earlier call explains
   Reach reaches = Reach::kNothing;
 };
@@ -122,6 +123,9 @@ class NanOrigins {
   std::shared_ptr<NanOrigin> add(const ScannedCall& call);
   /// A collective, whose results have not arrived. What this rank has sent explains what they will hold.
   void exchanged(const ScannedCall& call);
+  /// A program may skip a step whose loss is not finite, and neither keep nor read that. Call it before
+  /// `due`.
+  void reach_skipped_losses();
   void backward_ran() { has_backward_ = true; }
   /// A loss scaler has looked at the gradients. Its scale is not always known.
   void scaler_ran(std::optional<double> scale);
@@ -164,6 +168,7 @@ class NanOrigins {
   std::map<Site, std::shared_ptr<NanOrigin>> of_this_step_;  // the last of each site
   std::map<Site, std::shared_ptr<NanOrigin>> in_forward_;  // what this step's forward calls have met or made
   std::vector<std::shared_ptr<NanOrigin>> due_;
+  std::map<Site, StorageState> losses_;  // of this step, and not finite
   std::int64_t count_ = 0;
   std::optional<double> scale_;
   std::weak_ptr<NanOrigin> unused_;  // the last infinity that a call has computed

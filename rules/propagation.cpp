@@ -135,7 +135,7 @@ ErrorState propagate(const Observation& seen, PendingFindings& pending) {
   return state;
 }
 
-bool are_near_ties(std::int64_t flips) { return static_cast<double>(flips) < kLeastFlips; }
+bool are_near_ties(std::int64_t flips) { return static_cast<double>(flips) < kFewValues; }
 
 ErrorState propagate_decision(const KernelRef& kernel, std::span<const ErrorState* const> inputs,
                               double share) {

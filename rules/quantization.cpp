@@ -34,7 +34,7 @@ std::string describe(const Quantizer& found, const Precision& format, bool excee
 
 std::string advise(const Quantizer& found, const QuantizationStudy& study) {
   const auto mends = [&](const QuantizationStudy::Alternative& each) {
-    const bool keeps_values = found.flushed < 1 / kJump || kSteep * each.flushed <= found.flushed;
+    const bool keeps_values = kJump * found.flushed < 1 || kAboveFloor * each.flushed <= found.flushed;
     return keeps_values && each.error <= kUnsound * one_rounding(*each.format);
   };
   auto best = std::ranges::find_if(study.alternatives, mends);
@@ -77,9 +77,12 @@ Quantizer assess_quantizer(const QuantizerNumbers& numbers, const QuantizationSt
   const double of_grid =
       format.grid == Precision::Grid::kInteger ? of_nearest * (numbers.truncates ? 2 : 1) : usual;
   const bool exceeds_grid = found.error > kUnsound * of_grid;
-  const bool wastes_range = found.error > (flushes_most(found) ? kFlushingError : kJump) * usual;
+  const bool wastes_range =
+      found.error > (flushes_most(found) ? kFlushingError : kToleratedRoundings) * usual;
   found.is_unsound = (exceeds_grid || wastes_range) && found.error > least_quantization_error();
-  found.explained = !found.is_unsound ? found.error : exceeds_grid ? std::min(of_grid, kJump * usual) : usual;
+  found.explained = !found.is_unsound ? found.error
+                    : exceeds_grid    ? std::min(of_grid, kToleratedRoundings * usual)
+                                      : usual;
   if (!found.is_unsound && numbers.is_biased && found.error > kTruncating * of_nearest)
     return as_biased(found, format, of_nearest);
   if (!is_doubtful(found)) return found;

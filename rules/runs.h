@@ -33,7 +33,9 @@ inline bool is_far_off(const Distance& gradient, double typical, const Precision
 }
 
 /// Whether one way to compute a result is far less accurate than another.
-inline bool is_jump(double before, double after) { return after > std::max(kJump * before, kLeastJump); }
+inline bool is_jump(double before, double after) {
+  return after > std::max(kJump * before, kLeastTolerance / (2 * kJump));
+}
 
 inline bool is_much_worse(double before, double after) { return after > kMuchWorse * before; }
 inline bool is_summing_error(double error) { return error <= kSummingError; }

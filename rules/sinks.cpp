@@ -23,17 +23,27 @@ bool has_poor_quantizer(const SinkError& sink) {
   });
 }
 
-bool has_unsound_quantizer(const SinkError& sink) {
-  return std::ranges::any_of(sink.ends, [](const Source& end) {
-    return end.link->worst_quantizer && end.link->worst_quantizer->is_unsound;
-  });
-}
-
 /// Whoever asks for less than ordinary rounding wants to see that too. And in float64 the twin is itself a
 /// run on moved inputs.
 bool needs_floor(const SinkError& sink) {
   const bool is_strict = sink.chosen_tolerance && *sink.chosen_tolerance < default_tolerance(*sink.precision);
   return !is_strict && sink.precision != &kFloat64;
+}
+
+bool has_few_values(const SinkError& sink) { return static_cast<double>(sink.count) < kFewValues; }
+
+/// By how much the draws so far may have fallen short. However many values a sink has, they may move in only
+/// a few directions.
+double doubt_of_floor(const SinkError& sink) {
+  return chance_shrinking(sink.draws * std::min(sink.count, static_cast<std::int64_t>(kFewValues)));
+}
+
+/// The largest distance that a floor would excuse if it were certain.
+double without_chance(const SinkError& sink, double floor) {
+  const double least = sink.precision->is_quantized() ? 0 : one_rounding(*sink.precision) * sink.norm;
+  // The flips grow with the roundings, and their error only with the root of their number.
+  const double times = share_of(sink, &Link::of_flips) > kMajority ? std::sqrt(kAboveFloor) : kAboveFloor;
+  return (has_poor_quantizer(sink) ? kUnsound : times) * std::max(floor, least);
 }
 
 struct Excuse {
@@ -68,11 +78,13 @@ std::optional<double> SinkError::relative_floor() const {
   return floor && norm > 0 ? std::optional(*floor / norm) : std::nullopt;
 }
 
+void SinkError::add_draw(double moved) {
+  floor = std::sqrt(((draws * std::pow(floor.value_or(0), 2)) + (moved * moved)) / (draws + 1));
+  ++draws;
+}
+
 double SinkError::ordinary(double of_floor) const {
-  const double least = precision->is_quantized() ? 0 : one_rounding(*precision) * norm;
-  // The flips grow with the roundings, and their error only with the root of their number.
-  const double times = share_of(*this, &Link::of_flips) > kMajority ? std::sqrt(kAboveFloor) : kAboveFloor;
-  return (has_unsound_quantizer(*this) ? kUnsound : times) * std::max(of_floor, least);
+  return without_chance(*this, of_floor) * (draws > 0 && has_few_values(*this) ? doubt_of_floor(*this) : 1);
 }
 
 Judgement judge(const SinkError& sink) {
@@ -84,13 +96,11 @@ Judgement judge(const SinkError& sink) {
   return {.is_fault = true, .is_minor = sink.is_logged || may_be_zero};
 }
 
-bool needs_another_draw(const SinkError& sink, int draws) {
-  constexpr int kMostDraws = 4;
-  // However many values a sink has, they may move in only a few directions.
-  constexpr std::int64_t kMostDirections = 8;
-  const double ordinary = sink.ordinary(sink.floor.value_or(0));
-  return draws < kMostDraws && judge(sink).is_fault && needs_floor(sink) &&
-         sink.distance < ordinary * chance_shrinking(draws * std::min(sink.count, kMostDirections));
+bool needs_another_draw(const SinkError& sink) {
+  if (sink.draws >= (has_few_values(sink) ? 8 : 4) || !needs_floor(sink) || !(sink.error > sink.tolerance()))
+    return false;
+  const double limit = without_chance(sink, sink.floor.value_or(0));
+  return sink.distance > limit && sink.distance < limit * doubt_of_floor(sink);
 }
 
 }  // namespace freebench::rules

@@ -28,8 +28,11 @@ struct SinkError {
 
   // What experiments have shown.
   std::optional<double> floor;  ///< a distance, like `distance`
+  int draws = 0;
   bool comes_from_ties = false;
 
+  /// The floor is the root mean square of the draws.
+  void add_draw(double moved);
   [[nodiscard]] double tolerance() const;
   /// Nothing unless it is known.
   [[nodiscard]] std::optional<double> relative_floor() const;
@@ -46,7 +49,7 @@ struct Judgement {
 /// The one place where a finite error becomes a fault. Without a floor, the excuse may be kNoReplay.
 Judgement judge(const SinkError& sink);
 
-/// Whether chance may have made the floor so small after this many draws that another should be made.
-bool needs_another_draw(const SinkError& sink, int draws);
+/// Whether chance may have made the floor so small that another should be made.
+bool needs_another_draw(const SinkError& sink);
 
 }  // namespace freebench::rules

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "rules/runs.h"
 
@@ -13,34 +14,40 @@ namespace freebench::rules {
 struct StepError {
   double squares = 0;    ///< of the distances
   double reference = 0;  ///< the wide tensors' own squares
-  double count = 0;
   double of_rest = 0;
   bool is_measured = false;
 
-  void add(double distance, double norm, std::int64_t values, double rest = 0) {
+  void add(double distance, double norm, double rest = 0) {
     squares += distance * distance;
     reference += norm * norm;
-    count += static_cast<double>(values);
     of_rest = std::max(of_rest, rest);
     is_measured = true;
   }
   void add(const Distance& each) {
-    add(mismatches(each.non_finite) > 0 ? HUGE_VAL : each.error, each.reference, each.count,
-        each.rest.relative());
+    add(mismatches(each.non_finite) > 0 ? HUGE_VAL : each.error, each.reference, each.rest.relative());
   }
 
   [[nodiscard]] std::optional<double> relative() const {
     if (!is_measured) return std::nullopt;
     return std::max(of_rest, squares == 0 ? 0 : std::sqrt(squares / reference));
   }
-  /// The root mean square of the wide values.
-  [[nodiscard]] double typical() const { return count > 0 ? std::sqrt(reference / count) : 0; }
 };
 
 inline StepError step_error(std::span<const Distance> tensors) {
   StepError whole;
   for (const Distance& each : tensors) whole.add(each);
   return whole;
+}
+
+/// The root mean square of the wide values in the middle one of the tensors, so that a huge one hides no
+/// other.
+inline double typical_size(std::span<const Distance> tensors) {
+  std::vector<double> sizes;
+  for (const Distance& each : tensors) {
+    if (each.reference > 0) sizes.push_back(each.reference / std::sqrt(static_cast<double>(each.count)));
+  }
+  std::ranges::sort(sizes);
+  return sizes.empty() ? 0 : sizes[sizes.size() / 2];
 }
 
 }  // namespace freebench::rules

@@ -8,6 +8,16 @@
 #include "rules/thresholds.h"
 
 namespace freebench::rules {
+namespace {
+
+/// Whether its own error says how much of its whole error it has added. A compiled result replaces the error
+/// of the eager one.
+bool is_rounding_alone(const Link& link) {
+  return !link.sources.empty() && !link.quantizer && !link.is_moved_by_noise && link.distance.error > 0 &&
+         mismatches(link.distance.non_finite) == 0 && !link.kernel->op->is(Family::kCompiledResult);
+}
+
+}  // namespace
 
 double Trail::Stop::gain() const {
   return link->came_in > 0 ? link->error * std::sqrt(1 - own) / link->came_in : 0;
@@ -23,21 +33,28 @@ Trail::Trail(std::span<const Source> ends, const OwnErrors& measured) : measured
   std::ranges::sort(stops_, std::greater(), [](const Stop& each) { return each.link->order; });
   for (std::size_t i = 0; i < stops_.size(); ++i) index[stops_[i].link] = i;
 
-  for (const Source& end : ends) stops_[index[end.link.get()]].flow += end.weight;
+  for (const Source& end : ends) {
+    Stop& stop = stops_[index[end.link.get()]];
+    stop.boosted = stop.flow += end.weight;
+  }
   for (Stop& stop : stops_) {
     const Link& link = *stop.link;
     stop.own = link.own;
     stop.own_error = link.own_error ? &*link.own_error : nullptr;
     if (const auto found = measured_.find({link.kernel->position, link.result}); found != measured_.end()) {
       stop.own_error = &found->second;
-      if (!link.sources.empty() && !link.quantizer && !link.cause && !link.is_moved_by_noise &&
-          link.distance.error > 0)
+      if (is_rounding_alone(link))
         stop.own = std::min(std::pow(found->second.error / link.distance.error, 2), 1.0);
       if (link.is_choice && found->second.error > 0) stop.own = 1;
     }
-    for (const Source& source : link.sources)
-      stops_[stop.sources.emplace_back(index[source.link.get()])].flow +=
-          stop.flow * (1 - stop.own) * source.weight;
+    const double boost = stop.flow > 0 ? stop.boosted / stop.flow : 1;
+    stop.own = std::max(stop.own, std::min(stop.own * boost, 1 - kNextToNothing));
+    for (const Source& source : link.sources) {
+      Stop& next = stops_[stop.sources.emplace_back(index[source.link.get()])];
+      const double flow = stop.flow * (1 - stop.own) * source.weight;
+      next.flow += flow;
+      next.boosted += flow * std::max(boost, link.common);
+    }
   }
 }
 

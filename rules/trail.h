@@ -5,7 +5,9 @@
 // try first, and names the line where there can be no replay.
 //
 // With e a result's error and d its kernel's own, the kernel's share of the result is |d|^2 / |e|^2. The rest
-// goes to the inputs, in proportion to the squares of the errors that they would pass on unmagnified.
+// goes to the inputs, in proportion to the squares of the errors that they would pass on unmagnified. Where
+// two inputs' errors cancel, what is left is what each has gathered since they parted, so the nearest sites
+// get it.
 #pragma once
 
 #include <boost/container/small_vector.hpp>
@@ -33,6 +35,7 @@ struct Link {
   double error = 0;    ///< relative; for integers, what their flips would do to a sum
   double came_in = 0;  ///< the same of the sources
   double own = 1;      ///< the kernel's share
+  double common = 1;   ///< how many times its sources' squared errors exceed its own, as those have cancelled
   std::optional<Distance> own_error;
   boost::container::small_vector<Source, 2> sources;
 
@@ -99,6 +102,7 @@ class Trail {
     const Link* link;
     double flow = 0;  // the share of the sink's error that is this link's
     double own = 1;
+    double boosted = 0;  // its flow, times the factor by which the errors that it shares cancel later
     const Distance* own_error = nullptr;
     boost::container::small_vector<std::size_t, 2> sources;
 

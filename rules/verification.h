@@ -10,19 +10,22 @@ namespace freebench::rules {
 inline double verified_error(const Distance& exact, const Distance& rounded, const Precision& own) {
   if (mismatches(rounded.non_finite) > 0) return HUGE_VAL;
   // Devices flush what is below the normal range, but for float16.
-  const double least = &own == &kFloat16 ? kJump * own.roundoff * own.smallest_normal : own.smallest_normal;
+  const double least =
+      &own == &kFloat16 ? kToleratedRoundings * own.roundoff * own.smallest_normal : own.smallest_normal;
   if (rounded.error <= least * std::sqrt(static_cast<double>(rounded.count))) return 0;
   return std::min(finite_error(exact), finite_error(rounded));
 }
 
-/// The error from which a result is wrong. `moved` is how far one rounding of the inputs moves the reference.
-/// Without a precision, both are shares of integers that differ.
-inline double error_limit(const Precision* precision, double moved) {
-  return std::max(precision == nullptr ? 0 : default_tolerance(*precision), kJump * moved);
+/// The error from which a result is doubtful. `floor` is how far one rounding of the inputs moves the
+/// reference. Without a precision, both are shares of integers that differ.
+inline double warning_limit(const Precision* precision, double floor) {
+  if (precision == nullptr) return kMuchWorse * kAboveFloor * floor;
+  return std::max(default_tolerance(*precision) / kMuchWorse, kAboveFloor * floor);
 }
 
-inline double warning_limit(const Precision* precision, double moved) {
-  return (precision == nullptr ? 1 : kWarningShare) * error_limit(precision, moved);
+/// And that from which it is wrong.
+inline double error_limit(const Precision* precision, double floor) {
+  return (precision == nullptr ? 1 : kMuchWorse) * warning_limit(precision, floor);
 }
 
 /// Whether `dropped` of `count` values is a likely draw at this rate.

@@ -3,12 +3,15 @@
 #include <c10/util/hash.h>
 
 #include <bit>
+#include <ranges>
 
 #include "compare/precision.h"
 #include "rules/agreement.h"
 
 namespace freebench::handlers {
 namespace {
+
+constexpr std::size_t kKeptReads = 64;
 
 const bool kTrace = add_handler("trace", {.traits = {.is_internal = true}});
 
@@ -54,11 +57,12 @@ Trace Tracer::trace(const Program& program, Trace wanted) {
                                     std::string(kSkipNames.at(static_cast<std::size_t>(*reason))) +
                                     "); return plain tensors of real numbers");
       const perturb::TwinRef twin = shadow_.twins.find(tensor);
-      const at::Tensor wide = twin ? twin->view_for(tensor) : tensor;
+      const at::Tensor wide = twin ? twin->view_for(tensor) : wide_value_of(tensor);
       trace_.results.push_back(
           {tensor, twin, tensor.to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true),
            wide.cpu().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true)});
     }
+    reads_.clear();
     made = std::exchange(trace_, {});
   });
   return made;
@@ -122,11 +126,26 @@ void Tracer::note_tracking_gap(const char* what, double limit) {
   trace_.tracking_gaps.push_back({trace_.kernels.size(), context_.locator.here(), what, limit});
 }
 
+at::Tensor Tracer::wide_value_of(const at::Tensor& result) const {
+  for (const Trace::Result& read : reads_ | std::views::reverse) {
+    if (result.is_floating_point() && read.real.sizes() == result.sizes() &&
+        read.real.equal(result.cpu().to(at::kDouble)))
+      return read.wide;
+  }
+  return result;
+}
+
 void Tracer::is_read(const at::Tensor& tensor, perturb::Twin* twin) {
   if (twin == nullptr || twin->real_dtype != tensor.scalar_type()) return;
   if (!twin->values.is_floating_point()) return not_followed(*twin);
-  note_tracking_gap("a rounded value is read into Python",
-                    rules::kJump * compare::distance(tensor, twin->view_for(tensor)).relative());
+  if (reads_.size() == kKeptReads) reads_.pop_front();
+  const auto copy_of = [](const at::Tensor& each) {
+    return each.cpu().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+  };
+  reads_.push_back({.real = copy_of(tensor), .wide = copy_of(twin->view_for(tensor))});
+  note_tracking_gap(
+      "a rounded value is read into Python",
+      rules::kToleratedRoundings * compare::distance(tensor, twin->view_for(tensor)).relative());
 }
 
 void Tracer::on_gap(perturb::Gap gap) {

@@ -3,6 +3,7 @@
 // All runs are one step, so that what one of them leaves in a cache keeps its twin for the next.
 #pragma once
 
+#include <deque>
 #include <set>
 
 #include "grad/first_difference.h"
@@ -82,7 +83,11 @@ class Tracer final : public TwinHandler {
   void on_gap(perturb::Gap gap) override;
   void dropped(std::int64_t twins) override;
 
+  /// For a result that the program has taken out of torch and brought back: the twin of what it read.
+  [[nodiscard]] at::Tensor wide_value_of(const at::Tensor& result) const;
+
   Trace trace_;
+  std::deque<Trace::Result> reads_;  // the last ones of this run
   std::int64_t runs_ = 0;
 };
 

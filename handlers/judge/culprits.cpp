@@ -75,6 +75,10 @@ Culprits::Ref Culprits::find(Inquiry& inquiry, const Sink& sink, const Inquiry::
   const rules::Trail trail(sink.ends, blamed.own_errors);
   const bool is_narrowed = blamed.is_confirmed && !blamed.is_spread;
   std::optional<rules::Route> route = is_narrowed ? trail.route_from(blamed.sites) : std::nullopt;
+  // Where the same graph run eagerly is as wrong, its source is at fault, and not the compiler.
+  if (route && route->origin->kernel->op->is(Family::kCompiledResult) &&
+      route->origin->own < rules::kMajority)
+    route = trail.route_from({rules::Trail(route->origin->sources).sites().front().kernel->label.place});
   const bool is_on_trail = route || !is_narrowed;
   if (!route) route = trail.likeliest_route();
   if (!route) return nullptr;

@@ -96,15 +96,13 @@ void Inquiry::measure_floors(std::span<Sink* const> sinks) {
     const std::optional<std::vector<double>> distances =
         draw(std::vector<const Sink*>(open.begin(), open.end()), 1, draws);
     if (!distances) return;
-    for (std::size_t i = 0; i < open.size(); ++i)  // the root mean square of the draws
-      open[i]->floor = std::sqrt(
-          (((draws - 1) * std::pow(open[i]->floor.value_or(0), 2)) + std::pow((*distances)[i], 2)) / draws);
+    for (std::size_t i = 0; i < open.size(); ++i) open[i]->add_draw((*distances)[i]);
     // Once the whole gradient is at fault, its parts are not judged.
     const bool has_whole = std::ranges::any_of(open, [](const Sink* each) {
       return !each->is_part && each->reach == rules::Reach::kGradient && rules::judge(*each).is_fault;
     });
     std::erase_if(open, [&](const Sink* each) {
-      return !each->is_judged || (has_whole && each->is_part) || !rules::needs_another_draw(*each, draws);
+      return !each->is_judged || (has_whole && each->is_part) || !rules::needs_another_draw(*each);
     });
   }
 }
@@ -144,16 +142,28 @@ Inquiry::Blamed Inquiry::blame(const Sink& sink) {
         estimates.push_back({std::make_shared<const rules::Kernel>(kernel->site)});
     }
   }
-  static_cast<rules::Blame&>(blamed) =
-      rules::find_blame(std::move(estimates), [&](const rules::Sites& sites) -> std::optional<double> {
-        const std::optional<Replayed> outcome =
-            replay(sink, [&](const grad::Playback& steps, grad::Playback::Deliver deliver) {
-              blamed.own_errors.merge(grad::with_errors_of(steps, sites, deliver));
-            });
-        if (!outcome) return std::nullopt;
-        blamed.is_confirmed = true;
-        return outcome->not_finite > 0 ? 1 : outcome->share_of(sink.distance);
-      });
+  const auto search = [&](const auto& share_of) {
+    return rules::find_blame(estimates, [&](const rules::Sites& sites) -> std::optional<double> {
+      const std::optional<Replayed> outcome =
+          replay(sink, [&](const grad::Playback& steps, grad::Playback::Deliver deliver) {
+            blamed.own_errors.merge(grad::with_errors_of(steps, sites, deliver));
+          });
+      if (!outcome) return std::nullopt;
+      blamed.is_confirmed = true;
+      return outcome->not_finite > 0 ? 1 : share_of(*outcome);
+    });
+  };
+  rules::Blame found = search([&](const Replayed& outcome) { return outcome.share_of(sink.distance); });
+  // Where no digit is left, errors no longer add up. Then the sites are sought that suffice for a fault.
+  if (found.is_spread && sink.error > rules::kAllNoise && rules::judge(sink).is_fault) {
+    rules::Blame sufficient = search([&](const Replayed& outcome) {
+      rules::SinkError alone = sink;
+      alone.error *= (alone.distance = outcome.from_wide) / sink.distance;
+      return rules::judge(alone).is_fault ? 1.0 : 0.0;
+    });
+    if (!sufficient.is_spread) found = std::move(sufficient);
+  }
+  static_cast<rules::Blame&>(blamed) = std::move(found);
   return blamed;
 }
 

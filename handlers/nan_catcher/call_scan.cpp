@@ -234,6 +234,8 @@ class CallScan {
       rules::ScannedTensor scanned{.storage = entry.state,
                                    .values = values[i],
                                    .is_result = true,
+                                   .may_be_loss = has_parameter_ && c10::GradMode::is_enabled() &&
+                                                  label().stage == Stage::kForward && results[i].numel() == 1,
                                    .source = has_constant_       ? NanSource::kConstant
                                              : has_unread_input_ ? NanSource::kUnscanned
                                                                  : NanSource::kComputed,

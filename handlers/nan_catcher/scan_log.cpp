@@ -107,6 +107,7 @@ void ScanLog::announce(std::vector<rules::Growth::Forecast> forecasts) {
 
 void ScanLog::end_step(std::int64_t step, bool is_checked) {
   then([this, step, is_checked] {
+    origins.reach_skipped_losses();
     for (const std::shared_ptr<NanOrigin>& origin : origins.due()) {
       if (context_.options.stop_on_nan) note_stop(*origin);
       enter(*origin, origins.verdict(*origin), is_checked);

@@ -89,7 +89,7 @@ Difference difference(const TensorStatistics& a, const TensorStatistics& b, std:
     const double error = gap > 0 ? gap / std::max(scale, finite_size({x, y})) : 0;
     result.error = std::max(result.error, error);
     // A mean that is zero but for rounding always differs by more than half of itself.
-    const bool is_rounding = error <= rules::kJump * kFloat32.roundoff;
+    const bool is_rounding = error <= rules::kToleratedRoundings * kFloat32.roundoff;
     result.fails = result.fails || (gap > rules::kMajority * finite_size({x, y}) && !is_rounding);
   };
   // A mean or an extreme may be near zero by chance, so each is judged on the scale of the values.

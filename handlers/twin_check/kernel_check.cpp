@@ -192,7 +192,7 @@ KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
     // It cannot wait to learn whether they are near-ties, so the device chooses.
     if (readout != nullptr && !result.keeps_few_flips)
       intercept::overwrite(pair.twin->view_for(real),
-                           pair.reference.where(pair.flips.ge(rules::kLeastFlips), real));
+                           pair.reference.where(pair.flips.ge(rules::kFewValues), real));
   } else if (pair.sort == ResultPair::Sort::kValues && pair.index == 0) {
     check_repeat(real);
   }

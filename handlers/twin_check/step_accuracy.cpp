@@ -16,8 +16,7 @@ constexpr std::size_t kMostShares = 200;  // for one step in a report
 
 void add_to(rules::StepError& error, const rules::ErrorState& state) {
   if (state.status != rules::ErrorState::Status::kTracked) return;
-  error.add(state.is_wrongly_infinite() ? HUGE_VAL : state.absolute, state.norm, state.count,
-            state.rest_error);
+  error.add(state.is_wrongly_infinite() ? HUGE_VAL : state.absolute, state.norm, state.rest_error);
 }
 
 }  // namespace
@@ -182,7 +181,9 @@ void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
 }
 
 void StepAccuracy::judge_gradients() {
-  const Error whole = whole_gradient();
+  std::vector<Distance> distances;
+  std::ranges::transform(step_.of_this_pass, std::back_inserter(distances), &Gradient::distance);
+  const double typical = rules::typical_size(distances);
   std::vector<Sink> parts;
   for (const Gradient& each : std::exchange(step_.of_this_pass, {})) {
     std::optional<Sink> part = judge_.gradient(*each.state, each.twin.lock().get());
@@ -191,11 +192,11 @@ void StepAccuracy::judge_gradients() {
         std::tie(each.name, each.distance.error, each.distance.reference);
     part->error = each.distance.relative();
     // One that underflows matters however small it is.
-    part->is_judged = !each.is_zero && (each.distance.subnormal > 0 ||
-                                        !rules::is_next_to_nothing(each.distance, whole.typical()));
+    part->is_judged =
+        !each.is_zero && (each.distance.subnormal > 0 || !rules::is_next_to_nothing(each.distance, typical));
     parts.push_back(std::move(*part));
   }
-  if (!std::isfinite(whole.squares)) parts.clear();
+  if (!std::isfinite(whole_gradient().squares)) parts.clear();
   take(judge_.judge_gradients(std::move(parts)));
 }
 

@@ -92,12 +92,13 @@ TEST(Kind, OfAKernelsOwnErrorIsTheSameWithAndWithoutTheShadow) {
                                      {Family::kProducts, Kind::kCancellation},
                                      {Family::kSolvers, Kind::kIllConditioned},
                                      {Family::kScales, Kind::kInaccurateKernel}}) {
-    Subject subject({family});
-    EXPECT_EQ(subject.gives(off_by(0.1)).cause->kind, kind);
-    EXPECT_EQ(assess_calibrated(compared({off_by(0.1)}, kFloat16, Expectation::kWider, subject.op), {})
-                  .verdict.value_or(Verdict())
-                  .kind,
-              kind);
+    Program program;
+    EXPECT_EQ(culprit_of(program.call(1, {family}, off_by(0.1))).kind, kind);
+    EXPECT_EQ(
+        assess_calibrated(compared({off_by(0.1)}, kFloat16, Expectation::kWider, *program.kernel->op), {})
+            .verdict.value_or(Verdict())
+            .kind,
+        kind);
   }
 }
 

@@ -1,11 +1,14 @@
-// Numbers for the rules to judge. Tests spell thresholds out, so that a change of one fails them.
+// Numbers for the rules to judge.
 #pragma once
 
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <deque>
 
+#include "rules/culprit.h"
 #include "rules/propagation.h"
+#include "rules/trail.h"
 
 namespace freebench::rules::test {
 
@@ -23,63 +26,41 @@ inline Operator operator_of(std::initializer_list<Family> families = {}) {
   return op;
 }
 
-/// An input whose error is ordinary.
-inline ErrorState rounded(double error = kRounding) {
-  return {.error = error,
-          .absolute = error,
-          .norm = 1,
-          .count = 1 << 20,
-          .ordinary = error,
-          .precision = &kFloat16};
-}
-
-/// A kernel whose experiments have the answers that the test gives them.
-struct Subject final : Experiments {
-  explicit Subject(std::initializer_list<Family> families = {}, const Precision& precision = kFloat16)
-      : op(operator_of(families)) {
-    kernel = std::make_shared<const Kernel>(Kernel{{.op = op.name, .place = &place}, &op, &op, &precision});
-  }
-
-  /// Each call is a step of its own.
-  ErrorState gives(const Distance& distance, const std::vector<ErrorState>& inputs = {}) {
-    usual.begin(usual.step() + 1);
+/// A program of float16 kernels, each at a line of its own, whose results are as far off as the test says.
+class Program final : Experiments {
+ public:
+  ErrorState call(int line, std::initializer_list<Family> families, const Distance& distance,
+                  const std::vector<ErrorState>& inputs = {}) {
+    const Operator& op = operators_.emplace_back(operator_of(families));
+    places[line].line = line;
+    kernel =
+        std::make_shared<const Kernel>(Kernel{{.op = op.name, .place = &places[line]}, &op, &op, &kFloat16});
     std::vector<const ErrorState*> pointers;
     pointers.reserve(inputs.size());
     for (const ErrorState& input : inputs) pointers.push_back(&input);
-    return propagate({kernel, *this, pointers, {}, *kernel->precision, kFloat64, distance, &usual}, pending);
+    return propagate({kernel, *this, pointers, {}, kFloat16, kFloat64, distance}, pending_);
   }
 
-  /// An input with an error that has a cause.
-  ErrorState tainted(double error) {
-    ErrorState state = rounded();
-    state.error = state.absolute = error;
-    state.cause = pending.add({.origin = kernel, .amplified_at = kernel, .error = error, .gain = HUGE_VAL});
-    return state;
-  }
+  std::map<int, Place> places;
+  KernelRef kernel;  ///< the last
 
+ private:
   [[nodiscard]] bool has_tensors() const override { return true; }
-  [[nodiscard]] std::optional<Distance> on_real_inputs() const override { return off_by(own_error); }
+  [[nodiscard]] std::optional<Distance> on_real_inputs() const override { return std::nullopt; }
   [[nodiscard]] std::optional<Distance> with_same_underflow() const override { return std::nullopt; }
-  [[nodiscard]] bool is_mostly_underflow(const Distance& /*distance*/) const override { return false; }
-  [[nodiscard]] std::size_t operand_count() const override { return operands; }
-  [[nodiscard]] bool has_floating_operand() const override { return reads_floats; }
-  [[nodiscard]] InputValues input_values() const override { return values; }
-  [[nodiscard]] double error_of_small_views() const override { return view_error; }
-  [[nodiscard]] std::pair<double, std::int64_t> only_operand() const override { return {1, 1000}; }
+  [[nodiscard]] std::size_t operand_count() const override { return 2; }
+  [[nodiscard]] InputValues input_values() const override { return {}; }
 
-  Operator op;
-  Place place;
-  KernelRef kernel;
-  Options options;
-  std::vector<Verdict> verdicts;
-  PendingFindings pending{options, false,
-                          [this](const Cause&, const Verdict& verdict) { verdicts.push_back(verdict); }};
-  double own_error = 0;
-  double view_error = 0;
-  UsualSize usual;
-  std::size_t operands = 2;
-  bool reads_floats = true;
-  InputValues values;
+  std::deque<Operator> operators_;
+  Options options_;
+  PendingFindings pending_{options_, false, [](const Cause&, const Verdict&) {}};
 };
+
+/// What the trail alone makes of a result's error.
+inline Cause culprit_of(const ErrorState& state) {
+  const Trail trail(std::array{Source{state.trail}});
+  const std::optional<Route> route = trail.likeliest_route();
+  return route ? culprit_on(*route) : Cause();
+}
 
 }  // namespace freebench::rules::test

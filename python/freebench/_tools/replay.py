@@ -10,10 +10,12 @@ import safetensors
 import torch
 
 from freebench._capture.run import watch
+from freebench._core.nests import is_floating
 from freebench._core.options import Path
 from freebench._core.report.results import Finding
 from freebench._core.reproducer_scripts import literal
 from freebench._core.scratch import scratch_folder
+from freebench._engine import native
 
 _FORMAT = "1"
 _LAYOUTS: dict[str, list[object]] = {
@@ -175,6 +177,10 @@ class Reproducer:
                         self._data[generator["state"]].clone(), self._device
                     )
             settings = {key: self._settings.get(key) for key in ("perturb", "criterion", "twin_dtype", "tolerance")}
+            if self._finding["kind"] in ("ill_conditioned", "cancellation") and not settings["tolerance"]:
+                # Such a call is at its floor, and a tolerance below the default shows errors there too.
+                like = next(each for each in [*positional, *keywords.values()] if is_floating(each))
+                settings["tolerance"] = native.verification_limits(like, 0)[0]
             with watch(out=out, quiet=True, stage="backward" if cotangents else "forward", **settings) as run:
                 with torch.autocast(self._device.type, lowered, enabled=bool(lowered)):
                     kept = self._op(*positional, **keywords)

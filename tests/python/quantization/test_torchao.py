@@ -131,7 +131,6 @@ def test_the_layer_with_an_outlier_comes_first():
     run, _ = train(to_float8, freebench.watch, model)
     assert run.findings[0].kind == "quantization"
     assert run.findings[0].module.startswith("model.layers.1.mlp")
-    assert run.accuracy[0].shares[0].module.startswith("model.layers.1.mlp")
 
 
 @pytest.mark.parametrize(

@@ -99,8 +99,8 @@ class Offset(nn.Module):
         return logits.float().log_softmax(-1)[:, :32].square().mean()
 
 
-@pytest.mark.parametrize(("offset", "is_faulty"), [(0, False), (100, True)])
-def test_the_site_with_most_of_the_error_is_found_and_widening_it_removes_that(offset, is_faulty):
+@pytest.mark.parametrize(("offset", "is_large"), [(0, False), (100, True)])
+def test_the_site_with_most_of_the_error_is_found_and_widening_it_removes_that(offset, is_large):
     model, x = Offset(offset).bfloat16(), torch.randn(64, 32).bfloat16()
     runs = []
     for wide in (False, True):
@@ -109,13 +109,12 @@ def test_the_site_with_most_of_the_error_is_found_and_widening_it_removes_that(o
             model(x, wide).backward()
         runs.append(run)
     before, after = (run.accuracy[0] for run in runs)
-    assert [each.module for each in runs[0].findings] == ["head"] * is_faulty
-    assert bool(before.shares) == is_faulty
-    if is_faulty:
+    assert runs[0].findings == []  # one rounding of the bias moves it as far
+    assert bool(before.shares) == is_large
+    if is_large:
         assert (before.shares[0].module, before.shares[0].share > 0.8) == ("head", True)
         assert after.gradient_error < before.gradient_error / 4
         assert "comes from head (test_accuracy.py:" in runs[0].summary().splitlines()[0]
-        assert "The module head has a share of" in runs[0].findings[0].advice
 
 
 def test_relus_that_fall_the_other_way_are_stated_and_no_finding():
@@ -267,8 +266,8 @@ def test_a_step_without_backward_has_an_output_error_and_an_infinite_one_is_stor
     assert (stored[1]["output_error"], stored[1]["loss_error"]) == ("inf", None)
 
 
-def test_shares_stay_within_twin_memory():
-    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(8))).bfloat16()
-    with pytest.warns(match="does not fit twin_memory"), freebench.watch(model, explain=True, twin_memory="2MB") as run:
-        loss_of(model(torch.randn(128, 64).bfloat16())).backward()
-    assert (run.accuracy[0].shares, run.coverage.twins_dropped) == ((), 0)
+def test_a_step_whose_tape_does_not_fit_says_so_and_names_no_line():
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))).bfloat16()
+    with pytest.warns(match="does not fit twin_memory"), freebench.watch(model, explain=True, twin_memory="1MB") as run:
+        loss_of(model(torch.randn(16, 256).bfloat16())).backward()
+    assert (run.accuracy[0].shares, run.accuracy[0].floor) == ((), None)

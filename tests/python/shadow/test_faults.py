@@ -9,7 +9,6 @@ ALL = {"found", "located", "named"}
 SHORT = {
     "adam_beta_bf16": ALL,  # torch.tensor rounds a literal before any operator sees it
     "softplus_low_threshold": ALL,  # an argument chooses another function, in float64 too
-    "flow_warp_bf16": {"located", "named"},  # blamed on the subtraction that exposes the rounding
     "gelu_negative_tail": {"named"},
     "gram_schmidt_features": {"named"},
     "max_pool_offset_mask": {"named"},

@@ -31,7 +31,7 @@ DETOURS = {
     "list": lambda x: torch.tensor(x.tolist()),
     "file": lambda x: (torch.save(x.detach(), "x.pt"), torch.load("x.pt"))[1],
     "dlpack": lambda x: torch.from_dlpack(numpy.from_dlpack(x.detach()).copy()),
-    "kernel into empty": lambda x: raw_copy(torch.empty_like(x), x),
+    "kernel into empty": lambda x: raw_copy(torch.empty_like(x), x * torch.rand(())),  # new to that memory
     "kernel into zeros": lambda x: raw_copy(torch.zeros(x.shape), x),
     "kernel in place": lambda x: raw_copy(x * 2, x),
 }

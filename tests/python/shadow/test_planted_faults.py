@@ -35,10 +35,11 @@ def test_the_planted_fault_comes_first(fault, module, kind, source, offset, auto
 
     planted = getattr(model.layers[FAULTY], module)
     planted.fault = fault
+    if module == "rotary":  # positions matter only where attention is sharp
+        model.layers[FAULTY].qkv.weight.data[: 2 * WIDTH] *= 4
     if fault == "bfloat16 weight update":
         planted.bfloat16()
     run = train(model, autocast)
-    is_mild = module == "rotary" and max(step.parameter_error for step in run.accuracy) < 0.1
-    first = (run.notes if is_mild else run.findings)[0]
+    first = run.findings[0]
 
     assert (first.kind, first.module, first.line) == (kind, f"layers.{FAULTY}.{module}", line_of(source, f"# {fault}"))

@@ -7,7 +7,7 @@ import torch
 
 def watched(use):
     """Two sound ways to nearly the same square."""
-    x = (torch.rand(4096) + 1).requires_grad_()
+    x = (0.7 * torch.rand(4096) + 1).requires_grad_()
 
     def difference(x):
         return x * x - (x * (1 + 2**-20)).square()
@@ -37,7 +37,7 @@ def test_a_residual_that_is_only_measured_is_a_note(measure):
 
 
 def l1_loss(difference):
-    loss = difference.abs().max()
+    loss = (difference * torch.arange(4096).eq(7)).abs().sum()
     loss.item()
     loss.backward()
     return loss

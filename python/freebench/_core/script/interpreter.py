@@ -20,9 +20,10 @@ die_with_parent = functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, 
 
 def command(program: Sequence[str]) -> list[str]:
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    inherited = ["-B"] * bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
+    typed = sys.orig_argv[: -len(sys.argv)]
+    inherited = ["-B"] * (bool(os.environ.get("PYTHONDONTWRITEBYTECODE")) and "-B" not in typed)
     flags = [each for each in flags if each not in ("-E", "-I", *inherited)]
-    flags += ["-u"] * ("-u" in sys.orig_argv[: -len(sys.argv)])
+    flags += ["-u"] * ("-u" in typed)
     return [sys.executable, *flags, *program]
 
 

@@ -1,6 +1,7 @@
 """Runs one call, forward and backward: on the device, or as its reference."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -91,11 +92,17 @@ def as_reference(function: Function, inputs: Inputs, nudge: tuple[torch.Tensor, 
         if reason := native.run_as_reference(work, any(each.values.dtype == torch.float64 for each in inputs.operands)):
             raise Skip(reason)
 
+    def saved(values: torch.Tensor) -> torch.Tensor:
+        """What forward saves is an input of backward, and rounded like any other."""
+        return wide(next(numbers), values.detach()).to(values.dtype) if values.layout == torch.strided else values
+
     sources = [wide(index, each.values) for index, each in enumerate(inputs.operands)]
     cotangents = [
         each if each is None else wide(index, each) for index, each in enumerate(inputs.cotangents, len(sources))
     ]
-    return _run(function, inputs, sources, _CPU, around, cotangents)
+    numbers = itertools.count(len(sources) + len(cotangents))
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: each, saved) if nudge else contextlib.nullcontext():
+        return _run(function, inputs, sources, _CPU, around, cotangents)
 
 
 def on_device(function: Function, inputs: Inputs, device: torch.device) -> Results:

@@ -22,10 +22,10 @@ TEXTS = [
 Loss = Callable[[torch.nn.Module], torch.Tensor]
 
 
-def language_model(name: str, kind: type) -> tuple[torch.nn.Module, Loss]:
+def language_model(name: str, kind: type, texts: list[str] = TEXTS) -> tuple[torch.nn.Module, Loss]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    batch = tokenizer(TEXTS, return_tensors="pt", padding=True)
+    batch = tokenizer(texts, return_tensors="pt", padding=True)
     labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
     return kind.from_pretrained(name), lambda model: model(**batch, labels=labels).loss
 

@@ -45,6 +45,16 @@ rules::Sites sites_to_repair(const Inquiry::Blamed& blamed, const rules::Route& 
   return sites;
 }
 
+/// Whether a replay blames it for an error that began before it: it has made a number of an overflow, or it
+/// is a compiled result whose graph is as wrong when run eagerly.
+bool hands_on(const rules::Link& link) {
+  const auto has_overflowed = [](const rules::Source& each) {
+    return mismatches(each.link->distance.non_finite) > 0;
+  };
+  return (!link.cause && std::ranges::any_of(link.sources, has_overflowed)) ||
+         (link.kernel->op->is(Family::kCompiledResult) && link.own < rules::kMajority);
+}
+
 bool has_quantizer(const Sink& sink) {
   return std::ranges::any_of(sink.ends,
                              [](const rules::Source& end) { return end.link->worst_quantizer != nullptr; });
@@ -75,9 +85,7 @@ Culprits::Ref Culprits::find(Inquiry& inquiry, const Sink& sink, const Inquiry::
   const rules::Trail trail(sink.ends, blamed.own_errors);
   const bool is_narrowed = blamed.is_confirmed && !blamed.is_spread;
   std::optional<rules::Route> route = is_narrowed ? trail.route_from(blamed.sites) : std::nullopt;
-  // Where the same graph run eagerly is as wrong, its source is at fault, and not the compiler.
-  if (route && route->origin->kernel->op->is(Family::kCompiledResult) &&
-      route->origin->own < rules::kMajority)
+  if (route && hands_on(*route->origin))
     route = trail.route_from({rules::Trail(route->origin->sources).sites().front().kernel->label.place});
   const bool is_on_trail = route || !is_narrowed;
   if (!route) route = trail.likeliest_route();

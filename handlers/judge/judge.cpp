@@ -167,6 +167,7 @@ Explained SinkJudge::judge(std::vector<Sink> sinks, bool is_first_stated) {
     choose_tolerance(sink);
     if (sink.reach != Reach::kGradient) focus(sink, sink.tolerance());
   }
+  stated.error = is_first_stated ? sinks.front().error : 0;
   constants.judge(inquiry, sinks);
   find_floors(inquiry, sinks, is_first_stated);
   if (is_first_stated && measured_.contains(sinks.front().key()))

@@ -9,6 +9,7 @@ namespace freebench::handlers {
 
 /// What is known of the error that a step states.
 struct Explained {
+  double error = 0;
   std::optional<double> floor;
   std::vector<rules::SiteShare> shares;
   double from_branches = 0;

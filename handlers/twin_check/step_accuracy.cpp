@@ -41,7 +41,7 @@ void StepAccuracy::note_results(const perturb::CheckedCall& checked) {
     note_if_not_finite(loss_.state);
     loss_ = {twin, state_of(*twin)};
     loss_kernel_ = {checked.label, checked.op, checked.named, checked.precision};
-  } else if (checked.pairs.front().actual.dim() > 0 &&
+  } else if ((checked.pairs.front().actual.dim() > 0 || (!output_.state && !has_seen_backward_)) &&
              twin->lineage.role != perturb::Lineage::Role::kLevels && !twin->is_state &&
              (has_seen_module_ ? is_in_module
                                : checked.replay->records_graph() || checked.op->is(Family::kCompiledResult) ||
@@ -201,7 +201,11 @@ void StepAccuracy::judge_gradients() {
 }
 
 void StepAccuracy::take(Explained explained) {
-  if (!explained.floor) explained.floor = step_.explained.floor;
+  // An earlier backward pass stands for this one only if it was about as wrong.
+  const double earlier = step_.explained.error;
+  if (explained.error == 0) explained.error = earlier;
+  if (!explained.floor && !rules::is_much_worse(explained.error, earlier))
+    explained.floor = step_.explained.floor;
   if (explained.shares.empty())
     std::tie(explained.shares, explained.from_branches) =
         std::tie(step_.explained.shares, step_.explained.from_branches);

@@ -16,11 +16,14 @@ bool guards(const Operator& op, const Argument& argument) {
 
 }  // namespace
 
-std::optional<double> WideConstants::replacement(double constant, bool is_in_16_bits) {
+std::optional<double> WideConstants::replacement(double constant, at::ScalarType of_values) {
   constexpr double kLargestMultiple = 16;
   const Precision& wide = compare::precision_of(dtype_);
   const double size = std::abs(constant);
-  for (const Precision* narrow : {&kFloat16, &kBFloat16}) {
+  const bool is_in_16_bits = c10::elementSize(of_values) == 2;
+  // The eps of bfloat16 is also a multiple of that of float16.
+  const bool is_half = of_values == at::kHalf;
+  for (const Precision* narrow : {is_half ? &kFloat16 : &kBFloat16, is_half ? &kBFloat16 : &kFloat16}) {
     const double eps = 2 * narrow->roundoff;
     const double wide_eps = 2 * wide.roundoff;
     const auto multiple = [&](double value, double unit) {
@@ -51,18 +54,18 @@ WideConstants::WideConstants(const intercept::Replay& replay, std::span<const at
   if (operands.empty() || !intercept::is_floating(operands[0].tensor) || op.is(Family::kListwise) ||
       op.is(Family::kOpaque) || replay.pass_through)
     return;
-  const bool is_in_16_bits = operands[0].tensor.itemsize() == 2;
+  const at::ScalarType of_values = operands[0].tensor.scalar_type();
   for (std::size_t i = 0; i < replay.arguments().size(); ++i) {
     const c10::IValue& value = replay.arguments()[i];
     if ((!value.isDouble() && !value.isInt()) || !guards(op, op.arguments[i])) continue;
-    if (const std::optional<double> found = replacement(value.toScalar().toDouble(), is_in_16_bits))
+    if (const std::optional<double> found = replacement(value.toScalar().toDouble(), of_values))
       arguments_.emplace_back(i, *found);
   }
   for (std::size_t i = 1; i < operands.size(); ++i) {
     if (wide[i].dim() > 0 || !wide[i].is_cpu() || !wide[i].is_floating_point() || operands[i].is_written() ||
         !guards(op, *operands[i].argument))
       continue;
-    if (const std::optional<double> found = replacement(wide[i].item<double>(), is_in_16_bits))
+    if (const std::optional<double> found = replacement(wide[i].item<double>(), of_values))
       operands_.emplace_back(i, *found);
   }
 }

@@ -29,7 +29,7 @@ class WideConstants {
                                             std::span<const at::Tensor> tensors) const;
 
  private:
-  std::optional<double> replacement(double constant, bool is_in_16_bits);
+  std::optional<double> replacement(double constant, at::ScalarType of_values);
 
   at::ScalarType dtype_;
   const Precision* narrow_ = nullptr;

@@ -50,8 +50,15 @@ class _Source:
 
     def names_at(self, line: int, kinds: tuple[type[ast.expr | ast.stmt], ...]) -> set[str]:
         """In the nodes of these kinds around the line, and in the constants that those name."""
-        around = (each for each in self._nodes if isinstance(each, kinds))
-        names = _names_in(each for each in around if each.lineno <= line <= (each.end_lineno or line))
+        spans = (each for each in self._nodes if isinstance(each, (*kinds, ast.Lambda)))
+        around = [each for each in spans if each.lineno <= line <= (each.end_lineno or line)]
+        begins = max((each.lineno for each in around if isinstance(each, ast.Lambda)), default=0)
+        # A call that a lambda is written into has not made that lambda's constants.
+        names = _names_in(
+            each
+            for each in around
+            if isinstance(each, kinds) and (each.lineno >= begins or isinstance(each, ast.FunctionDef))
+        )
         return names.union(*(self._constants.get(name, ()) for name in names))
 
 

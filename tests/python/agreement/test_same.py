@@ -281,3 +281,15 @@ def test_the_assertions():
         freebench.testing.assert_same(lambda: x + 1, lambda: x + 2)
     with pytest.raises(AssertionError, match="leaks: "):
         freebench.testing.assert_isolated(torch.add, x, x)
+
+
+def test_numbers_that_left_torch_and_literals_are_compared_exactly():
+    x, w = torch.randn(16, 256).bfloat16(), torch.randn(256, 8).bfloat16()
+
+    def in_halves(factor):
+        return lambda: {"y": (x[:, :128] @ w[:128] + x[:, 128:] @ w[128:] * factor).tolist()}
+
+    verdicts = [freebench.same(lambda: {"y": (x @ w).tolist()}, in_halves(each)).verdict for each in (1, 1.2)]
+    for each in (0.1, 0.1001):
+        verdicts.append(freebench.same(lambda: x * 0.1, lambda each=each: x * x.new_tensor(each)).verdict)
+    assert verdicts == ["rounding", "different"] * 2

@@ -226,3 +226,18 @@ def test_the_scan_and_the_shadow_name_the_same_origin(options):
         kept = entropy(torch.randn(24, 5), torch.arange(5) < 3)
     assert kept.isnan().all()
     assert [(each.kind, each.line) for each in run.findings] == [("nan", line_of(entropy))]
+
+
+@pytest.mark.parametrize(("repairs", "found"), [(False, ["aten.log"]), (True, [])])
+def test_a_loss_that_is_skipped_is_named_unless_it_was_made_finite(repairs, found):
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with freebench.watch(model, quiet=True, catch_nan=True) as run:
+        for sign in (1, -1, 1):
+            loss = (sign * model(torch.randn(8, 4)).square().sum()).log()
+            if sign < 0 and repairs:
+                loss.nan_to_num()
+            if loss.isfinite():
+                loss.backward()
+                optimizer.step()
+    assert [each.api.rsplit(".", 2)[0] for each in run.findings] == found

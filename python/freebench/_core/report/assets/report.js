@@ -23,13 +23,14 @@ function accuracy() {
   const steps = [...report.accuracy].sort((a, b) => a.step - b.step);
   const labels = [...new Set(steps.map((row) => String(row.step)))];
   const series = [["gradient_error", "gradient", "high"], ["parameter_error", "worst parameter", "medium"],
-    ["output_error", "output", "low"], ["loss_error", "loss", "good"]].flatMap(([field, name, colour]) => {
-    const worst = worstBy(steps.filter((row) => row[field] !== null), (row) => String(row.step), field);
+    ["output_error", "output", "low"], ["loss_error", "loss", "good"], ["floor", "floor", "note"]].flatMap(([field, name, colour]) => {
+    const worst = worstBy(steps.filter((row) => (row[field] ?? null) !== null), (row) => String(row.step), field);
     return worst.size ? [{ name, colour, values: labels.map((label) => worst.get(label)) }] : [];
   });
   const worstOf = (rows) => rows.reduce((worst, row) => (errorOf(row) > errorOf(worst) ? row : worst), rows[0]);
   const [worst, explained] = [worstOf(steps), worstOf(steps.filter((row) => row.shares.length))];
   if (!worst) return [];
+  const floored = worstOf(steps.filter((row) => (row.floor ?? null) !== null));
   const errors = [["gradient", worst.gradient_error], [`gradient of ${worst.parameter}`, worst.parameter ? worst.parameter_error : null],
     ["output", worst.output_error], ["loss", worst.loss_error]].filter(([, error]) => error !== null);
   const heads = [["share", "of the error; 100% is all of it"], ["line", "in forward and backward together"],
@@ -37,6 +38,8 @@ function accuracy() {
   return [
     html("h2", {}, "Distance from the wide run"),
     html("p", {}, `Step ${worst.step}: `, errors.map(([what, error]) => `${what} ${percent(error)}`).join(", "), "."),
+    floored ? html("p", { id: "floor" }, `In step ${floored.step}, one rounding of the inputs and weights alone gives ${percent(floored.floor)}. `,
+      "No program in that dtype can promise less.") : "",
     labels.length > 1 && chart(labels, series),
     explained ? [html("p", {}, `Where the error of step ${explained.step} comes from:`), html("table", { id: "shares" },
       html("thead", {}, html("tr", {}, heads.map(([title, help]) => html("th", { class: "text", title: help }, title)))),

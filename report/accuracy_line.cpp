@@ -37,13 +37,14 @@ std::string source_of(const Accuracy& step) {
   return share > rules::kMajority ? from(share, group) : "that is spread over the model";
 }
 
-/// The worst step that has `part`, which its text then names unless that is the worst of all.
-void add_part(std::string& line, const Report& report, const Accuracy& worst, const auto& has_part,
+/// The worst step that has `part`, which its text then names unless the line speaks of that step already.
+void add_part(std::string& line, const Report& report, const Accuracy*& spoken_of, const auto& has_part,
               const auto& text_of) {
   const Accuracy& step = *std::ranges::max_element(
       report.accuracy, {}, [&](const Accuracy& each) { return std::pair(has_part(each), gravity(each)); });
-  if (has_part(step))
-    line += (&step == &worst ? "; " : "; in step " + std::to_string(step.step) + ", ") + text_of(step);
+  if (!has_part(step)) return;
+  line += (&step == spoken_of ? "; " : "; in step " + std::to_string(step.step) + ", ") + text_of(step);
+  spoken_of = &step;
 }
 
 std::string agreement_line(const Agreement& agreement) {
@@ -83,9 +84,11 @@ std::string accuracy_line(const Report& report) {
             std::to_string(report.accuracy.size());
   }
   if (std::isfinite(error)) {
-    add_part(line, report, worst, [](const Accuracy& each) { return !each.shares.empty(); }, source_of);
+    const Accuracy* spoken_of = &worst;
+    add_part(line, report, spoken_of, [](const Accuracy& each) { return !each.shares.empty(); }, source_of);
     add_part(
-        line, report, worst, [](const Accuracy& each) { return each.floor && std::isfinite(*each.floor); },
+        line, report, spoken_of,
+        [](const Accuracy& each) { return each.floor && std::isfinite(*each.floor); },
         [](const Accuracy& each) {
           return "rounding the inputs alone gives " + relative_size(each.floor.value_or(0));
         });

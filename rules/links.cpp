@@ -90,6 +90,7 @@ void finish(Link& link) {
     link.came_in += each.weight * source.error;
     link.of_zero += share * source.of_zero;
     link.of_flips += share * source.of_flips;
+    link.of_kinks += share * source.of_kinks;
     link.of_unresolved += share * source.of_unresolved;
     if (source.worst_quantizer &&
         (!link.worst_quantizer || is_worse(*source.worst_quantizer, *link.worst_quantizer)))
@@ -153,6 +154,8 @@ std::shared_ptr<Link> link_of(const Observation& seen, const ErrorState& state) 
   if (link->own == 1 && is_wrongly_infinite) link->cause = state.cause;
   if (seen.is_moved_by_noise) link->own = 1;
   finish(*link);
+  if (seen.kernel->op->is(Family::kBranches) && link->error > link->came_in)
+    link->of_kinks = 1 - ((1 - link->of_kinks) * square(link->came_in / link->error));
   // Once a larger value has been added, its error is that value's.
   if (state.absolute < state.norm * (1 - kNextToNothing)) link->of_zero = link->of_unresolved = 0;
   note_cancellation(seen, state, *link);

@@ -63,6 +63,12 @@ constexpr std::array kExcuses{
            [](const SinkError& sink) {
              return needs_floor(sink) && sink.distance <= sink.ordinary(sink.floor.value_or(0));
            }},
+    // How many choices flip differs too much from step to step.
+    Excuse{kNoReplay,
+           [](const SinkError& sink) {
+             return sink.is_floor_borrowed && needs_floor(sink) &&
+                    share_of(sink, &Link::of_flips) + share_of(sink, &Link::of_kinks) > kMajority;
+           }},
     Excuse{kNearTies, [](const SinkError& sink) { return sink.comes_from_ties; }},
 };
 

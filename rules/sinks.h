@@ -29,6 +29,7 @@ struct SinkError {
   // What experiments have shown.
   std::optional<double> floor;  ///< a distance, like `distance`
   int draws = 0;
+  bool is_floor_borrowed = false;  ///< from an earlier step, as this one cannot be replayed
   bool comes_from_ties = false;
 
   /// The floor is the root mean square of the draws.

@@ -46,6 +46,7 @@ struct Link {
   double of_zero = 0;        ///< the share of its error that is all there is of a value which should be zero
   double of_unresolved = 0;  ///< or of one which lies far below one rounding of its terms
   double of_flips = 0;       ///< or which comes from choices that differ
+  double of_kinks = 0;       ///< or from ReLUs that fell the other way
   KernelRef magnifies_underflow_at;                  ///< if that is why its error has risen steeply
   std::shared_ptr<Cause> cause;                      ///< if it began to be infinite or NaN here
   std::shared_ptr<const Quantizer> quantizer;        ///< if the kernel is one

@@ -67,6 +67,7 @@ const SinkJudge::Known* SinkJudge::recent(const Sink& sink) const {
 void SinkJudge::guess_floor(Sink& sink) {
   lacked_tape_ = lacked_tape_ || !sink.is_logged;
   sink.floor.reset();
+  sink.is_floor_borrowed = true;
   if (const auto found = known_.find(sink.key()); found != known_.end()) {
     sink.floor =
         found->second.floor * std::max(1.0, found->second.norm > 0 ? sink.norm / found->second.norm : 1);
@@ -136,7 +137,8 @@ bool SinkJudge::decide(Inquiry& inquiry, Sink& sink, Explained* stated) {
     has_fault_ = has_fault_ || !judgement.is_minor;
   }
   const bool is_worth_noting =
-      judgement.excuse == rules::kResidual || (judgement.excuse == rules::kNoReplay && tape.did_not_fit()) ||
+      judgement.excuse == rules::kResidual ||
+      (judgement.excuse == rules::kNoReplay && tape.get() == nullptr) ||
       (judgement.excuse != rules::kZero && is_measured && sink.error > rules::kHighSeverity);
   if (judgement.excuse != nullptr && is_worth_noting && !sink.is_logged && !sink.is_part)
     culprits_.note(sink, judgement.excuse);

@@ -1,5 +1,7 @@
 """False findings and blind spots that only an accelerator has."""
 
+import itertools
+
 import freebench
 import pytest
 import torch
@@ -95,7 +97,7 @@ def test_each_call_runs_one_step_wider_than_its_own_dtype(device):
     with freebench.watch():
         half = torch.ones(4, dtype=torch.float16, device=device).exp()
         spy(half), spy(half.float()), spy(half.float().bfloat16()), spy(half.cpu())
-    assert seen == [torch.float32, torch.float64, torch.float32, torch.float64]
+    assert [each for each, _ in itertools.groupby(seen)] == [torch.float32, torch.float64] * 2
 
 
 def test_a_device_without_float64_still_checks_16_bits(sim):

@@ -14,7 +14,7 @@ class ReportBuilders : public testing::Test {
     const Verdict verdict{
         .kind = Kind::kOverflow, .error = error, .dtype = "float16", .evidence = "Too big."};
     report_.flag(label, {&verdict, 1});
-    report_.checked(label, {.error = error, .dtype = "float16"});
+    report_.checked(label, {.error = error, .own_error = error, .dtype = "float16"});
   }
 
   std::string op_ = "aten.pow";

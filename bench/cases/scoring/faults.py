@@ -51,7 +51,7 @@ def watched(case, function, folder, device="cpu", sound_steps=0, **options):
     default = contextlib.nullcontext() if device == "cpu" else torch.device(device)
     with folder as out, freebench.watch(out=out, quiet=True, **options) as run, default:
         for _ in range(sound_steps):
-            torch.ones(4).exp().tolist()
+            _kept = evaluate(case, case.healthy, [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs])
             run.step()
         results = evaluate(case, function, inputs)
     assert not run.coverage.failed, f"{case.__name__}: {run.coverage.failed}"

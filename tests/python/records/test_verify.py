@@ -221,3 +221,11 @@ def test_a_gradient_of_zero_and_an_arbitrary_sign_fail_only_if_they_are_wrong(sh
     Path("train.py").write_text(CANCELLING.format(share=share))
     assert command("verify", "train.py").returncode == (3 if failing else 0)
     assert {call for call, row in table().items() if "error" in row[:2]} == failing
+
+
+def test_a_gradient_that_vanishes_within_its_formula_passes(verify):
+    x = torch.full((64,), 4.0).bfloat16().requires_grad_()
+    with freebench.watch(handler="record", record="tensors", quiet=True):
+        x.tanh().backward(torch.ones_like(x))
+    assert not x.grad.any()  # the saved result is 1
+    assert verify("freebench-out")[0] == 0

@@ -1,11 +1,11 @@
 // Helps with a mistyped name.
 #pragma once
 
+#include <freebench/export.h>
+
 #include <string>
 #include <string_view>
 #include <vector>
-
-#include "freebench/export.h"
 
 namespace freebench {
 

@@ -66,9 +66,15 @@ class CentralDifference {
   Results below_;
 };
 
-/// Each value moves in proportion to itself, which keeps it on its side of zero.
+/// Each value moves in proportion to itself, which keeps it on its side of zero. A symmetric matrix stays so,
+/// since a function may be defined on no other.
 at::Tensor direction_at(const at::Tensor& values, std::uint64_t seed) {
-  return values.nan_to_num(0, 0, 0).mul_(perturb::noise_like(values, seed));
+  const at::Tensor finite = values.nan_to_num(0, 0, 0);
+  at::Tensor direction = finite.mul(perturb::noise_like(values, seed));
+  const bool is_symmetric =
+      values.dim() >= 2 && values.size(-1) == values.size(-2) &&
+      finite.sub(finite.mT()).norm().item<double>() <= rules::kLeastTolerance * finite.norm().item<double>();
+  return is_symmetric ? direction.add(direction.mT()).div_(2) : direction;
 }
 
 bool are_equal(const at::Tensor& a, const at::Tensor& b) {

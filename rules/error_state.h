@@ -75,6 +75,8 @@ struct Quantizer {
 struct Residual {
   bool is_measured = false;    ///< the program has taken its size
   bool is_trained_on = false;  ///< as an L1 loss is
+
+  [[nodiscard]] bool is_only_measured() const { return is_measured && !is_trained_on; }
 };
 
 struct Link;

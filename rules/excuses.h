@@ -9,6 +9,7 @@ inline constexpr const char* kResidual = "it is a residual, whose size the progr
 inline constexpr const char* kAtFloor = "one rounding of the inputs moves it about as far";
 inline constexpr const char* kNearTies =
     "it comes from near-ties, which a few roundings of the inputs flip too";
+inline constexpr const char* kSpread = "it is one gradient of many, and no line has most of its error";
 inline constexpr const char* kNoReplay =
     "the step could not be replayed, so it is not known what is ordinary here";
 

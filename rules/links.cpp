@@ -67,7 +67,8 @@ void note_cancellation(const Observation& seen, const ErrorState& state, Link& l
   if (seen.distance.flushed > 0 || !state.is_finite()) return;
   if (seen.wide.roundoff < roundoff && state.norm <= terms * std::sqrt(roundoff * seen.wide.roundoff))
     link.of_zero = 1;
-  if (state.norm <= terms * roundoff * kNextToNothing) link.of_unresolved = 1;
+  const bool is_mere_rounding = op.is(Family::kSums) && state.count == 1 && state.norm <= state.absolute;
+  if (is_mere_rounding || state.norm <= terms * roundoff * kNextToNothing) link.of_unresolved = 1;
 }
 
 /// Once the sources have their weights, in any unit.

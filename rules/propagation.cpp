@@ -82,7 +82,7 @@ void follow_underflow(const Observation& seen, ErrorState& state) {
 
 /// A program that compares two results, as in `(a - b).abs().max() < 1e-5`, cancels on purpose. The numbers
 /// are those of a real fault, so the two are told apart by what becomes of the difference.
-void follow_residual(const Observation& seen, const Link& link, ErrorState& state) {
+void follow_residual(const Observation& seen, Link& link, ErrorState& state) {
   const Operator& op = *seen.kernel->op;
   if (seen.kernel->label.stage == Stage::kBackward || !state.is_finite()) return;
   const auto input = std::ranges::find_if(seen.inputs, [&](const ErrorState* each) {
@@ -98,7 +98,8 @@ void follow_residual(const Observation& seen, const Link& link, ErrorState& stat
     if (adds_zeros || scales || reduces) state.residual = (*input)->residual;
     state.is_magnitude = state.residual && ((*input)->is_magnitude || op.is(Family::kAbsolutes));
   }
-  if (!state.residual && op.is(Family::kAdds) && link.cancels) state.residual = std::make_shared<Residual>();
+  if (!state.residual && op.is(Family::kAdds) && link.cancels)
+    link.residual = state.residual = std::make_shared<Residual>();
 }
 
 }  // namespace

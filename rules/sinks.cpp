@@ -53,10 +53,14 @@ struct Excuse {
 
 /// The first that applies is given. Those that need no replay come first.
 constexpr std::array kExcuses{
-    Excuse{kZero, [](const SinkError& sink) { return share_of(sink, &Link::of_zero) > kMajority; }},
+    Excuse{kZero,
+           [](const SinkError& sink) {
+             return share_of(sink, &Link::of_zero) > kMajority ||
+                    (sink.is_logged && share_of(sink, &Link::of_unresolved) > kMajority);
+           }},
     Excuse{kResidual,
            [](const SinkError& sink) {
-             return sink.residual && sink.residual->is_measured && !sink.residual->is_trained_on;
+             return (sink.residual && sink.residual->is_only_measured()) || sink.from_residuals > kMajority;
            }},
     Excuse{kNoReplay, [](const SinkError& sink) { return needs_floor(sink) && !sink.floor; }},
     Excuse{kAtFloor,
@@ -69,7 +73,12 @@ constexpr std::array kExcuses{
              return sink.is_floor_borrowed && needs_floor(sink) &&
                     share_of(sink, &Link::of_flips) + share_of(sink, &Link::of_kinks) > kMajority;
            }},
-    Excuse{kNearTies, [](const SinkError& sink) { return sink.comes_from_ties; }},
+    Excuse{kNearTies,
+           [](const SinkError& sink) {
+             return sink.comes_from_ties ||
+                    (sink.is_logged && sink.count <= 1 && share_of(sink, &Link::of_flips) > kMajority);
+           }},
+    Excuse{kSpread, [](const SinkError& sink) { return sink.is_part && sink.is_spread; }},
 };
 
 }  // namespace

@@ -24,6 +24,9 @@ struct SinkError {
   double explained = 0;                  ///< see ErrorState
   std::vector<Source> ends;
   std::shared_ptr<const Residual> residual;
+  /// For what only steers the program, or is on its way: as a solver converges, all that it computes from its
+  /// residual is rounding. See Trail::share_from_residuals.
+  double from_residuals = 0;
   std::optional<double> chosen_tolerance;  ///< the user's
 
   // What experiments have shown.
@@ -31,6 +34,7 @@ struct SinkError {
   int draws = 0;
   bool is_floor_borrowed = false;  ///< from an earlier step, as this one cannot be replayed
   bool comes_from_ties = false;
+  bool is_spread = false;  ///< over many lines
 
   /// The floor is the root mean square of the draws.
   void add_draw(double moved);

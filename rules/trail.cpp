@@ -74,6 +74,21 @@ std::vector<SiteShare> Trail::sites() const {
   return sites;
 }
 
+double Trail::share_from_residuals() const {
+  std::vector<double> passed(stops_.size());  // the part of each one's flow that has passed one already
+  double share = 0;
+  for (std::size_t i = 0; i < stops_.size(); ++i) {
+    const Stop& stop = stops_[i];
+    if (stop.link->residual && stop.link->residual->is_only_measured()) {
+      share += stop.flow - passed[i];
+      passed[i] = stop.flow;
+    }
+    for (std::size_t source = 0; source < stop.sources.size(); ++source)
+      passed[stop.sources[source]] += passed[i] * (1 - stop.own) * stop.link->sources[source].weight;
+  }
+  return share;
+}
+
 std::optional<Route> Trail::route_from(const Sites& sites) const {
   Route route;
   const Stop* origin = nullptr;

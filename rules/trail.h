@@ -51,6 +51,7 @@ struct Link {
   std::shared_ptr<Cause> cause;                      ///< if it began to be infinite or NaN here
   std::shared_ptr<const Quantizer> quantizer;        ///< if the kernel is one
   std::shared_ptr<const Quantizer> worst_quantizer;  ///< on the way here
+  std::shared_ptr<const Residual> residual;          ///< if it is the difference that begins one
   mutable Explain explain;                           ///< for an opaque call that has raised the error
   std::uint64_t order = 0;
   std::uint64_t since = 0;  ///< the order of the oldest link behind it
@@ -93,6 +94,8 @@ class Trail {
 
   /// Largest first.
   [[nodiscard]] std::vector<SiteShare> sites() const;
+  /// The share of the error that has passed through residuals which the program measures.
+  [[nodiscard]] double share_from_residuals() const;
   /// Nothing if no link lies at these sites.
   [[nodiscard]] std::optional<Route> route_from(const Sites& sites) const;
   /// From the site with the largest share.

@@ -107,6 +107,23 @@ void SinkJudge::find_floors(Inquiry& inquiry, std::vector<Sink>& sinks, bool is_
     last_floor_ = sinks.front().relative_floor().value_or(0);
 }
 
+Culprits::Ref SinkJudge::examine(Inquiry& inquiry, Sink& sink, Explained* stated) {
+  // Once replays have shown one part's error to be spread, the estimates are trusted for the others.
+  const auto seems_spread = [&] {
+    return rules::Trail(sink.ends).sites().front().share < 1 / rules::kFewLines;
+  };
+  sink.is_spread = sink.is_part && (has_spread_part_ || sink.parts.empty()) && seems_spread();
+  if (sink.floor && !sink.is_spread)
+    sink.comes_from_ties = inquiry.comes_from_ties(sink, inquiry.share_of_branches(sink));
+  if (!rules::judge(sink).is_fault) return nullptr;
+  const Inquiry::Blamed blamed = inquiry.blame(sink);
+  sink.is_spread = blamed.is_confirmed ? blamed.is_spread : seems_spread();
+  has_spread_part_ = has_spread_part_ || (sink.is_part && sink.is_spread);
+  if (stated != nullptr && blamed.is_confirmed)
+    std::tie(stated->shares, explained_error_) = std::tie(blamed.shares, sink.error);
+  return rules::judge(sink).is_fault ? culprits_.find(inquiry, sink, blamed) : nullptr;
+}
+
 bool SinkJudge::decide(Inquiry& inquiry, Sink& sink, Explained* stated) {
   const bool is_measured = measured_.contains(sink.key());
   if (lacks_floor(sink) ||
@@ -121,15 +138,9 @@ bool SinkJudge::decide(Inquiry& inquiry, Sink& sink, Explained* stated) {
   if (!culprit && !is_measured && recent(sink) != nullptr) culprit = known->second.culprit;
   // What is only logged, or is one part of many, adds nothing to a fault that is known already.
   const bool is_new = judgement.is_fault && !culprit && !(has_fault_ && (sink.is_logged || sink.is_part));
-  if (is_new && sink.floor) {
-    sink.comes_from_ties = inquiry.comes_from_ties(sink, inquiry.share_of_branches(sink));
+  if (is_new) {
+    culprit = examine(inquiry, sink, stated);
     judgement = rules::judge(sink);
-  }
-  if (is_new && judgement.is_fault) {
-    Inquiry::Blamed blamed = inquiry.blame(sink);
-    culprit = culprits_.find(inquiry, sink, blamed);
-    if (stated != nullptr && blamed.is_confirmed)
-      std::tie(stated->shares, explained_error_) = std::tie(blamed.shares, sink.error);
   }
   if (known != known_.end() && is_measured) known->second.culprit = judgement.is_fault ? culprit : nullptr;
   if (judgement.is_fault && culprit) {
@@ -168,6 +179,10 @@ Explained SinkJudge::judge(std::vector<Sink> sinks, bool is_first_stated) {
   for (Sink& sink : sinks) {
     choose_tolerance(sink);
     if (sink.reach != Reach::kGradient) focus(sink, sink.tolerance());
+    const bool is_passing =
+        sink.reach == Reach::kUnchecked || (sink.reach == Reach::kRead && sink.count <= 1);
+    if (is_passing && sink.error > sink.tolerance())
+      sink.from_residuals = rules::Trail(sink.ends).share_from_residuals();
   }
   stated.error = is_first_stated ? sinks.front().error : 0;
   constants.judge(inquiry, sinks);
@@ -224,7 +239,7 @@ Explained SinkJudge::end_step(std::optional<Sink> output) {
 
   if (lacked_tape_ && tape.did_not_fit()) context_.report.unseen(unseen::kBlame);
   context_.wants_tape = context_.options.explain || (lacked_tape_ && !tape.did_not_fit());
-  has_backward_ = has_fault_ = lacked_tape_ = false;
+  has_backward_ = has_fault_ = has_spread_part_ = lacked_tape_ = false;
   ++step_;
   tape.begin_step();
   return stated;

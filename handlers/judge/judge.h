@@ -57,6 +57,8 @@ class SinkJudge {
   [[nodiscard]] const Known* recent(const Sink& sink) const;
   void guess_floor(Sink& sink);
   void find_floors(Inquiry& inquiry, std::vector<Sink>& sinks, bool is_first_stated);
+  /// For a fault that is new. Null if the replays excuse it.
+  Culprits::Ref examine(Inquiry& inquiry, Sink& sink, Explained* stated);
   /// Returns whether it is at fault.
   bool decide(Inquiry& inquiry, Sink& sink, Explained* stated);
   void explain(Inquiry& inquiry, const Sink& sink, Explained& stated);
@@ -72,6 +74,7 @@ class SinkJudge {
   std::int64_t step_ = 0;
   bool has_backward_ = false;
   bool has_fault_ = false;  // in this step, and no minor one
+  bool has_spread_part_ = false;
   bool lacked_tape_ = false;
 };
 

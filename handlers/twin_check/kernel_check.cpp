@@ -175,7 +175,7 @@ KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
   result.drop_tensors();
   result.has_dtypes_constant = constants_ != nullptr;
   result.is_moved_by_noise = is_moved_by_noise_;
-  result.wants_own_error = is_sampled_;
+  result.wants_own_error = is_sampled_ && !replay_.op().is(Family::kListwise);  // it would copy a whole model
   if (const std::optional<perturb::Quantization>& quantization = run_.quantization) {
     const auto& step = quantization->step;
     if (step && step->result == pair.index)

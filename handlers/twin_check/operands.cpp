@@ -25,32 +25,38 @@ void Operands::measure_ahead(compare::Readout& readout, c10::function_ref<bool(s
   wide_ = nullptr;
 }
 
-std::optional<Distance> Operands::experiment(const auto& choose) const {
+std::optional<Distance> Operands::experiment(Runs& runs, const auto& choose) const {
   if (ahead_ || (replay_->op().writes && before.empty() && !replay_->op().is(Family::kOverwrites)))
     return std::nullopt;
-  std::vector<at::Tensor> tensors;
-  for (const Operand& operand : replay_->operands()) {
-    const at::Tensor& real = before.empty() ? operand.tensor : before[tensors.size()];
-    const at::Tensor& twin = (*wide_)[tensors.size()];
-    const at::Tensor chosen = intercept::is_floating(twin) ? choose(real, twin) : real;
-    tensors.push_back(operand.is_written() ? intercept::copy_of(chosen) : chosen);
+  const at::ScalarType dtype = result_->reference.scalar_type();
+  const auto [run, is_new] = runs.try_emplace(dtype);
+  std::vector<at::Tensor>& again = run->second;
+  if (is_new) {
+    std::vector<at::Tensor> tensors;
+    for (const Operand& operand : replay_->operands()) {
+      const at::Tensor& real = before.empty() ? operand.tensor : before[tensors.size()];
+      const at::Tensor& twin = (*wide_)[tensors.size()];
+      const at::Tensor chosen = intercept::is_floating(twin) ? choose(real, twin) : real;
+      tensors.push_back(operand.is_written() && chosen.is_same(real) ? intercept::copy_of(chosen) : chosen);
+    }
+    try {
+      again = replay_->run(tensors, {.widen_to = dtype});
+    } catch (const Skipped&) {  // NOLINT(bugprone-empty-catch): the experiment then says nothing
+    }
   }
-  try {
-    const at::Tensor again =
-        replay_->run(tensors, {.widen_to = result_->reference.scalar_type()}).at(result_->index);
-    if (again.sizes() == result_->actual.sizes()) return compare::distance(result_->actual, again);
-  } catch (const Skipped&) {  // NOLINT(bugprone-empty-catch): the experiment then says nothing
-  }
-  return std::nullopt;
+  if (result_->index >= again.size() || again[result_->index].sizes() != result_->actual.sizes())
+    return std::nullopt;
+  return compare::distance(result_->actual, again[result_->index]);
 }
 
 std::optional<Distance> Operands::on_real_inputs() const {
-  return experiment(
-      [](const at::Tensor& real, const at::Tensor& twin) { return real.to(twin.scalar_type()); });
+  return experiment(on_real_inputs_, [](const at::Tensor& real, const at::Tensor& twin) {
+    return real.to(twin.scalar_type());
+  });
 }
 
 std::optional<Distance> Operands::with_same_underflow() const {
-  return experiment([](const at::Tensor& real, const at::Tensor& twin) {
+  return experiment(with_same_underflow_, [](const at::Tensor& real, const at::Tensor& twin) {
     const double tiny = compare::format_of(real.scalar_type()).smallest_normal;
     return real.to(twin.scalar_type()).where(twin.abs().lt(tiny).logical_or(real.eq(0)), twin);
   });

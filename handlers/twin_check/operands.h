@@ -1,6 +1,7 @@
 // Answers the rules' questions about a kernel's tensors.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -37,6 +38,8 @@ class Operands final : public rules::Experiments {
   [[nodiscard]] rules::InputValues input_values() const override;
 
  private:
+  /// One run answers for all results of a call that has many.
+  using Runs = std::map<at::ScalarType, std::vector<at::Tensor>>;
   struct Content {
     compare::Lazy<Measures> against_itself;
     bool is_constant;  // a Python number
@@ -49,7 +52,7 @@ class Operands final : public rules::Experiments {
 
   /// How far the real result is from a wider run in which `choose(real, twin)` stands for each floating
   /// operand.
-  std::optional<Distance> experiment(const auto& choose) const;
+  std::optional<Distance> experiment(Runs& runs, const auto& choose) const;
   [[nodiscard]] bool has_non_finite_constant() const;
   std::vector<Content> contents(compare::Readout* readout,
                                 c10::function_ref<bool(std::size_t)> is_left_out) const;
@@ -58,6 +61,8 @@ class Operands final : public rules::Experiments {
   const std::vector<at::Tensor>* wide_ = nullptr;
   const perturb::ResultPair* result_ = nullptr;
   std::optional<Ahead> ahead_;
+  mutable Runs on_real_inputs_;
+  mutable Runs with_same_underflow_;
 };
 
 }  // namespace freebench::handlers

@@ -52,6 +52,9 @@ void StepAccuracy::note_results(const perturb::CheckedCall& checked) {
 
 void StepAccuracy::settle_output() {
   for (Latest& each : of_last_call_) {
+    const std::shared_ptr<const rules::Link>& link = each.state->trail;
+    if (link && link->of_zero + link->of_unresolved > rules::kMajority && output_.state)
+      continue;  // no size to relate to
     if (const perturb::TwinRef twin = each.twin.lock(); twin && !twin->is_internal) output_ = std::move(each);
   }
   of_last_call_.clear();

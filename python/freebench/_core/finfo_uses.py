@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable
+from typing import Any
 
 from .markers import stack_markers
 
@@ -50,7 +51,7 @@ class _Source:
 
     def names_at(self, line: int, kinds: tuple[type[ast.expr | ast.stmt], ...]) -> set[str]:
         """In the nodes of these kinds around the line, and in the constants that those name."""
-        spans = (each for each in self._nodes if isinstance(each, (*kinds, ast.Lambda)))
+        spans: Iterable[Any] = (each for each in self._nodes if isinstance(each, (*kinds, ast.Lambda)))
         around = [each for each in spans if each.lineno <= line <= (each.end_lineno or line)]
         begins = max((each.lineno for each in around if isinstance(each, ast.Lambda)), default=0)
         # A call that a lambda is written into has not made that lambda's constants.

@@ -193,11 +193,11 @@ libc.mallinfo2.restype = Info
 model = torch.nn.Sequential(*[m for _ in range(4) for m in (torch.nn.Linear(64, 64), torch.nn.ReLU(True))]).bfloat16()
 optimizer = torch.optim.AdamW(model.parameters())
 with freebench.watch(model, perturb=sys.argv[1], stage="both"):
-    for step in range(201):
+    for step in range(401):
         model(torch.randn(32, 64).bfloat16()).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step in (20, 200):
+        if step in (200, 400):
             info = libc.mallinfo2()
             print(getattr(info, "7") + getattr(info, "4"))  # bytes in use, on the heap and mapped
 """

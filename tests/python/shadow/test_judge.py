@@ -138,3 +138,52 @@ def test_an_overflow_is_blamed_and_not_the_call_that_makes_a_number_of_it():
     with freebench.watch(quiet=True) as run:
         _kept = distances((200 * torch.randn(64, 64)).half())
     assert [(each.kind, each.line) for each in run.findings] == [("overflow", line_of(distances))]
+
+
+def test_a_logged_mean_that_is_all_rounding_is_quiet_and_a_logged_variance_is_low():
+    weight, x = nn.Parameter(torch.randn(64)), torch.randn(64) * 3 + 8
+    wide = 300 + torch.randn(256)
+    for logged, found in (
+        (lambda: ((x - x.mean()) * 1.0000001).mean(), []),
+        (lambda: (wide * wide).mean() - wide.mean() ** 2, ["low"]),
+    ):
+        with freebench.watch(quiet=True) as run:
+            logged().item()
+            weight.square().sum().backward()
+        assert [each.severity for each in run.findings] == found
+
+
+def test_a_backward_for_symmetric_matrices_is_held_to_those():
+    def solve(factor):
+        class Solve(torch.autograd.Function):
+            @staticmethod
+            def forward(context, a, b):
+                context.root = torch.linalg.cholesky(a)
+                context.x = torch.cholesky_solve(b, context.root)
+                return context.x.clone()
+
+            @staticmethod
+            def backward(context, cotangent):
+                outer = torch.cholesky_solve(cotangent, context.root) @ context.x.T
+                return -factor * (outer + outer.T), None
+
+        m = torch.randn(5, 5)
+        with freebench.watch(quiet=True) as run:
+            Solve.apply((m @ m.T + torch.eye(5)).requires_grad_(), torch.randn(5, 2)).backward(torch.randn(5, 2))
+        return [each.kind for each in run.findings]
+
+    assert (solve(0.5), solve(1)) == ([], ["wrong_gradient"])
+
+
+def test_a_call_with_many_results_runs_no_more_often_for_that():
+    runs = []
+
+    @torch.library.custom_op("subject::many", mutates_args=())
+    def many(x: torch.Tensor, count: int) -> list[torch.Tensor]:
+        return [x * i for i in range(count)]
+
+    freebench.register_reference(many, lambda x, count: runs.append(count) or [x * i for i in range(count)])
+    for count in (2, 20):
+        with freebench.watch(quiet=True):
+            many(torch.randn(8).exp(), count)
+    assert runs.count(20) == runs.count(2)

@@ -36,10 +36,10 @@ bool parse_number(const std::string& typed, Number& number) {
 /// as it is.
 std::string with_plain_layout(const std::string& text) {
   if (text.find('\0') != std::string::npos) return text;  // UTF-16, which the parser decodes itself
-  static const boost::regex kLayout(
+  static const boost::regex layout(
       R"((^[ \t]*//[^\r\n]*+)|((?<![^\s:,[{\xA0\xBF])(?:"(?:[^"\\]++|\\.)*+"|'(?:[^']++|'')*+')|(?<!\S)#[^\r\n]*+))"
       R"(|(\r\n?)|(\xC2\xA0)|(\t))");
-  return boost::regex_replace(text, kLayout, "(?2$2)(?3\n)(?4 )(?5  )", boost::format_all);
+  return boost::regex_replace(text, layout, "(?2$2)(?3\n)(?4 )(?5  )", boost::format_all);
 }
 
 }  // namespace

@@ -11,8 +11,9 @@ namespace freebench {
 std::vector<std::string> nearest_names(std::string_view typed, std::vector<std::string> candidates,
                                        std::size_t count) {
   const std::string folded = boost::to_lower_copy(std::string(typed.substr(0, 200)));
-  std::ranges::stable_sort(candidates, {}, [&](const std::string& each) {
-    return torch::jit::ComputeEditDistance(folded.c_str(), boost::to_lower_copy(each).c_str(), 0);
+  std::ranges::sort(candidates, {}, [&](const std::string& each) {
+    return std::pair(torch::jit::ComputeEditDistance(folded.c_str(), boost::to_lower_copy(each).c_str(), 0),
+                     each);
   });
   candidates.resize(std::min(count, candidates.size()));
   return candidates;

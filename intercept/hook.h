@@ -88,7 +88,7 @@ class Listener {
   /// See their namesakes in opaque.h.
   virtual OpaqueMode opaque_mode() { return OpaqueMode::kNothing; }
   virtual void forget_values(std::span<const at::Tensor> /*tensors*/) {}
-  virtual std::shared_ptr<BackwardCheck> check_backward(BackwardCheck::Function /*function*/) {
+  virtual std::shared_ptr<BackwardCheck> check_backward(const BackwardCheck::Function& /*function*/) {
     return nullptr;
   }
 

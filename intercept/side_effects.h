@@ -23,9 +23,10 @@ class SideEffects final : public Listener {
 
   void on_call(Call& call) override;
   OpaqueMode opaque_mode() override { return OpaqueMode::kWhole; }
-  std::shared_ptr<BackwardCheck> check_backward(BackwardCheck::Function function) override {
-    function.is_within_custom_call = true;
-    return for_opaque_.check_backward(std::move(function));
+  std::shared_ptr<BackwardCheck> check_backward(const BackwardCheck::Function& function) override {
+    BackwardCheck::Function within = function;
+    within.is_within_custom_call = true;
+    return for_opaque_.check_backward(within);
   }
 
   /// After the real call: forbids the repeat of one that had side effects. Returns false if all of its

@@ -193,7 +193,7 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
     return;
   entry->second.is_minor = verdict.is_minor;
   finding.kind = name_of(verdict.kind);
-  finding.severity = excuse.empty() ? severity_of(verdict.is_minor ? 0 : verdict.error) : "note";
+  finding.severity = excuse.empty() ? severity_of(verdict.error, verdict.is_minor) : "note";
   finding.api = label.api();
   finding.error = verdict.error;
   finding.limit = verdict.limit;

@@ -105,7 +105,7 @@ class ReportBuilder final : public SkipCounter {
     std::int64_t last_step = 0;
     bool has_changed = false;
     bool is_minor = false;
-    std::string gain;  // outlasts a worse call in a step without shares
+    std::string gain;  // outlasts a worse call in a step without replays
   };
 
   Entry* find(const Label& label);

@@ -97,8 +97,8 @@ constexpr auto kAdvice = std::to_array<Advice>({
 
 }  // namespace
 
-const char* severity_of(double error) {
-  if (error < rules::kMediumSeverity) return "low";
+const char* severity_of(double error, bool is_minor) {
+  if (is_minor || error < rules::kMediumSeverity) return "low";
   return error < rules::kHighSeverity ? "medium" : "high";
 }
 

@@ -31,8 +31,9 @@ std::vector<Members> grouped(const Members& members, Key key) {
   std::map<std::string, Members> by_key;
   for (const SiteShare& each : members) by_key[key(*each.kernel->label.place)].push_back(each);
   std::vector<Members> groups;
+  groups.reserve(by_key.size());
   for (auto& [name, group] : by_key) groups.push_back(std::move(group));
-  std::ranges::stable_sort(groups, std::greater(), estimate_of);
+  std::ranges::sort(groups, std::greater(), estimate_of);
   return groups;
 }
 
@@ -80,7 +81,7 @@ class Search {
       share_ = std::clamp(share_of_(sites_of(suspects_)).value_or(0), 0.0, share_);
     if (undecided_.empty()) settle(suspects_, share_);
     for (const auto& [members, share] : undecided_) settle(members, share);
-    std::ranges::stable_sort(settled_, std::greater(), &SiteShare::share);
+    std::ranges::sort(settled_, std::greater(), &SiteShare::share);
     return {sites_of(suspects_), share_, !has_few_lines() || share_ <= kMajority, std::move(settled_)};
   }
 

@@ -76,7 +76,7 @@ void finish(Link& link) {
   static std::atomic<std::uint64_t> count = 0;
   link.since = link.order = ++count;
   const auto is_old = [&](const Source& each) { return link.order - each.link->since > kLongestTrail; };
-  link.sources.erase(std::remove_if(link.sources.begin(), link.sources.end(), is_old), link.sources.end());
+  link.sources.erase(std::ranges::remove_if(link.sources, is_old).begin(), link.sources.end());
   double total = 0;
   for (const Source& each : link.sources) total += each.weight;
   link.own =

@@ -57,7 +57,8 @@ void propagate_non_finite(const Observation& seen, PendingFindings& pending, Err
   if (may_be_given && !given.as_constant && pending.has_received) source = NanSource::kOtherRank;
   state.non_finite = follow_non_finite(seen, source, pending.origins);
   const std::shared_ptr<NanOrigin>& origin = state.non_finite.origin;
-  if ((state.cause = origin->cause.lock())) return;
+  state.cause = origin->cause.lock();
+  if (state.cause) return;
   if ((may_hold_nan && pending.has_reported_non_finite()) ||
       (may_be_given && state.has_nan && pending.leaves_given))
     return;

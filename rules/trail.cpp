@@ -23,7 +23,7 @@ double Trail::Stop::gain() const {
   return link->came_in > 0 ? link->error * std::sqrt(1 - own) / link->came_in : 0;
 }
 
-Trail::Trail(std::span<const Source> ends, const OwnErrors& measured) : measured_(measured) {
+Trail::Trail(std::span<const Source> ends, OwnErrors measured) : measured_(std::move(measured)) {
   std::unordered_map<const Link*, std::size_t> index;
   const auto add = [&](const Source& source) {
     if (index.try_emplace(source.link.get()).second) stops_.push_back({.link = source.link.get()});
@@ -70,7 +70,7 @@ std::vector<SiteShare> Trail::sites() const {
     site.share += share;
     if (share > most) std::tie(site.kernel, most) = std::tie(stop.link->kernel, share);
   }
-  std::ranges::stable_sort(sites, std::greater(), &SiteShare::share);
+  std::ranges::sort(sites, std::greater(), &SiteShare::share);
   return sites;
 }
 
@@ -89,22 +89,10 @@ double Trail::share_from_residuals() const {
   return share;
 }
 
-std::optional<Route> Trail::route_from(const Sites& sites) const {
-  Route route;
-  const Stop* origin = nullptr;
-  for (const Stop& stop : stops_) {
-    if (!sites.contains(stop.link->kernel->label.place)) continue;
-    if (origin == nullptr || stop.flow * stop.own >= origin->flow * origin->own) origin = &stop;
-    if (stop.link->cause) route.causes.push_back(stop.link->cause);
-  }
-  if (origin == nullptr) return std::nullopt;
-  route.origin = origin->link;
-  if (origin->own_error != nullptr) route.own_error = *origin->own_error;
-  if (origin->link->sources.empty() && !origin->link->is_choice) route.own_error = origin->link->distance;
-
+std::vector<double> Trail::passing_from_origin(Route& route) const {
   // The part of each link's error that came in from the origin's site, and the part that is from there at
   // all.
-  const Kernel& first = *origin->link->kernel;
+  const Kernel& first = *route.origin->kernel;
   std::vector<double> came_in(stops_.size());
   std::vector<double> from_site(stops_.size());
   double total = 0;
@@ -123,36 +111,57 @@ std::optional<Route> Trail::route_from(const Sites& sites) const {
     }
   }
 
-  const auto passing = [&](std::size_t i) { return stops_[i].flow * came_in[i] / total; };
+  for (std::size_t i = 0; i < stops_.size(); ++i) came_in[i] = stops_[i].flow * came_in[i] / total;
+  return came_in;
+}
+
+void Trail::find_magnifier(Route& route, std::span<const double> passing) const {
   double strongest = 0;
   double most_flipped = kMajority;
   for (std::size_t i = 0; i < stops_.size(); ++i) {
     const Stop& stop = stops_[i];
-    if (stop.link->is_choice && passing(i) > most_flipped)
-      std::tie(route.decision, most_flipped) = std::pair(stop.link, passing(i));
-    if (const double strength = passing(i) * std::log(stop.gain() / kMagnified);
+    if (stop.link->is_choice && passing[i] > most_flipped)
+      std::tie(route.decision, most_flipped) = std::pair(stop.link, passing[i]);
+    if (const double strength = passing[i] * std::log(stop.gain() / kMagnified);
         strength > strongest && stop.link->distance.count > 0)
       std::tie(route.magnifier, strongest) = std::pair(stop.link, strength);
   }
   for (std::size_t i = 0; i < stops_.size() && route.decision != nullptr && strongest == 0; ++i) {
     // Flips show in the first values that are picked by them.
     if (stops_[i].link->order > route.decision->order && stops_[i].link->distance.count > 0 &&
-        passing(i) > kMajority)
+        passing[i] > kMajority)
       route.magnifier = stops_[i].link;
   }
   double most_cancelled = kMagnified;
   for (std::size_t i = 0; i < stops_.size() && route.magnifier != nullptr; ++i) {
     const Stop& stop = stops_[i];
     const bool is_difference = stop.link->cancels && stop.link->kernel->op->is(Family::kAdds);
-    if (is_difference && stop.link->order < route.magnifier->order && passing(i) > kMajority &&
+    if (is_difference && stop.link->order < route.magnifier->order && passing[i] > kMajority &&
         stop.gain() > most_cancelled)
       std::tie(route.cancellation, most_cancelled) = std::pair(stop.link, stop.gain());
   }
+}
+
+std::optional<Route> Trail::route_from(const Sites& sites) const {
+  Route route;
+  const Stop* origin = nullptr;
+  for (const Stop& stop : stops_) {
+    if (!sites.contains(stop.link->kernel->label.place)) continue;
+    if (origin == nullptr || stop.flow * stop.own >= origin->flow * origin->own) origin = &stop;
+    if (stop.link->cause) route.causes.push_back(stop.link->cause);
+  }
+  if (origin == nullptr) return std::nullopt;
+  route.origin = origin->link;
+  if (origin->own_error != nullptr) route.own_error = *origin->own_error;
+  if (origin->link->sources.empty() && !origin->link->is_choice) route.own_error = origin->link->distance;
+
+  const std::vector<double> passing = passing_from_origin(route);
+  find_magnifier(route, passing);
   const Link* last = route.magnifier != nullptr ? route.magnifier : route.origin;
   if (route.decision != nullptr && route.decision->order > last->order) last = route.decision;
-  route.between = {first.label.place, last->kernel->label.place};
+  route.between = {route.origin->kernel->label.place, last->kernel->label.place};
   for (std::size_t i = 0; i < stops_.size(); ++i) {
-    if (stops_[i].link->order < last->order && passing(i) > kNextToNothing)
+    if (stops_[i].link->order < last->order && passing[i] > kNextToNothing)
       route.between.insert(stops_[i].link->kernel->label.place);
   }
   return route;

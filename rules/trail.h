@@ -90,7 +90,7 @@ using OwnErrors = std::map<std::pair<std::size_t, std::size_t>, Distance>;
 /// All links behind a sink. Those must outlast it.
 class Trail {
  public:
-  explicit Trail(std::span<const Source> ends, const OwnErrors& measured = {});
+  explicit Trail(std::span<const Source> ends, OwnErrors measured = {});
 
   /// Largest first.
   [[nodiscard]] std::vector<SiteShare> sites() const;
@@ -112,6 +112,10 @@ class Trail {
 
     [[nodiscard]] double gain() const;
   };
+
+  /// For each stop, the share of the origin's site's error that comes in there. Counts the route's turns.
+  std::vector<double> passing_from_origin(Route& route) const;
+  void find_magnifier(Route& route, std::span<const double> passing) const;
 
   std::vector<Stop> stops_;  // the latest first
   OwnErrors measured_;

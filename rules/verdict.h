@@ -46,7 +46,7 @@ inline bool lacks_loss_scale(Kind kind, std::string_view dtype, Stage stage) {
 }
 
 /// "low", "medium" or "high".
-const char* severity_of(double error);
+const char* severity_of(double error, bool is_minor = false);
 
 /// One sentence on what to change, for a fault of this kind in an operator such as "aten.softmax".
 std::string advice_for(Kind kind, const std::string& op, std::string_view dtype,

@@ -18,8 +18,8 @@ class ScanningListener final : public intercept::Listener {
   intercept::OpaqueMode opaque_mode() override;
   void forget_values(std::span<const at::Tensor> tensors) override;
   std::shared_ptr<intercept::BackwardCheck> check_backward(
-      intercept::BackwardCheck::Function function) override {
-    return pipeline_->check_backward(std::move(function));
+      const intercept::BackwardCheck::Function& function) override {
+    return pipeline_->check_backward(function);
   }
 
   /// After the pipeline's. With `waits`, nothing is left on a device.

@@ -104,7 +104,8 @@ void ShadowPipeline::run_twice(Frame& frame, Call& call, bool is_internal) {
                             .only_weights = frame.selection.only_weights}};
   const bool is_ready = frame.guarded([&] { gather_twins(frame, call, kernel); }) && !kernel.skip;
 
-  frame.hears_only_copies = is_ready && !kernel.effects && call.op().writes && kernel.replay->records_graph();
+  frame.hears_only_copies =
+      is_ready && !kernel.effects && call.op().writes && kernel.replay && kernel.replay->records_graph();
   Listener* const for_copies = frame.hears_only_copies ? &frame : nullptr;
   call.proceed(kernel.effects ? &*kernel.effects : for_copies);
   frame.hears_only_copies = false;
@@ -222,7 +223,7 @@ void ShadowPipeline::forget_values(std::span<const at::Tensor> tensors) {
 }
 
 std::shared_ptr<intercept::BackwardCheck> ShadowPipeline::check_backward(
-    intercept::BackwardCheck::Function function) {
+    const intercept::BackwardCheck::Function& function) {
   if (!context_->step_is_selected || !context_->checks(Stage::kBackward) || intercept::is_capturing())
     return nullptr;
   std::shared_ptr<intercept::BackwardCheck> check;

@@ -20,7 +20,7 @@ class ShadowPipeline final : public Pipeline {
   intercept::OpaqueMode opaque_mode() override { return if_checked(intercept::OpaqueMode::kRehearsed); }
   void forget_values(std::span<const at::Tensor> tensors) override;
   std::shared_ptr<intercept::BackwardCheck> check_backward(
-      intercept::BackwardCheck::Function function) override;
+      const intercept::BackwardCheck::Function& function) override;
 
   void begin_step(std::int64_t step, bool is_selected, bool is_on_rank) override;
   /// Twins that are substituted must be looked after in every step.

@@ -22,7 +22,7 @@ std::shared_ptr<const perturb::WideConstants> ConstantsCheck::suspects_in(const 
   if (found.limits_of() == nullptr) return nullptr;
   const Place& place = *checked.label.place;
   const Line line(place.file, place.line);
-  const auto constants = std::make_shared<const perturb::WideConstants>(found);
+  auto constants = std::make_shared<const perturb::WideConstants>(found);
   if (checked.label.stage == Stage::kBackward) return suspects_.contains(line) ? constants : nullptr;
   if (!comes_from_dtype(place, found.are_large())) return nullptr;
   const at::Tensor own = perturb::run_on_copies(*checked.replay, run.wide, run.dtype).at(0);

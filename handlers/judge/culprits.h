@@ -19,7 +19,7 @@ class Culprits {
   Culprits(Context& context, rules::PendingFindings& pending) : context_(context), pending_(pending) {}
 
   /// Null unless the sink's trail leads to one that is known.
-  Ref recognise(const Sink& sink) const;
+  [[nodiscard]] Ref recognise(const Sink& sink) const;
   /// Without a replay, it is where the trail leads, and is not remembered.
   Ref find(Inquiry& inquiry, const Sink& sink, const Inquiry::Blamed& blamed);
   /// The sink is among what it has reached in this step.

@@ -207,7 +207,7 @@ Explained SinkJudge::judge_gradients(std::vector<Sink> parts) {
   tape.backward_ended();
   if (parts.empty()) return {};
   Sink whole = whole_of(parts);
-  std::ranges::stable_sort(parts, std::greater(), &Sink::error);
+  std::ranges::sort(parts, std::greater(), &Sink::error);
   if (parts.size() == 1) parts.clear();
   parts.insert(parts.begin(), std::move(whole));
   return judge(std::move(parts), /*is_first_stated=*/true);

@@ -12,30 +12,33 @@ constexpr std::size_t kMostKernels = 1 << 17;
 }  // namespace
 
 void StepTape::will_run(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
-  if (get() == nullptr) return;
-  if (!shadow_.twins.has_room_for(tape_->bytes(), checked.replay->device()) ||
-      tape_->kernels.size() > kMostKernels)
+  grad::Tape* const tape = get();
+  if (tape == nullptr) return;
+  if (!shadow_.twins.has_room_for(tape->bytes(), checked.replay->device()) ||
+      tape->kernels.size() > kMostKernels)
     return give_up();
   if (checked.replay->records_graph()) is_after_backward_ = is_paused_ = false;
   const bool updates =
       checked.op->is(Family::kUpdates) && checked.op->writes && checked.label.stage == Stage::kForward;
   is_paused_ =
-      is_paused_ || (is_after_backward_ && updates && tape_->bytes() > kSmallTape && !context_.wants_tape);
-  if (!is_paused_) tape_->will_run(checked, run);
+      is_paused_ || (is_after_backward_ && updates && tape->bytes() > kSmallTape && !context_.wants_tape);
+  if (!is_paused_) tape->will_run(checked, run);
 }
 
 grad::TapedKernel* StepTape::ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
-  if (get() == nullptr) return nullptr;
+  grad::Tape* const tape = get();
+  if (tape == nullptr) return nullptr;
   if (is_paused_) {
-    for (const perturb::ResultPair& pair : checked.pairs) tape_->forget(pair.actual);
+    for (const perturb::ResultPair& pair : checked.pairs) tape->forget(pair.actual);
     return nullptr;
   }
-  return tape_->ran(checked, run);
+  return tape->ran(checked, run);
 }
 
 void StepTape::give_up() {
-  if (get() == nullptr) return;
-  next_position_ = tape_->end();
+  grad::Tape* const tape = get();
+  if (tape == nullptr) return;
+  next_position_ = tape->end();
   tape_.reset();
   did_not_fit_ = true;
   if (context_.options.explain)

@@ -216,6 +216,11 @@ class CallScan {
     if (!is_in_backward_ || claims) claimed = next;
   }
 
+  bool may_be_loss(const at::Tensor& result) {
+    return has_parameter_ && c10::GradMode::is_enabled() && label().stage == Stage::kForward &&
+           result.numel() == 1;
+  }
+
   std::shared_ptr<rules::NanOrigin> add(const Results& results,
                                         std::span<const std::optional<Extremes>> values, bool needs_inputs) {
     using rules::NanSource;
@@ -234,8 +239,7 @@ class CallScan {
       rules::ScannedTensor scanned{.storage = entry.state,
                                    .values = values[i],
                                    .is_result = true,
-                                   .may_be_loss = has_parameter_ && c10::GradMode::is_enabled() &&
-                                                  label().stage == Stage::kForward && results[i].numel() == 1,
+                                   .may_be_loss = may_be_loss(results[i]),
                                    .source = has_constant_       ? NanSource::kConstant
                                              : has_unread_input_ ? NanSource::kUnscanned
                                                                  : NanSource::kComputed,

@@ -252,7 +252,8 @@ compare::Lazy<Measurement> KernelCheck::judge() {
   const std::array<std::span<ResultPair>, 2> lists{checked_.pairs, checked_.others};
   compare::Readout* readout = check_.context_.queue.readout();
   check_.accuracy_.ran(checked_, run_);
-  if ((taped_ = check_.judge_.tape.ran(checked_, run_)) != nullptr) {
+  taped_ = check_.judge_.tape.ran(checked_, run_);
+  if (taped_ != nullptr) {
     taped_->constants = constants_;
     errors_.place_on_tape(taped_->site.position);
   }

@@ -160,6 +160,23 @@ void Quantization::find_bounds() {
   if (is_telling && (is_integer_range(bounds) || is_float_range(bounds))) bounds_ = bounds;
 }
 
+/// `scale` is the operand that comes from a range, if one does.
+void Quantization::find_role_of_product(Role furthest, const intercept::Operand* scale) {
+  const auto operands = replay_.operands();
+  const bool was_by_range = furthest == Role::kScaledByRange && operands.back().tensor.numel() == 1;
+  made_.role = furthest == Role::kLevels          ? Role::kData
+               : scale != nullptr || was_by_range ? Role::kScaledByRange
+                                                  : Role::kScaled;
+  const bool is_by_tensor = operands.size() == 2 && intercept::is_floating(operands[0].tensor) &&
+                            intercept::is_floating(operands[1].tensor);
+  made_.has_own_scale = made_.role == Role::kScaledByRange || (made_.role == Role::kScaled && is_by_tensor);
+  if (made_.role == Role::kScaledByRange && scale != nullptr && scale == &operands.back() &&
+      !scale->is_written()) {
+    const at::Tensor own = scale->tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+    made_.scale = replay_.op().is(Family::kDivides) ? own : own.reciprocal();
+  }
+}
+
 void Quantization::find_role() {
   const Operator& op = replay_.op();
   const auto operands = replay_.operands();
@@ -177,18 +194,7 @@ void Quantization::find_role() {
     if (std::ranges::none_of(operands, is_data)) return void(made_.role = Role::kRange);
   }
   if (part_ == Part::kMultiplies) {
-    const bool was_by_range = furthest->role == Role::kScaledByRange && operands.back().tensor.numel() == 1;
-    made_.role = furthest->role == Role::kLevels    ? Role::kData
-                 : scale != nullptr || was_by_range ? Role::kScaledByRange
-                                                    : Role::kScaled;
-    const bool is_by_tensor = operands.size() == 2 && intercept::is_floating(operands[0].tensor) &&
-                              intercept::is_floating(operands[1].tensor);
-    made_.has_own_scale = made_.role == Role::kScaledByRange || (made_.role == Role::kScaled && is_by_tensor);
-    if (made_.role == Role::kScaledByRange && scale != nullptr && scale == &operands.back() &&
-        !scale->is_written()) {
-      const at::Tensor own = scale->tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-      made_.scale = op.is(Family::kDivides) ? own : own.reciprocal();
-    }
+    find_role_of_product(furthest->role, scale);
   } else if (part_ != Part::kNone || op.is(Family::kCompiledResult) ||
              (has_narrow_levels() && op.is(Family::kTakesLevels) && !op.is(Family::kProducts))) {
     if (furthest->role != Role::kRange)
@@ -198,6 +204,12 @@ void Quantization::find_role() {
                .scale = furthest->scale};
     made_.is_shifted = made_.is_shifted || part_ == Part::kAdds;
   }
+}
+
+/// Bytes that were scaled by a constant are pixels.
+static bool may_become_levels(const Lineage& from, at::ScalarType target, bool has_levels) {
+  if (from.role < Role::kScaled && !from.pending) return false;
+  return target != at::kByte || from.has_own_scale || has_levels || from.role == Role::kLevels;
 }
 
 void Quantization::find_step() {
@@ -219,9 +231,7 @@ void Quantization::find_step() {
     format = &compare::format_of(*target_);
     bounds = range_of(*target_);
   } else if (target_ == at::kChar || target_ == at::kByte) {
-    if ((from.role < Role::kScaled && !from.pending) ||
-        (target_ == at::kByte && !from.has_own_scale && !has_levels && from.role != Role::kLevels))
-      return;
+    if (!may_become_levels(from, *target_, has_levels)) return;
     truncates = truncates || !is_rounded;
     if (!has_levels) std::tie(format, bounds) = std::pair(&kInt8, range_of(*target_));
   } else if (part_ == Part::kRounds || part_ == Part::kFloors) {

@@ -66,6 +66,7 @@ class Quantization {
   void find_part();
   void find_bounds();
   void find_role();
+  void find_role_of_product(Lineage::Role furthest, const intercept::Operand* scale);
   void find_step();
   void begin_step(const PendingRounding& earlier, const Precision* format, std::pair<double, double> bounds,
                   bool truncates);

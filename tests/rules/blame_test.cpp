@@ -24,7 +24,7 @@ class Layers {
     std::vector<SiteShare> estimates(kSites);
     for (int i = 0; i < kSites; ++i)
       estimates[i] = {std::make_shared<const Kernel>(Kernel{{.place = &places_[i]}}), estimate(i)};
-    std::ranges::stable_sort(estimates, std::greater(), &SiteShare::share);
+    std::ranges::sort(estimates, std::greater(), &SiteShare::share);
     replays = 0;
     return find_blame(estimates, [&](const Sites& sites) {
       ++replays;

@@ -76,6 +76,7 @@ def examine(name: str, dtype: torch.dtype) -> None:
         shares[site.module] += site.share
     top = max(filter(None, shares), key=shares.__getitem__)
     print(f"{name} in {dtype}: stated {step.gradient_error:.2%}, true {distance(before, exact):.2%}")
+    print(f"  floor {step.floor:.2%}")
     print(f"  branches {step.from_branches:.0%}, outside any module {shares['']:.0%}, {top} {shares[top]:.0%}")
     for finding in run.findings:
         print(f"  {finding.kind} {finding.api} {finding.module} {finding.error:.2%}: {finding.evidence}")

@@ -40,6 +40,12 @@ std::shared_ptr<const perturb::WideConstants> ConstantsCheck::suspects_in(const 
   return constants;
 }
 
+at::Tensor ConstantsCheck::wide_result_of(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
+  const perturb::WideConstants found(*checked.replay, run.wide, run.dtype);
+  if (found.limits_of() == nullptr || !comes_from_dtype(*checked.label.place, found.are_large())) return {};
+  return found.run(*checked.replay, run.wide).at(0);
+}
+
 void ConstantsCheck::judge(Inquiry& inquiry, std::span<Sink> sinks) {
   std::vector<Sink*> affected;
   for (Sink& each : sinks) {

@@ -16,6 +16,9 @@ class ConstantsCheck {
   /// time before.
   std::shared_ptr<const perturb::WideConstants> suspects_in(const perturb::CheckedCall& checked,
                                                             const perturb::TwinRun& run);
+  /// For a handler that substitutes, before the real call: its first result with a wide program's constants.
+  /// Undefined if those are the same.
+  at::Tensor wide_result_of(const perturb::CheckedCall& checked, const perturb::TwinRun& run);
   /// For the sinks that depend on those.
   void judge(Inquiry& inquiry, std::span<Sink> sinks);
   /// Returns whether a wide program's constants would have changed what some step produced.

@@ -46,10 +46,17 @@ KernelCheck::KernelCheck(TwinCheck& check, CheckedCall& checked, perturb::TwinRu
     errors_.add(std::move(input), /*begins_argument=*/i == 0 || operands[i - 1].argument != operand.argument);
   }
   check.judge_.tape.will_run(checked, run_);
+  if (check.substitutes_) substitute_constants();
   if (check.context_.queue.defers()) return;
   check_axis();
   if (check.judge_.tape.get() != nullptr) constants_ = check.judge_.constants.suspects_in(checked, run_);
   prepare_probes();
+}
+
+void KernelCheck::substitute_constants() {
+  at::Tensor result = check_.judge_.constants.wide_result_of(checked_, run_);
+  if (!result.defined()) return;
+  run_.probe = [result = std::move(result)](std::vector<at::Tensor>& twins) { twins.at(0).copy_(result); };
 }
 
 void KernelCheck::check_axis() {

@@ -24,6 +24,7 @@ class KernelCheck {
   void judge_now(ResultPair& pair);
   void study(const rules::ErrorState& state, std::size_t result) const;
   void check_chance();
+  void substitute_constants();
   void check_axis();
   [[nodiscard]] bool follows_near_ties() const;
 

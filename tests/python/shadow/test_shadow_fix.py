@@ -65,3 +65,14 @@ def test_weights_and_optimizer_state_keep_their_precision_across_steps(scope, mo
     expected = [pytest.approx(exact, abs=2**-8) if each else 1 for each in moved]
     assert train(torch.bfloat16) == [1, 1]
     assert train(torch.bfloat16, handler="fix", **scope) == expected
+
+
+@pytest.mark.parametrize("clamp", [torch.clamp, torch.Tensor.clamp_])
+def test_a_constant_from_the_dtype_is_that_of_a_wide_program(clamp):
+    def floored(x):
+        return clamp(x * 1, min=torch.finfo(x.dtype).eps)
+
+    x = (0.002 * torch.rand(256) + 1e-4).half()
+    with freebench.watch(handler="fix"):
+        fixed = floored(x)
+    assert torch.equal(fixed, floored(x.double()).half())

@@ -3,10 +3,7 @@
 It needs transformers and timm, and downloads the models. Name some of them to run only those.
 """
 
-import collections
-import contextlib
 import copy
-import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -62,36 +59,16 @@ def distance(got: list[torch.Tensor], true: list[torch.Tensor]) -> float:
 
 
 def examine(name: str, dtype: torch.dtype) -> None:
-    """Widens the module with the largest share; or its block, if what follows cannot take a wide result."""
     torch.manual_seed(0)
     model, loss = MODELS[name]()
     model = model.eval().to(dtype)
     exact = gradient(copy.deepcopy(model).double(), loss)
-    options = {"quiet": True, "explain": True, "twin_memory": "10GiB"}
-    with tempfile.TemporaryDirectory() as out, freebench.watch(model, out=out, **options) as run:
-        before = gradient(model, loss)
-    (step,) = run.accuracy
-    shares: dict[str, float] = collections.defaultdict(float)
-    for site in step.shares:
-        shares[site.module] += site.share
-    top = max(filter(None, shares), key=shares.__getitem__)
-    print(f"{name} in {dtype}: stated {step.gradient_error:.2%}, true {distance(before, exact):.2%}")
-    print(f"  floor {step.floor:.2%}")
-    print(f"  branches {step.from_branches:.0%}, outside any module {shares['']:.0%}, {top} {shares[top]:.0%}")
-    for finding in run.findings:
-        print(f"  {finding.kind} {finding.api} {finding.module} {finding.error:.2%}: {finding.evidence}")
-    block = re.match(r".*\.\d+(?=\.)|.*", top)[0]
-    for wide, returns in ((top, ("float32",)), (block, ())):
-        undo = freebench.apply(model, freebench.Plan((freebench.PlannedModule(wide, "float32", returns),)))
-        with contextlib.suppress(RuntimeError):
-            left = distance(gradient(model, loss), exact)
-            share = sum(each for path, each in shares.items() if f"{path}.".startswith(f"{wide}."))
-            print(f"  {wide} wide: predicted {step.gradient_error * max(1 - share, 0) ** 0.5:.2%}, measured {left:.2%}")
-            break
-        undo()
+    with tempfile.TemporaryDirectory() as out, freebench.watch(model, out=out, quiet=True, twin_memory="10GiB") as run:
+        narrow = gradient(model, loss)
+    print(f"{name} in {dtype}: true {distance(narrow, exact):.2%}\n{run.summary()}", flush=True)
 
 
 if __name__ == "__main__":
     for chosen in sys.argv[1:] or MODELS:
-        for narrow in (torch.float16, torch.bfloat16):
-            examine(chosen, narrow)
+        for dtype in (torch.float16, torch.bfloat16):
+            examine(chosen, dtype)

@@ -1,4 +1,4 @@
-"""`freebench verify` on a record of PyTorch's own samples of its operators. Most of what fails there is no fault."""
+"""`freebench verify` on a record of PyTorch's own samples of its operators."""
 
 import contextlib
 import itertools
@@ -33,5 +33,5 @@ def _record(out: Path) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
-        _record(Path(folder))
-        main(["verify", folder, "--device", "cpu", *sys.argv[1:]])
+        _record(Path(folder, "record"))
+        main(["verify", f"{folder}/record", "--device", "cpu", "--out", f"{folder}/verification", *sys.argv[1:]])

@@ -52,6 +52,15 @@ std::optional<Cause> fault_behind(const Observation& seen) {
   return cause;
 }
 
+/// A clamp picks values, so any error that it adds is the rounding of its bounds.
+KernelRef rounded_bound_behind(const Observation& seen) {
+  for (const ErrorState* input : seen.inputs) {
+    if (input->trail && input->trail->kernel->op->is(Family::kClamps) && input->trail->own > kMajority)
+      return input->trail->kernel;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 KernelRef underflow_behind(const Observation& seen) {
@@ -146,6 +155,16 @@ Cause diagnose_non_finite(const Observation& seen) {
     return cause_at(
         seen, {.exceeds_range = counts.infinite > 0, .is_non_finite = true}, kInfinity,
         what + ", from a value inside it that leaves the range of " + std::string(precision.name) + '.');
+  }
+  if (const KernelRef clamp = rounded_bound_behind(seen)) {
+    const std::string dtype(clamp->precision->name);
+    Cause cause = cause_at(
+        seen, {.is_non_finite = true}, kInfinity,
+        "The bound of this clamp rounds to the edge of the domain in " + dtype + ", and then " + what + '.',
+        clamp);
+    cause.advice =
+        "Choose a bound that " + dtype + " can tell from the edge, or clamp and compute in a wider dtype.";
+    return cause;
   }
   return cause_at(seen, {.is_non_finite = true}, kInfinity,
                   what + ": rounding put an input on a pole or outside the domain.");

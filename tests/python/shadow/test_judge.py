@@ -187,3 +187,16 @@ def test_a_call_with_many_results_runs_no_more_often_for_that():
         with freebench.watch(quiet=True):
             many(torch.randn(8).exp(), count)
     assert runs.count(20) == runs.count(2)
+
+
+@pytest.mark.parametrize(("margin", "is_lost"), [(1e-6, True), (2**-7, False)])
+def test_a_bound_that_rounds_to_a_pole_is_blamed_at_its_clamp(margin, is_lost):
+    def unsquashed(x):
+        inside = x.clamp(margin - 1, 1 - margin)  # culprit
+        return inside.atanh()
+
+    x = (3 * torch.randn(256)).tanh().bfloat16()
+    with freebench.watch(quiet=True) as run:
+        kept = unsquashed(x)
+    assert bool(kept.isinf().any()) == is_lost
+    assert [(each.line, "bound" in each.advice) for each in run.findings] == [(line_of(unsquashed), True)] * is_lost

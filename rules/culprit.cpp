@@ -34,7 +34,9 @@ bool underflows(const Route& route) {
   const Precision& precision = *route.origin->kernel->precision;
   const double most =
       precision.roundoff * precision.smallest_normal * std::sqrt(static_cast<double>(own.subnormal));
-  return is_inexact(route) && most > kMajority * own.error;
+  // Values that vanish all err to one side, so a later sum can magnify even a small loss.
+  const bool matters = is_inexact(route) || (route.magnifier != nullptr && own.flushed > 0);
+  return matters && most > kMajority * own.error;
 }
 
 /// Whether the error both arose and grew within one call of an operator that is no sum, product or solver.
@@ -87,7 +89,8 @@ Cause of_underflow(const Route& route) {
                          "The values of " + name_of(*origin.kernel) + " lie below the normal range; " +
                              std::to_string(own.flushed) + " of " + std::to_string(own.count) +
                              " became 0, and the relative error is " + brief(finite_error(own)) + '.');
-  cause.is_own = true;
+  cause.is_own = is_inexact(route);
+  if (!cause.is_own && route.magnifier != nullptr) cause.evidence += " Then " + growth_in(*route.magnifier);
   return cause;
 }
 

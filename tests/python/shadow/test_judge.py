@@ -200,3 +200,12 @@ def test_a_bound_that_rounds_to_a_pole_is_blamed_at_its_clamp(margin, is_lost):
         kept = unsquashed(x)
     assert bool(kept.isinf().any()) == is_lost
     assert [(each.line, "bound" in each.advice) for each in run.findings] == [(line_of(unsquashed), True)] * is_lost
+
+
+def test_small_probabilities_that_vanish_in_backward_are_an_underflow():
+    head, x = nn.Linear(16, 8000, bias=False), (0.02 * torch.randn(256, 16)).half().requires_grad_()
+    head.weight.data = (4 + 0.25 * torch.randn(8000, 16)).half()  # only their differences matter
+    head.requires_grad_(False)
+    with freebench.watch(quiet=True) as run:
+        (nn.functional.cross_entropy(head(x).float(), torch.randint(8000, (256,))) / 20).backward()
+    assert [(each.kind, each.stage) for each in run.findings] == [("underflow", "backward")]

@@ -54,10 +54,12 @@ struct Operator {
   std::vector<bool> returns_argument;  ///< per result: it is an argument that was written
   std::optional<Skip> skip;            ///< why no call of it is ever run again
   bool writes = false;
-  bool may_alias = false;                   ///< it returns a view, always or sometimes
-  bool draws = false;                       ///< it may use a generator
-  bool composite = false;                   ///< written in other operators, which autograd differentiates
-  bool custom = false;                      ///< from outside ATen, so its schema is all that is known of it
+  bool may_alias = false;     ///< it returns a view, always or sometimes
+  bool draws = false;         ///< it may use a generator
+  bool composite = false;     ///< written in other operators, which autograd differentiates
+  bool custom = false;        ///< from outside ATen, so its schema is all that is known of it
+  bool runs_on_cpu = false;   ///< it has a kernel for one
+  bool is_pointwise = false;  ///< each value of a result depends only on those at its own position
   std::optional<std::size_t> dropout_rate;  ///< the argument that holds it
 
   std::optional<std::size_t> generator;  ///< the argument that may hold one

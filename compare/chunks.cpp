@@ -121,10 +121,14 @@ void for_each_slice(const at::Tensor& actual, const at::Tensor& reference,
 
 void for_each_device_chunk(const at::Tensor& actual, const at::Tensor& reference,
                            c10::function_ref<void(const at::Tensor&, const at::Tensor&)> visit) {
+  constexpr std::int64_t kTemporaryBytes = 128;  // for each element
   const at::ScalarType dtype = widest_dtype(actual.device());
-  for_each_slice(actual, reference, [&](const at::Tensor& a, const at::Tensor& r) {
-    visit(a.to(dtype).flatten(), r.to(dtype).to(a.device()).flatten());
-  });
+  for_each_slice(
+      actual, reference,
+      [&](const at::Tensor& a, const at::Tensor& r) {
+        visit(a.to(dtype).flatten(), r.to(dtype).to(a.device()).flatten());
+      },
+      std::clamp<std::int64_t>(scratch_bytes / kTemporaryBytes, kBlock, 1 << 20));
 }
 
 }  // namespace freebench::compare

@@ -49,7 +49,8 @@ constexpr auto kOptions = boost::hana::make_tuple(
     field("twin_dtype", &Options::twin_dtype, "the dtype of the shadow's twins",
           [] { return Names{"auto", "float32", "float64"}; }),
     field("twin_memory", &Options::twin_memory,
-          "the most memory that the twins may take, such as 4GiB (default: a quarter of what is free)"),
+          "the most memory that the shadow may take, such as 4GiB; the rest is moved (default: by what the "
+          "job leaves free)"),
     field("reproducer_size", &Options::reproducer_size,
           "the most that all reproducers may take (default: 256MiB)"),
     field("save_on_host", &Options::save_on_host, "hold the inputs that wait for backward in host memory"),

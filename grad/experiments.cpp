@@ -130,10 +130,11 @@ rules::OwnErrors with_errors_of(const Playback& steps, const rules::Sites& sites
           const at::ScalarType dtype = kernel.inputs[i].is_widened && given[i].scalar_type() != at::kDouble
                                            ? kernel.dtype
                                            : given[i].scalar_type();
+          const at::Tensor there = intercept::moved(given[i], kernel.replay.wide_side(given[i].device()));
           widened[i] = intercept::converted(
-              kernel.replay.operands()[i].is_written() ? intercept::copy_of(given[i]) : given[i], dtype);
+              kernel.replay.operands()[i].is_written() ? intercept::copy_of(there) : there, dtype);
         }
-        const Tensors own = results_of(kernel, widened, kernel.dtype);
+        const Tensors own = results_of(kernel, std::exchange(widened, {}), kernel.dtype);
         const Tensors actual = results_of(kernel, given, std::nullopt);
         const Tensors operands = wide.operands(kernel, kernel.dtype);
         Tensors results = results_of(kernel, operands, kernel.dtype);
@@ -141,8 +142,9 @@ rules::OwnErrors with_errors_of(const Playback& steps, const rules::Sites& sites
           if (!kernel.results.at(i).buffer || !are_comparable(actual[i], own[i]) ||
               !are_comparable(results[i], own[i]))
             continue;
-          errors[{kernel.site.position, i}] = own_error_of(actual[i], own[i]);
-          results[i] = with_error(results[i], actual[i], own[i]);
+          const at::Tensor beside = intercept::moved(actual[i], own[i].device());
+          errors[{kernel.site.position, i}] = own_error_of(beside, own[i]);
+          results[i] = with_error(results[i], beside, own[i]);
         }
         real.commit(kernel, given, actual);
         wide.commit(kernel, operands, results);
@@ -167,7 +169,7 @@ void with_programs_branches(const Playback& steps, Playback::Deliver deliver) {
         if (is_kink(kernel)) {
           const std::size_t side = operands.size() > 1 && kernel.site.op->is(Family::kBranches) ? 1 : 0;
           operands[side] = real.operands(kernel, std::nullopt)[side].to(
-              operands[side].scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+              operands[side].options(), /*non_blocking=*/false, /*copy=*/true);
         }
         if (kernel.site.position < end) real.run(kernel, std::nullopt);
         Tensors results = results_of(kernel, operands, kernel.dtype);

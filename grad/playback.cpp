@@ -1,6 +1,7 @@
 #include "grad/playback.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 
 #include <numeric>
 #include <ranges>
@@ -22,6 +23,21 @@ bool can_hold(at::ScalarType held, at::ScalarType values) {
          (c10::elementSize(held) > c10::elementSize(values) || !c10::isFloatingType(values));
 }
 
+/// In the program's dtypes a kernel must run where the program ran it, if there is any room.
+bool runs_on_host(const TapedKernel& kernel, Lane::Width width) {
+  if (!kernel.replay.widens_on_host() || width) return kernel.replay.widens_on_host();
+  std::int64_t bytes = 0;
+  const auto add = [&](const Access& access, at::ScalarType dtype) {
+    bytes += (access.buffer ? access.buffer->size : c10::multiply_integers(access.sizes)) *
+             static_cast<std::int64_t>(c10::elementSize(dtype));
+  };
+  for (const TapedKernel::Input& input : kernel.inputs) add(input.access, input.real_dtype);
+  for (const Access& result : kernel.results) {
+    if (result.buffer) add(result, result.buffer->dtype);
+  }
+  return !perturb::Memory::current().can_make_room(bytes, kernel.replay.device());
+}
+
 void for_each_buffer(const TapedKernel& kernel, const auto& visit) {
   for (const TapedKernel::Input& input : kernel.inputs) visit(input.access.buffer.get());
   for (const Access& result : kernel.results) visit(result.buffer.get());
@@ -37,40 +53,54 @@ Lane Lane::wide() {
   return Lane([](const Leaf& leaf, at::ScalarType /*dtype*/) { return leaf.best(); });
 }
 
-const at::Tensor& Lane::values(const Buffer& buffer, at::ScalarType dtype) {
-  at::Tensor& flat = values_[&buffer].flat;
-  if (!flat.defined() && !buffer.start.real.defined()) throw Skipped{Skip::kNotFollowed};
-  if (!flat.defined()) flat = start_(buffer.start, dtype);
-  return flat;
+at::Tensor Lane::start_of(const Leaf& leaf, at::ScalarType dtype, std::optional<at::Device> device) const {
+  Leaf there = leaf;
+  for (at::Tensor* each : {&there.real, &there.wide}) {
+    perturb::Memory::touch(*each);
+    if (device) *each = intercept::moved(*each, *device);
+  }
+  return start_(there, dtype);
 }
 
-const at::Tensor& Lane::writable(const Buffer& buffer, at::ScalarType dtype) {
-  const at::ScalarType held = values(buffer, dtype).scalar_type();
+at::Tensor Lane::values(const Buffer& buffer, at::ScalarType dtype, std::optional<at::Device> device) {
+  perturb::Held& flat = values_[&buffer].flat;
+  if (!flat.defined() && !buffer.start.real.defined()) throw Skipped{Skip::kNotFollowed};
+  if (!flat.defined()) flat = perturb::Held(start_of(buffer.start, dtype, device));
+  return device ? flat.on(*device) : flat.get();
+}
+
+at::Tensor Lane::writable(const Buffer& buffer, at::ScalarType dtype, std::optional<at::Device> device) {
+  at::Tensor tensor = values(buffer, dtype, device);
+  const at::ScalarType held = tensor.scalar_type();
   auto& [flat, is_own] = values_[&buffer];
-  if (!std::exchange(is_own, true) || !can_hold(held, dtype))
-    flat = flat.to(can_hold(held, dtype) ? held : dtype, /*non_blocking=*/false, /*copy=*/true);
-  return flat;
+  if (std::exchange(is_own, true) && can_hold(held, dtype)) return tensor;
+  tensor = tensor.to(can_hold(held, dtype) ? held : dtype, /*non_blocking=*/false, /*copy=*/true);
+  flat = perturb::Held(tensor);
+  return tensor;
 }
 
 Lane::Tensors Lane::operands(const TapedKernel& kernel, Width width) {
   const auto described = kernel.replay.operands();
+  const bool on_host = runs_on_host(kernel, width);
+  const auto side_of = [&](const TapedKernel::Input& input) { return on_host ? at::kCPU : input.device; };
   for (std::size_t i = 0; i < described.size(); ++i) {  // first, since other operands may share their memory
     const TapedKernel::Input& input = kernel.inputs[i];
     if (input.access.buffer && described[i].is_written())
-      writable(*input.access.buffer, dtype_of(input, width));
+      writable(*input.access.buffer, dtype_of(input, width), side_of(input));
   }
   Tensors tensors;
   for (const TapedKernel::Input& input : kernel.inputs) {
     const at::ScalarType dtype = dtype_of(input, width);
     if (input.access.buffer) {
-      tensors.push_back(intercept::converted(input.access.read(values(*input.access.buffer, dtype)), dtype));
+      tensors.push_back(intercept::converted(
+          input.access.read(values(*input.access.buffer, dtype, side_of(input))), dtype));
     } else if (!input.leaf.real.defined()) {
-      tensors.push_back(
-          at::empty(input.access.sizes, at::TensorOptions(dtype).device(kernel.replay.device())));
+      tensors.push_back(at::empty(input.access.sizes, at::TensorOptions(dtype).device(side_of(input))));
     } else {
       const bool is_number = input.leaf.real.unsafeGetTensorImpl()->is_wrapped_number();
-      const at::Tensor leaf =
-          is_number ? input.leaf.real : intercept::converted(start_(input.leaf, dtype), dtype);
+      const at::Tensor leaf = is_number
+                                  ? input.leaf.real
+                                  : intercept::converted(start_of(input.leaf, dtype, side_of(input)), dtype);
       tensors.push_back(described[tensors.size()].is_written() ? intercept::copy_of(leaf) : leaf);
     }
   }
@@ -85,12 +115,14 @@ void Lane::commit(const TapedKernel& kernel, const Tensors& operands, const Tens
     Values& held = values_[&buffer];
     if (!held.flat.defined() && !buffer.start.real.defined()) {
       const bool may_adopt = made.strides() == at::IntArrayRef(target.strides) &&
-                             made.storage_offset() == 0 && made.storage().use_count() == 1;
-      held = {may_adopt ? intercept::plain_view(made, {buffer.size}, {1}, 0) : made.new_empty({buffer.size}),
+                             made.storage_offset() == 0 && made.storage().use_count() == 1 &&
+                             made.use_count() == 1;
+      held = {perturb::Held(may_adopt ? intercept::plain_view(made, {buffer.size}, {1}, 0)
+                                      : made.new_empty({buffer.size})),
               true};
     }
-    if (!held.flat.defined() || !made.is_alias_of(held.flat))
-      target.write(writable(buffer, made.scalar_type()), made);
+    if (!held.flat.defined() || !made.is_alias_of(held.flat.get()))
+      target.write(writable(buffer, made.scalar_type(), std::nullopt), made);
   };
   for (std::size_t i = 0; i < operands.size(); ++i) {
     const Access& access = kernel.inputs[i].access;
@@ -109,9 +141,12 @@ void Lane::run(const TapedKernel& kernel, Width width) {
 
 Lane::Tensors results_of(const TapedKernel& kernel, const Lane::Tensors& operands, Lane::Width width) {
   const intercept::Replay& replay = kernel.replay;
-  const Lane::Tensors& recorded = kernel.recorded;
+  Lane::Tensors recorded = kernel.recorded;
+  for (at::Tensor& each : recorded) each = intercept::moved(each, replay.wide_side(replay.device()));
   if (kernel.takes_recorded || (!width && !replay.may_repeat())) return recorded;
-  if (!width) return replay.run(operands, {});
+  if (!width)
+    return replay.run(
+        operands, {.on_cpu = replay.widens_on_host() && std::ranges::all_of(operands, &at::Tensor::is_cpu)});
   if (auto masked = perturb::with_programs_mask(replay, operands, recorded)) return std::move(*masked);
   Lane::Tensors results = replay.run(operands, {.widen_to = width});
   perturb::align_signs(replay.op(), recorded, results);

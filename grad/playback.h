@@ -30,18 +30,20 @@ class Lane {
   /// Both, with the call between. Throws Skipped.
   void run(const TapedKernel& kernel, Width width);
 
-  /// Flat.
-  const at::Tensor& values(const Buffer& buffer, at::ScalarType dtype);
-  void set(const Buffer& buffer, at::Tensor flat) { values_[&buffer] = {std::move(flat)}; }
+  /// Flat. Without a device, they are wherever they were.
+  at::Tensor values(const Buffer& buffer, at::ScalarType dtype, std::optional<at::Device> device = {});
+  void set(const Buffer& buffer, at::Tensor flat) { values_[&buffer] = {perturb::Held(std::move(flat))}; }
   void release(const Buffer* buffer) { values_.erase(buffer); }
 
  private:
   struct Values {
-    at::Tensor flat;
+    perturb::Held flat;
     bool is_own = false;
   };
 
-  const at::Tensor& writable(const Buffer& buffer, at::ScalarType dtype);
+  at::Tensor writable(const Buffer& buffer, at::ScalarType dtype, std::optional<at::Device> device);
+  [[nodiscard]] at::Tensor start_of(const Leaf& leaf, at::ScalarType dtype,
+                                    std::optional<at::Device> device) const;
 
   Start start_;
   std::unordered_map<const Buffer*, Values> values_;

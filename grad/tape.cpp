@@ -33,8 +33,21 @@ void take_rows(Access& access, const intercept::Replay& replay) {
 
 }  // namespace
 
+at::Tensor Tape::snapshot_on_host(const at::Tensor& tensor) {
+  const at::Tensor copy = intercept::moved(tensor, at::kCPU);
+  const Snapshot* known = snapshots_.find(intercept::storage_of(tensor));
+  const c10::Storage earlier = known != nullptr ? c10::Storage(known->copy.lock()) : c10::Storage();
+  if (const at::Tensor flat = earlier ? compare::flat_view(earlier, tensor.scalar_type()) : at::Tensor();
+      flat.defined() && have_same_bits(flat, whole_storage(copy)))
+    return intercept::plain_view(flat, copy.sizes(), copy.strides(), 0);
+  snapshots_.set(tensor, {copy.storage().getWeakStorageImpl()});
+  bytes_ += static_cast<std::int64_t>(copy.storage().nbytes());
+  return copy;
+}
+
 at::Tensor Tape::snapshot(const at::Tensor& tensor) {
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
+  if (use_ == Use::kStep && !tensor.is_cpu()) return snapshot_on_host(tensor);
   const std::int64_t extent = intercept::extent_of(tensor);
   const bool is_compact = extent <= 2 * tensor.numel() && !tensor.is_neg();
   if (!is_compact || tensor.numel() == 0 || 2 * extent * tensor.itemsize() < tensor.storage().nbytes()) {
@@ -46,6 +59,7 @@ at::Tensor Tape::snapshot(const at::Tensor& tensor) {
   const Snapshot* known = snapshots_.find(intercept::storage_of(tensor));
   const c10::Storage earlier = known != nullptr ? c10::Storage(known->copy.lock()) : c10::Storage();
   at::Tensor copy = earlier ? compare::flat_view(earlier, tensor.scalar_type()) : at::Tensor();
+  perturb::Memory::touch(copy);
   if (!copy.defined() || !have_same_bits(copy, flat)) {
     copy = flat.view(at::kByte).clone().view(tensor.scalar_type());
     snapshots_.set(tensor, {copy.storage().getWeakStorageImpl()});
@@ -79,22 +93,23 @@ std::shared_ptr<Buffer> Tape::add_buffer(const at::Tensor& real, const perturb::
              .refreshes = twin ? twin->refreshes : 0,
              .is_pinned = !twin});
   if (use_ == Use::kSweep && twin) {
-    buffer->wide = twin->values;
-    bytes_ += static_cast<std::int64_t>(twin->values.nbytes() * 3 / 2);  // half have an adjoint at one time
+    buffer->wide = twin->values.on(real.device());
+    bytes_ += twin->values.nbytes() * 3 / 2;  // half have an adjoint at one time
   }
   return buffers_[intercept::storage_of(real)] = buffer;
 }
 
-Access Tape::pin(const at::Tensor& tensor, perturb::Twins& twins) {
+Access Tape::pin(const at::Tensor& tensor, perturb::Shadow& shadow) {
   const at::Tensor flat = whole_storage(tensor);
-  if (!twins.has_room_for(bytes_ + (4 * flat.numel() * static_cast<std::int64_t>(sizeof(double))),
-                          tensor.device()))
+  if (!shadow.memory.may_keep(bytes_ + (4 * flat.numel() * static_cast<std::int64_t>(sizeof(double))),
+                              tensor.device()))
     throw Skipped{Skip::kMemoryLimit};  // three replays are held at once
-  const perturb::TwinRef twin = twins.find(flat);
+  const perturb::TwinRef twin = shadow.twins.find(flat);
   std::shared_ptr<Buffer> buffer = known_buffer(tensor, twin.get());
   if (!buffer) {
     buffer = add_buffer(tensor, nullptr);
-    buffer->start = {.real = snapshot(flat), .wide = twin ? snapshot(twin->values) : at::Tensor()};
+    buffer->start = {.real = snapshot(flat),
+                     .wide = twin ? snapshot(twin->values.on(flat.device())) : at::Tensor()};
   }
   buffer->is_pinned = buffer->is_needed = true;
   return {buffer, tensor};
@@ -108,6 +123,7 @@ TapedKernel::Input Tape::input_of(const intercept::Replay& replay, const perturb
   TapedKernel::Input input{
       .access = {nullptr, whole},
       .real_dtype = whole.scalar_type(),
+      .device = whole.device(),
       .is_widened = run.wide[index].is_floating_point() && !whole.unsafeGetTensorImpl()->is_wrapped_number()};
   if (operand.argument->use == Argument::Use::kOut) return input;
   const bool is_choice = !input.is_widened && use_ == Use::kSweep;
@@ -124,7 +140,7 @@ TapedKernel::Input Tape::input_of(const intercept::Replay& replay, const perturb
   };
   if (gets_buffer) {
     buffer = add_buffer(whole, twin);
-    if (use_ != Use::kSweep) buffer->start = leaf_of(whole_storage(whole), twin->values);
+    if (use_ != Use::kSweep) buffer->start = leaf_of(whole_storage(whole), twin->values.get());
   }
   if (!buffer) input.leaf = leaf_of(operand.tensor, run.wide[index]);
   if (index == 0) take_rows(input.access, replay);
@@ -152,8 +168,9 @@ Access Tape::result_of(const perturb::CheckedCall& checked, const perturb::Resul
     const bool is_filled =
         real.is_non_overlapping_and_dense() && real.numel() == access.buffer->size && !is_rows;
     if (!is_filled && use_ != Use::kSweep)
-      access.buffer->start = {snapshot(whole_storage(real)),
-                              pair.twin->checksum.has_gaps() ? at::Tensor() : snapshot(pair.twin->values)};
+      access.buffer->start = {snapshot(whole_storage(real)), pair.twin->checksum.has_gaps()
+                                                                 ? at::Tensor()
+                                                                 : snapshot(pair.twin->values.get())};
   }
   if (!access.buffer) forget(real);
   if (is_rows) take_rows(access, *checked.replay);
@@ -223,8 +240,10 @@ void Tape::copied(const perturb::CheckedCall& copy, const perturb::Twin& source,
   const at::Tensor flat = compare::flat_view(copy.replay->whole(0).storage(), target->real_dtype);
   const Access to(add_buffer(flat, target), flat);
   const auto input = [&](std::shared_ptr<Buffer> buffer) {
-    return TapedKernel::Input{
-        .access = {std::move(buffer), flat}, .real_dtype = target->real_dtype, .is_widened = true};
+    return TapedKernel::Input{.access = {std::move(buffer), flat},
+                              .real_dtype = target->real_dtype,
+                              .device = flat.device(),
+                              .is_widened = true};
   };
   kernels.push_back({.site = {copy.label, copy.op, copy.named, copy.precision, added_++},
                      .blamed = copy.label.place,

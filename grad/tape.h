@@ -16,7 +16,7 @@ namespace freebench::grad {
 
 /// Values that no kernel on the tape has made.
 struct Leaf {
-  at::Tensor real;                            ///< a copy
+  at::Tensor real;                            ///< a copy; on the host, if the tape is a step's
   at::Tensor wide;                            ///< only if they came with an error from before the tape
   const c10::StorageImpl* storage = nullptr;  ///< the program's, which may have gone
   std::int64_t offset = 0;                    ///< there
@@ -71,6 +71,7 @@ struct TapedKernel {
     Access access;
     Leaf leaf;  ///< if it has no buffer, and is read
     at::ScalarType real_dtype = at::kFloat;
+    at::Device device = at::kCPU;
     bool is_widened = false;  ///< it is floating in the wide run
     at::Tensor overwritten;   ///< for a sweep: its wide values, if it was then written
   };
@@ -80,7 +81,7 @@ struct TapedKernel {
   at::ScalarType dtype;
   std::vector<Input> inputs;
   std::vector<Access> results;       ///< one for each; without a buffer unless it is followed
-  std::vector<at::Tensor> recorded;  ///< the program's results, where a replay needs them
+  std::vector<at::Tensor> recorded;  ///< the program's results, where a replay needs them; like leaves
   bool takes_recorded = false;       ///< in the wide run too
   bool is_quantizer = false;
   double format_error = 0;  ///< of a quantiser: the relative error that its format explains
@@ -107,7 +108,7 @@ class Tape {
   void copied(const perturb::CheckedCall& copy, const perturb::Twin& source, const perturb::TwinRef& target);
 
   /// From now on the tensor has a buffer, even without a twin. What no kernel here has made is copied now.
-  Access pin(const at::Tensor& tensor, perturb::Twins& twins);
+  Access pin(const at::Tensor& tensor, perturb::Shadow& shadow);
   /// A call that the tape does not hold has written this.
   void forget(const at::Tensor& tensor) { buffers_.erase(intercept::storage_of(tensor)); }
   [[nodiscard]] bool holds(const at::Tensor& tensor) const {
@@ -128,6 +129,7 @@ class Tape {
 
  private:
   at::Tensor snapshot(const at::Tensor& tensor);
+  at::Tensor snapshot_on_host(const at::Tensor& tensor);
   std::shared_ptr<Buffer> known_buffer(const at::Tensor& real, const perturb::Twin* twin) const;
   std::shared_ptr<Buffer> add_buffer(const at::Tensor& real, const perturb::TwinRef& twin);
   TapedKernel::Input input_of(const intercept::Replay& replay, const perturb::TwinRun& run,

@@ -203,6 +203,8 @@ class OperatorCache final : public c10::OpRegistrationListener {
 
     for (std::size_t family = 0; family < kFamilyNames.size(); ++family)
       op.families[family] = find_entry(kFamilyNames.at(family), schema.name()) != nullptr;
+    op.runs_on_cpu = handle.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
+    op.is_pointwise = handle.hasTag(at::Tag::pointwise) || op.is(Family::kAlsoPointwise);
     op.skip = static_skip(handle, op);
     op.invoke = [handle](torch::jit::Stack& stack) { handle.callBoxed(stack); };
     return op;

@@ -8,6 +8,7 @@
 
 #include "common/attempt.h"
 #include "intercept/autocast.h"
+#include "intercept/blocked_product.h"
 #include "intercept/references.h"
 #include "intercept/tensors.h"
 #include "intercept/tf32.h"
@@ -25,12 +26,6 @@ bool is_transformed() {
   constexpr c10::DispatchKeySet kModes({Key::FuncTorchDynamicLayerFrontMode, Key::Tracer, Key::VmapMode,
                                         Key::Functionalize, Key::PreDispatch, Key::PythonDispatcher});
   return c10::impl::tls_local_dispatch_key_set().included_.has_any(kModes);
-}
-
-c10::IValue some_items(const c10::IValue& list, std::size_t first, std::size_t last) {
-  c10::impl::GenericList some(list.toList().elementType());
-  for (const c10::IValue& item : list.toListRef().slice(first, last - first)) some.push_back(item);
-  return some;
 }
 
 bool is_missing_kernel(const std::exception& error) {
@@ -127,28 +122,6 @@ bool Replay::is_transfer() const {
   return device != source.device() && dtype == source.scalar_type();
 }
 
-void Replay::keep_only_items(std::size_t first, std::size_t last) {
-  items_.emplace(first, last);
-  const std::size_t count = arguments_[0].toListRef().size();
-  c10::SmallVector<Operand, 4> kept;
-  auto next = operands_.begin();
-  for (std::size_t i = 0; i < arguments_.size(); ++i) {
-    const auto end = std::find_if(next, operands_.end(),
-                                  [&](const Operand& each) { return each.argument != &op_->arguments[i]; });
-    const bool is_itemised = arguments_[i].isList() && arguments_[i].toListRef().size() == count;
-    if (is_itemised) arguments_[i] = some_items(arguments_[i], first, last);
-    if (is_itemised && next != end) {
-      kept.append(next + first, next + last);
-    } else if (next != end && op_->arguments[i].name == "scalars") {
-      kept.emplace_back(*next).tensor = next->tensor.slice(0, first, last);
-    } else {
-      kept.append(next, end);
-    }
-    next = end;
-  }
-  operands_ = std::move(kept);
-}
-
 void Replay::keep_only_rows(c10::function_ref<bool(const at::Tensor&)> may_renumber) {
   if (!op_->lookup || operands_.size() < 2 || std::ranges::any_of(op_->arguments, [](const Argument& each) {
         return each.use == Argument::Use::kOut;
@@ -234,12 +207,7 @@ std::vector<at::Tensor> Replay::finish(const Call& call) {
 
   std::vector<at::Tensor> results = std::move(written_);
   if (rows_ && op_->writes) results.front() = rows_->read(rows_->table);
-  if (items_) {
-    for (const c10::IValue& list : call.values())
-      append_made(std::array{some_items(list, items_->first, items_->second)}, results);
-  } else {
-    append_made(call.values(), results);
-  }
+  append_made(call.values(), results);
   for (const at::Tensor& result : results) {
     if (!skip_reason_ && result.defined()) skip_reason_ = refuses(result);
   }
@@ -250,6 +218,7 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
                                            const Variation& variation) const {
   // Composites choose their kernels by what requires a gradient, so a faithful repeat needs the same flags.
   const bool mirrors_grad = recorded_graph_ && op_->composite && !variation.with_graph && !variation.widen_to;
+  const bool on_cpu = variation.on_cpu || (variation.widen_to && block_bytes_);
   std::vector<c10::IValue> stack;
   stack.reserve(arguments_.size());
   std::size_t next = 0;
@@ -267,7 +236,7 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
     };
     const Argument& described = op_->arguments[stack.size()];
     const auto keep = [&](const at::Tensor& own) {
-      const at::Tensor there = variation.on_cpu ? own.cpu() : own;
+      const at::Tensor there = on_cpu ? own.cpu() : own;
       return described.use == Argument::Use::kRead ? there : there.clone();
     };
     c10::IValue value = described.is_fixed        ? map_tensors(argument, keep)
@@ -279,7 +248,7 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
     if (variation.widen_to && described.is_dtype && value.isInt() && was_integer_ &&
         tensors[0].is_floating_point())
       value = *variation.widen_to;
-    if (variation.on_cpu && value.isDevice()) value = at::Device(at::kCPU);
+    if (on_cpu && value.isDevice()) value = at::Device(at::kCPU);
     stack.push_back(std::move(value));
   }
   return stack;
@@ -296,6 +265,9 @@ void Replay::invoke(std::vector<c10::IValue>& stack, const Variation& variation)
   std::optional<at::NoTF32Guard> exact;
   if (variation.widen_to) exact.emplace();
   try {
+    if (!reference && variation.widen_to && block_bytes_ && op_->is(Family::kPlainProducts) &&
+        op_->overload.empty())
+      return void(stack = {product_in_blocks(stack, device_, *block_bytes_)});
     if (!reference) return op_->invoke(stack);
     stack = (*reference)({*op_->schema, stack, variation.results});
   } catch (const std::exception& error) {

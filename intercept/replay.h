@@ -89,8 +89,6 @@ class Replay {
   void forbid_repeat(Skip reason) { no_repeat_ = no_repeat_.value_or(reason); }
   [[nodiscard]] bool may_repeat() const { return !no_repeat_; }
 
-  /// Before prepare(), for a listwise operator: leaves out all items of its lists but these.
-  void keep_only_items(std::size_t first, std::size_t last);
   /// Before prepare(): see Note [A lookup costs its rows]. `may_renumber` is asked of the indices.
   void keep_only_rows(c10::function_ref<bool(const at::Tensor&)> may_renumber);
   /// If so, the first operand holds only these rows of the table; and so does the first result, if it is
@@ -100,6 +98,13 @@ class Replay {
   [[nodiscard]] const at::Tensor& whole(std::size_t operand) const {
     return operand == 0 && rows_ ? rows_->table : operands_[operand].tensor;
   }
+
+  /// From now on a wider run takes and gives tensors on the host. A product still uses the device, in blocks
+  /// of so many bytes.
+  void widen_on_host(std::int64_t block_bytes) { block_bytes_ = block_bytes; }
+  [[nodiscard]] bool widens_on_host() const { return block_bytes_.has_value(); }
+  /// Where a wider run wants an operand that the program has on this device.
+  [[nodiscard]] at::Device wide_side(at::Device own) const { return block_bytes_ ? at::kCPU : own; }
 
   /// Notes the generators. With `keep_operands`, operands that the call will overwrite are replaced by
   /// copies.
@@ -141,7 +146,7 @@ class Replay {
   at::Device device_ = at::kCPU;
   std::optional<Skip> skip_reason_;
   std::optional<Skip> no_repeat_;
-  std::optional<std::pair<std::size_t, std::size_t>> items_;
+  std::optional<std::int64_t> block_bytes_;
   const Precision* hidden_precision_ = nullptr;
   std::optional<at::ScalarType> autocast_;
   bool recorded_graph_ = false;

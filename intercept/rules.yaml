@@ -122,6 +122,12 @@ reads: ["aten::@(item|_local_scalar_dense|is_nonzero|resolve_conj)"]
 # Each result depends only on the items at its own position in the lists.
 listwise: ["aten::_foreach_*", "aten::_fused_@(adam|adamw|sgd|adagrad)?(_)"]
 
+# They work value by value, although torch does not tag them so.
+also_pointwise: ["aten::_foreach_!(norm|max|powsum|mm)", "aten::@(_fused_@(adam|adamw|sgd|adagrad)?(_)|_to_copy|copy_|zero_)"]
+
+# ([bias,] left, right) -> a matrix. They can be computed block by block.
+plain_products: ["aten::@(mm|addmm)"]
+
 # The results after the first are statistics for backward. A mean of centred data is all noise, and harmless.
 first_result_only:
   - "aten::*@(layer_norm|group_norm|rms_norm|_weight_norm_interface|loss_forward|loss2d_forward|ctc_loss|embedding_bag|log_sigmoid_forward)"

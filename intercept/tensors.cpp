@@ -84,6 +84,16 @@ at::Tensor converted(const at::Tensor& tensor, at::ScalarType dtype) {
       .as_strided(tensor.sizes(), tensor.strides(), 0);
 }
 
+at::Tensor moved(const at::Tensor& tensor, at::Device device) {
+  if (!tensor.defined() || tensor.device() == device || tensor.unsafeGetTensorImpl()->is_wrapped_number())
+    return tensor;
+  if (extent_of(tensor) > 2 * tensor.numel() || tensor.is_neg())
+    return tensor.to(device, tensor.scalar_type());
+  return tensor.as_strided({extent_of(tensor)}, {1})
+      .to(device, tensor.scalar_type())
+      .as_strided(tensor.sizes(), tensor.strides(), 0);
+}
+
 void overwrite(const at::Tensor& target, const at::Tensor& values) {
   const at::AutoDispatchBelowADInplaceOrView unversioned;
   at::Tensor to = target;

@@ -45,6 +45,9 @@ at::Tensor copy_of(const at::Tensor& tensor);
 /// In another dtype, without filling out the dimensions that are only expanded.
 at::Tensor converted(const at::Tensor& tensor, at::ScalarType dtype);
 
+/// On another device, with the same strides. A Python number stays as it is.
+at::Tensor moved(const at::Tensor& tensor, at::Device device);
+
 /// Writes `values` into `target`, converted. Autograd does not count it as a change of `target`.
 void overwrite(const at::Tensor& target, const at::Tensor& values);
 

@@ -19,6 +19,7 @@ BOOST_HANA_ADAPT_STRUCT(freebench::Accuracy, step, rank, loss_error, gradient_er
                         parameter_error, shares, from_branches, lower_bound, tolerance, wide_dtype, floor);
 BOOST_HANA_ADAPT_STRUCT(freebench::Coverage, seen, checked, skipped, failed, twins_dropped, unseen, scanned);
 BOOST_HANA_ADAPT_STRUCT(freebench::Sampling, budget, spent, full_steps, partial_steps);
+BOOST_HANA_ADAPT_STRUCT(freebench::MemoryUse, limit, on_device, on_host, on_disk);
 BOOST_HANA_ADAPT_STRUCT(freebench::ApiTotals, api, stage, dtype, layer, rank, calls, checked, flagged, fixed,
                         moved, median_error, p99_error, worst_error, amplification, bias, overflow,
                         underflow);
@@ -29,7 +30,7 @@ BOOST_HANA_ADAPT_STRUCT(freebench::LearntLimit, api, stage, dtype, limit, frozen
 BOOST_HANA_ADAPT_STRUCT(freebench::Agreement, verdict, distance, wide_distance, remarks);
 BOOST_HANA_ADAPT_STRUCT(freebench::Report, format, complete, handler, rank, steps, dtype, findings, notes,
                         coverage, sampling, apis, modules, timeline, limits, warnings, local_ranks, merged,
-                        gaps, accuracy, headline, agreement);
+                        gaps, accuracy, headline, agreement, memory);
 
 namespace freebench {
 

@@ -145,6 +145,22 @@ void write_reasons(std::ostream& out, const char* title, const std::map<std::str
   out << '\n';
 }
 
+std::string size_of(std::int64_t bytes) {
+  const double megabytes = static_cast<double>(bytes) / 1e6;
+  return megabytes < 999.5 ? std::to_string(std::lround(megabytes)) + " MB" : brief(megabytes / 1e3) + " GB";
+}
+
+void write_memory(std::ostream& out, const MemoryUse& use) {
+  constexpr std::int64_t kWorthSaying = 1'000'000;
+  if (std::max({use.on_device, use.on_host, use.on_disk}) < kWorthSaying) return;
+  const bool has_device = use.on_device > 0;
+  out << "  memory: at most " << size_of(has_device ? use.on_device : use.on_host)
+      << (has_device ? " on the device" : "") << ", within a limit of " << size_of(use.limit);
+  if (has_device && use.on_host >= kWorthSaying) out << "; " << size_of(use.on_host) << " on the host";
+  if (use.on_disk >= kWorthSaying) out << "; " << size_of(use.on_disk) << " in temporary files";
+  out << '\n';
+}
+
 void write_verdict(std::ostream& out, const Report& report) {
   out << "freebench: ";
   if (!report.findings.empty()) {
@@ -195,7 +211,7 @@ std::string summary(const Report& report) {
   if (report.steps > 0) out << " in " << counted(report.steps, "step");
 
   if (coverage.twins_dropped > 0)
-    out << "; dropped " << counted(coverage.twins_dropped, "twin") << " at the memory limit";
+    out << "; dropped " << counted(coverage.twins_dropped, "twin") << " for lack of memory";
   if (coverage.scanned > 0) {
     const bool is_all = report.timeline.empty() && coverage.scanned == coverage.checked;
     out << (is_all ? ", for NaNs and infinities only"
@@ -206,6 +222,7 @@ std::string summary(const Report& report) {
     out << "  budget: " << counted(sampling.full_steps, "step") << " in full and " << sampling.partial_steps
         << " at suspicious sites, for " << brief(100 * sampling.spent) << "% more time\n";
   }
+  write_memory(out, report.memory);
   write_substitutions(out, report.apis);
   write_reasons(out, "skipped", coverage.skipped);
   write_reasons(out, "not seen", coverage.unseen);

@@ -11,6 +11,7 @@ namespace freebench {
 struct SessionContext : handlers::Context {
   using Context::Context;
   StepScheduler scheduler{*this};
+  MemoryUse memory;  ///< as of the last step that has ended
 };
 
 /// It counts every call once, and lets nothing but the real operator's exceptions out.

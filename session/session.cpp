@@ -168,6 +168,7 @@ class Session::State {
     report.local_ranks = local_ranks_;
     report.handler = context_->options.handler;
     report.sampling = context_->scheduler.totals();
+    report.memory = context_->memory;
     report.coverage.unseen.insert(unseen_.begin(), unseen_.end());
     if (std::ranges::any_of(unseen_, [](const auto& each) { return each.first.starts_with("compiled"); })) {
       for (Accuracy& step : report.accuracy) step.lower_bound.emplace_back("compiled graphs");

@@ -2,6 +2,7 @@
 
 #include "intercept/capture.h"
 #include "intercept/operator_cache.h"
+#include "intercept/retry.h"
 #include "intercept/side_effects.h"
 
 namespace freebench {
@@ -90,7 +91,7 @@ void ShadowPipeline::route(Frame& frame, Call& call, bool is_internal) {
     run_once(frame, call, *skip);
   } else if (perturb::Shadow::looks_within(call)) {
     frame.has_looked_within = true;
-    call.proceed(&frame);
+    proceed(frame, call, &frame);
   } else {
     run_twice(frame, call, is_internal);
   }
@@ -107,10 +108,11 @@ void ShadowPipeline::run_twice(Frame& frame, Call& call, bool is_internal) {
   frame.hears_only_copies =
       is_ready && !kernel.effects && call.op().writes && kernel.replay && kernel.replay->records_graph();
   Listener* const for_copies = frame.hears_only_copies ? &frame : nullptr;
-  call.proceed(kernel.effects ? &*kernel.effects : for_copies);
+  proceed(frame, call, kernel.effects ? &*kernel.effects : for_copies, &kernel);
   frame.hears_only_copies = false;
 
-  const bool is_judged = is_ready && frame.guarded([&] { judge(frame, call, kernel); }) && !kernel.skip;
+  const bool is_judged =
+      is_ready && !kernel.skip && frame.guarded([&] { judge(frame, call, kernel); }) && !kernel.skip;
   // A subclass works out its result's shape on tensors with no data.
   if (!frame.is_on_subclass || kernel.skip != Skip::kNoData) frame.outcome->skipped(kernel.skip);
   const bool is_harmless =
@@ -118,6 +120,24 @@ void ShadowPipeline::run_twice(Frame& frame, Call& call, bool is_internal) {
   if (kernel.replay && !is_judged && !is_harmless)
     frame.guarded([&] { shadow_.on_rerun_failed(*kernel.replay); });
   if (kernel.effects) frame.guarded([&] { handler_->passed(call); });
+}
+
+/// The program's own call. If it finds a device's memory taken, it gets that and is made again.
+void ShadowPipeline::proceed(Frame& frame, Call& call, Listener* inner, Kernel* kernel) {
+  if (!shadow_.memory.has_device()) return call.proceed(inner);
+  intercept::with_room(
+      call, inner, [&](std::int64_t bytes) { frame.guarded([&] { shadow_.leave_room_for(bytes); }); },
+      [&](bool is_last_chance) {
+        frame.guarded([&] {
+          shadow_.exclusively([&] {
+            if (kernel == nullptr || !kernel->twins || kernel->twins->move_to_host()) return;
+            kernel->skip = Skip::kMemoryLimit;
+            kernel->judge = nullptr;
+            kernel->twins.reset();
+          });
+          shadow_.give_way_on_device(is_last_chance ? perturb::Need::kLastChance : perturb::Need::kFailed);
+        });
+      });
 }
 
 void ShadowPipeline::gather_twins(Frame& frame, const Call& call, Kernel& kernel) {
@@ -162,7 +182,7 @@ void ShadowPipeline::run_once(Frame& frame, Call& call, Skip reason) {
   frame.outcome->skipped(reason);
   std::function<void()> afterwards;
   frame.guarded([&] { afterwards = shadow_.on_skipped(call, reason); });
-  call.proceed();
+  proceed(frame, call, nullptr);
   if (afterwards) frame.guarded(afterwards);
   frame.guarded([&] { handler_->passed(call); });
 }
@@ -250,7 +270,10 @@ void ShadowPipeline::begin_step(std::int64_t step, bool is_selected, bool is_on_
 
 void ShadowPipeline::finish_step() {
   derivatives_.end_step();
-  shadow_.exclusively([&] { shadow_.end_step([&] { handler_->end_step(); }); });
+  shadow_.exclusively([&] {
+    shadow_.end_step([&] { handler_->end_step(); });
+    context_->memory = shadow_.memory.use();
+  });
 }
 
 ShadowPipeline::ShadowPipeline(std::shared_ptr<SessionContext> context, const handlers::HandlerType& type,
@@ -258,7 +281,8 @@ ShadowPipeline::ShadowPipeline(std::shared_ptr<SessionContext> context, const ha
     : Pipeline(std::move(context)),
       type_(type),
       selector_(*context_, context_->scheduler, perturb::kShadow),
-      shadow_({context_->options, type.traits.substitutes, *context_->host, context_->queue}),
+      shadow_({context_->options, type.traits.substitutes, *context_->host, context_->queue, context_->report,
+               [&report = context_->report](const std::string& text) { report.warn(text); }}),
       handler_(make(shadow_)),
       derivatives_(*context_, *handler_) {}
 

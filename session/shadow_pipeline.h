@@ -40,6 +40,7 @@ class ShadowPipeline final : public Pipeline {
   void select(Frame& frame, const intercept::Call& call);
   void route(Frame& frame, intercept::Call& call, bool is_internal);
   void run_twice(Frame& frame, intercept::Call& call, bool is_internal);
+  void proceed(Frame& frame, intercept::Call& call, Listener* inner, Kernel* kernel = nullptr);
   void gather_twins(Frame& frame, const intercept::Call& call, Kernel& kernel);
   void judge(Frame& frame, const intercept::Call& call, Kernel& kernel);
   void run_once(Frame& frame, intercept::Call& call, Skip reason);

@@ -6,12 +6,15 @@
 
 #include <algorithm>
 
+#include "compare/device/traits.h"
+
 namespace freebench::compare {
 
 std::int64_t Reduction::capacity(std::int64_t bytes) const {
   constexpr std::int64_t kLeastBytes = 16 << 20;
   constexpr std::int64_t kExactInFloat32 = 1 << 24;
-  return std::min(std::max(bytes, kLeastBytes) / bytes_per_element, kExactInFloat32) / block * block;
+  const std::int64_t elements = std::min(std::max(bytes, kLeastBytes), scratch_bytes) / bytes_per_element;
+  return std::clamp(elements, block, kExactInFloat32) / block * block;
 }
 
 bool Staging::Kind::operator==(const Kind& other) const {

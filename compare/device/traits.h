@@ -11,7 +11,7 @@ at::ScalarType widest_dtype(c10::Device device);
 
 c10::Stream current_stream(c10::Device device);
 
-/// What could still be allocated there, with what torch's allocator holds in its cache.
-std::int64_t free_bytes(c10::Device device);
+/// What this thread's measuring may take on a device at one time, where memory is short.
+inline thread_local std::int64_t scratch_bytes = INT64_MAX;
 
 }  // namespace freebench::compare

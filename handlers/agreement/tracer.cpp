@@ -69,7 +69,7 @@ Trace Tracer::trace(const Program& program, Trace wanted) {
 }
 
 TwinHandler::Judge Tracer::before(CheckedCall& checked, perturb::TwinRun& run) {
-  if (trace_.tape && !shadow_.twins.has_room_for(trace_.tape->bytes(), checked.replay->device()))
+  if (trace_.tape && !shadow_.memory.may_keep(trace_.tape->bytes(), checked.replay->device()))
     trace_.tape.reset();
   if (trace_.tape) trace_.tape->will_run(checked, run);
   return [this, &checked, &run] { return note(checked, run); };
@@ -158,7 +158,7 @@ void Tracer::on_gap(perturb::Gap gap) {
 void Tracer::dropped(std::int64_t twins) {
   if (twins == 0) return;
   context_.report.dropped_twins(twins);
-  note_tracking_gap("twins are dropped at the memory limit",
+  note_tracking_gap("twins are dropped for lack of memory",
                     rules::default_tolerance(*coarser(trace_.precision, &kFloat32)));
   trace_.tape.reset();
 }

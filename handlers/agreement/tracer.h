@@ -60,7 +60,8 @@ class Tracer final : public TwinHandler {
   using Program = std::function<std::vector<at::Tensor>()>;
 
   Tracer(Context& context, perturb::Shadow& shadow) : TwinHandler(context, shadow) {
-    shadow.keeps_gradients = true;
+    shadow.keeps_gradients = shadow.keeps_digits = true;
+    shadow.may_use_host = false;
   }
 
   /// Runs the program, and fills the trace in. Throws what the program throws, or std::invalid_argument.

@@ -66,7 +66,8 @@ std::optional<grad::Difference> leaves_at(const Trace& traced, const Trace& othe
   std::optional<grad::Difference> found = has_other_choices ? std::nullopt : sweep({});
   if (!found) {  // a choice has no derivative, so the sweep begins again at what it was made from
     seeds = traced.deciders;
-    for (grad::Seed& seed : seeds) seed.adjoint = grad::arbitrary_like(seed.twin->view_for(seed.tensor));
+    for (grad::Seed& seed : seeds)
+      seed.adjoint = grad::arbitrary_like(seed.twin->view_for(seed.tensor, seed.tensor.device()));
     found = sweep({});
   }
   std::set<const Place*> places;

@@ -46,9 +46,15 @@ std::optional<std::vector<Replayed>> Inquiry::replay(std::span<const Sink* const
     const grad::Playback steps = playback_of(sinks);
     kernels_left_ -= std::ssize(steps.kernels()) + 1;
     context_.host->let_others_run([&] {
-      experiment(steps, [&](std::size_t i, const at::Tensor& values) {
-        outcomes[parts[i].first].add(*parts[i].second, values);
-      });
+      try {
+        experiment(steps, [&](std::size_t i, const at::Tensor& values) {
+          outcomes[parts[i].first].add(*parts[i].second, values);
+        });
+      } catch (const perturb::NoRoomOnDisk&) {
+        context_.report.unseen(unseen::kBlame);
+        kernels_left_ = 0;
+        throw Skipped{Skip::kMemoryLimit};
+      }
     });
   });
   return is_made ? std::optional(std::move(outcomes)) : std::nullopt;

@@ -128,6 +128,7 @@ bool SinkJudge::decide(Inquiry& inquiry, Sink& sink, Explained* stated) {
   const bool is_measured = measured_.contains(sink.key());
   if (lacks_floor(sink) ||
       (is_measured && rules::judge(sink).excuse == rules::kAtFloor && inquiry.inherits_error(sink))) {
+    lacked_update_ = lacked_update_ || (is_measured && has_backward_ && sink.reach == Reach::kWeight);
     known_.erase(is_measured ? sink.key() : Sink::Key());
     guess_floor(sink);
     sink.parts.clear();
@@ -204,7 +205,6 @@ Explained SinkJudge::judge(std::vector<Sink> sinks, bool is_first_stated) {
 
 Explained SinkJudge::judge_gradients(std::vector<Sink> parts) {
   has_backward_ = pending_.has_backward = true;
-  tape.backward_ended();
   if (parts.empty()) return {};
   Sink whole = whole_of(parts);
   std::ranges::sort(parts, std::greater(), &Sink::error);
@@ -239,6 +239,7 @@ Explained SinkJudge::end_step(std::optional<Sink> output) {
 
   if (lacked_tape_ && tape.did_not_fit()) context_.report.unseen(unseen::kBlame);
   context_.wants_tape = context_.options.explain || (lacked_tape_ && !tape.did_not_fit());
+  samples_.is_on = !std::exchange(lacked_update_, false);
   has_backward_ = has_fault_ = has_spread_part_ = lacked_tape_ = false;
   ++step_;
   tape.begin_step();

@@ -23,6 +23,7 @@ class SinkJudge {
         constants(context, pending),
         context_(context),
         pending_(pending),
+        samples_(shadow.samples),
         culprits_(context, pending) {}
 
   /// Whether a tensor with this state could be at fault as a sink.
@@ -65,6 +66,7 @@ class SinkJudge {
 
   Context& context_;
   rules::PendingFindings& pending_;
+  perturb::Samples& samples_;
   Culprits culprits_;
   std::map<Sink::Key, Sink> waiting_;  // the worst of each
   std::map<Sink::Key, Known> known_;
@@ -76,6 +78,7 @@ class SinkJudge {
   bool has_fault_ = false;  // in this step, and no minor one
   bool has_spread_part_ = false;
   bool lacked_tape_ = false;
+  bool lacked_update_ = false;  // the error came from before its sample was taken
 };
 
 }  // namespace freebench::handlers

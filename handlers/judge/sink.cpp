@@ -24,14 +24,13 @@ Distance distance_of(const at::Tensor& values, const at::Tensor& reference, cons
   return compare::distance(shown(values), shown(reference));
 }
 
-at::Tensor worst_block_of(const Sink::Part& part) {
+at::Tensor worst_block_of(const at::Tensor& real, const at::Tensor& wide) {
   constexpr std::int64_t kBlock = 512;
-  const at::Tensor squares =
-      part.real.to(part.wide.scalar_type()).sub(part.wide).nan_to_num_(0, 0, 0).square_();
+  const at::Tensor squares = real.to(wide.scalar_type()).sub(wide).nan_to_num_(0, 0, 0).square_();
   const at::Tensor sums =
       at::constant_pad_nd(squares, {0, kBlock - (squares.numel() % kBlock)}).view({-1, kBlock}).sum(1);
   const auto first = kBlock * sums.argmax().item<std::int64_t>();
-  at::Tensor is_within = at::zeros_like(part.wide, at::kBool);
+  at::Tensor is_within = at::zeros_like(wide, at::kBool);
   is_within.slice(0, first, first + kBlock).fill_(true);
   return is_within;
 }
@@ -91,26 +90,32 @@ void attach(Sink& sink, perturb::Twin& twin, const grad::Tape& tape, bool copies
   if (!buffer || !storage || !twin.values.defined() || twin.real_dtype == at::kFloat4_e2m1fn_x2) return;
   const at::Tensor real = compare::flat_view(storage, twin.real_dtype);
   if (real.numel() != twin.values.numel()) return;
-  if (twin.checksum.has_gaps()) twin.checksum.refresh(real, twin.values, nullptr);
+  if (twin.checksum.has_gaps()) twin.catch_up(real);
   buffer->is_needed = buffer->is_needed || copies;
-  sink.parts = {
-      {{buffer, tape.end()}, copies ? real.clone() : real, copies ? twin.values.clone() : twin.values}};
+  const auto on_host = [&](const at::Tensor& each) {
+    return each.to(at::kCPU, each.scalar_type(), /*non_blocking=*/false, copies);
+  };
+  const bool stays = !copies && sink.reach == rules::Reach::kGradient;
+  sink.parts = {{{buffer, tape.end()},
+                 stays ? real : on_host(real),
+                 stays ? twin.values : perturb::Held(on_host(twin.values.read()))}};
 }
 
 void focus(Sink& sink, double limit) {
   if (sink.parts.size() != 1) return;
   Sink::Part& part = sink.parts.front();
+  const at::Tensor wide = part.wide.get();
   // Of a storage that was written in part, the rest is exact.
   if (sink.count < part.wide.numel() && part.wide.is_floating_point())
-    part.focus = part.real.to(part.wide.scalar_type()).ne(part.wide);
-  const Distance all = distance_of(part.real, part.wide, part.focus);
+    part.focus = part.real.to(part.wide.scalar_type()).ne(wide);
+  const Distance all = distance_of(part.real, wide, part.focus);
   const double of_whole = all.of_whole().relative();
   if (all.rest.relative() > std::max(of_whole, limit)) {
-    part.focus = part.wide.abs().lt(all.rest.bound);
+    part.focus = wide.abs().lt(all.rest.bound);
   } else if (of_whole <= limit && !part.focus.defined() && rules::finite_error(all) > limit) {
-    part.focus = worst_block_of(part);
+    part.focus = worst_block_of(part.real, wide);
   }
-  const Distance shown = part.focus.defined() ? distance_of(part.real, part.wide, part.focus) : all;
+  const Distance shown = part.focus.defined() ? distance_of(part.real, wide, part.focus) : all;
   std::tie(sink.distance, sink.norm, sink.count) = std::tie(shown.error, shown.reference, shown.count);
   sink.error =
       part.wide.is_floating_point()
@@ -119,8 +124,10 @@ void focus(Sink& sink, double limit) {
 }
 
 void Replayed::add(const Sink::Part& part, const at::Tensor& values) {
-  const at::Tensor wide = values.to(part.wide.scalar_type());
-  const Distance to_wide = distance_of(wide, part.wide, part.focus);
+  const at::Tensor twin = part.wide.read();
+  const at::Tensor wide = intercept::converted(intercept::moved(values, twin.device()), twin.scalar_type());
+  perturb::Memory::touch(part.real);
+  const Distance to_wide = distance_of(wide, twin, part.focus);
   const Distance to_real = distance_of(part.real, wide, part.focus);
   from_wide = std::hypot(from_wide, to_wide.error);
   from_real = std::hypot(from_real, to_real.error);

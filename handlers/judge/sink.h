@@ -10,7 +10,7 @@ struct Sink : rules::SinkError {
   struct Part {
     grad::Moment moment;
     at::Tensor real;  ///< flat, like the others
-    at::Tensor wide;
+    perturb::Held wide;
     at::Tensor focus;  ///< true where the error shows; undefined for everywhere
   };
   /// The same in the next step.
@@ -30,7 +30,8 @@ Sink sink_of(const rules::ErrorState& state, rules::Reach reach);
 /// Several gradients as one vector.
 Sink whole_of(std::span<const Sink> gradients);
 
-/// Adds the twin's tensors, if the tape knows them. With `copies`, they may change afterwards.
+/// Adds the twin's tensors, if the tape knows them. With `copies`, they may change afterwards. All but a
+/// gradient go to the host.
 void attach(Sink& sink, perturb::Twin& twin, const grad::Tape& tape, bool copies);
 /// Measures it again, and narrows it to the values beside a mask, or to one block, if only those are beyond
 /// `limit`.

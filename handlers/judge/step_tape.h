@@ -11,7 +11,7 @@ class StepTape {
  public:
   StepTape(Context& context, perturb::Shadow& shadow) : context_(context), shadow_(shadow) { begin_step(); }
 
-  /// Null in a step that defers, and once the tape has outgrown twin_memory.
+  /// Null in a step that defers, and once the tape has been given up.
   [[nodiscard]] grad::Tape* get() { return tape_ && !context_.queue.defers() ? &*tape_ : nullptr; }
   [[nodiscard]] bool did_not_fit() const { return did_not_fit_; }
 
@@ -19,7 +19,6 @@ class StepTape {
   void will_run(const perturb::CheckedCall& checked, const perturb::TwinRun& run);
   grad::TapedKernel* ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run);
 
-  void backward_ended() { is_after_backward_ = true; }
   /// Memory is short.
   void give_up();
   void begin_step();
@@ -30,8 +29,6 @@ class StepTape {
   std::optional<grad::Tape> tape_;
   std::size_t next_position_ = 0;
   bool did_not_fit_ = false;
-  bool is_after_backward_ = false;
-  bool is_paused_ = false;
 };
 
 }  // namespace freebench::handlers

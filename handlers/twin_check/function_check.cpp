@@ -41,7 +41,7 @@ void FunctionCheck::check_operand(const at::Tensor& tensor) {
 grad::Access FunctionCheck::pin(const at::Tensor& tensor) {
   if (!is_measurable(tensor)) return {};
   check_operand(tensor);
-  return tape_.pin(tensor, shadow_.twins);
+  return tape_.pin(tensor, shadow_);
 }
 
 void FunctionCheck::guarded(Progress expected, c10::function_ref<void()> work) {
@@ -81,7 +81,7 @@ void FunctionCheck::ran(const perturb::CheckedCall& checked, const perturb::Twin
   record([&](grad::Tape& tape) {
     if (checked.op->custom) check_operands(*checked.replay);  // the tape may have begun within its call
     tape.ran(checked, run);
-    if (!shadow_.twins.has_room_for(tape.bytes(), checked.replay->device()))
+    if (checked.replay->widens_on_host() || !shadow_.memory.may_keep(tape.bytes(), checked.replay->device()))
       throw Skipped{Skip::kMemoryLimit};
     has_steps_ = has_steps_ || checked.op->is(Family::kRounds) ||
                  (checked.op->is(Family::kCasts) && std::ranges::any_of(checked.results, is_integer));
@@ -126,7 +126,8 @@ at::Tensor FunctionCheck::wide_value(const at::Tensor& tensor) {
   const perturb::TwinRef twin = shadow_.twins.find(tensor);
   call_.roundoff = std::max(
       call_.roundoff, compare::precision_of(shadow_.wider(tensor.device(), tensor.scalar_type())).roundoff);
-  return (twin ? twin->view_for(tensor) : tensor).to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+  return (twin ? twin->view_for(tensor, tensor.device()) : tensor)
+      .to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
 }
 
 void FunctionCheck::backward_begins(std::span<const at::Tensor> cotangents) {

@@ -36,12 +36,13 @@ KernelCheck::KernelCheck(TwinCheck& check, CheckedCall& checked, perturb::TwinRu
       check.detours_.is_taken_as_exact(operand.tensor);
     if (had_twin) {
       input.state = state_of(*twin);
+      input.was_residue = twin->values.was_residue();
     } else if (may_update && is_floating(operand.tensor) && operand.argument->use != Argument::Use::kOut &&
                (operand.argument == op.arguments.data() || operand.is_written())) {
       const auto owner = check.shadow_.owners.find(input.storage);
-      input.update =
-          begin_update(replay_.whole(i), owner == check.shadow_.owners.end() ? nullptr : owner->second,
-                       check.context_.queue.readout());
+      input.update = begin_update(replay_.whole(i), check.shadow_.samples.shape_of(replay_.whole(i)),
+                                  owner == check.shadow_.owners.end() ? nullptr : owner->second,
+                                  check.context_.queue.readout());
     }
     errors_.add(std::move(input), /*begins_argument=*/i == 0 || operands[i - 1].argument != operand.argument);
   }
@@ -69,7 +70,7 @@ void KernelCheck::prepare_probes() {
   const Operator& op = replay_.op();
   const auto operands = replay_.operands();
   const bool cannot_repeat = replay_.may_draw() && !op.custom && !replay_.device().is_cpu();
-  if (check_.substitutes_ || cannot_repeat) return;
+  if (check_.substitutes_ || cannot_repeat || replay_.widens_on_host()) return;
   is_sampled_ = check_.sampler_.chooses(op, checked_.label);
   if (op.is(Family::kOverwrites) || op.is(Family::kCompiledResult) ||
       (!is_sampled_ && !op.is(Family::kOpaque)))
@@ -121,7 +122,7 @@ std::shared_ptr<const CallSnapshot> KernelCheck::snapshot() const {
 
 void KernelCheck::check_repeat(const at::Tensor& result) {
   constexpr double kOtherGarbage = -12288;  // every dtype holds it
-  if (!may_repeat_ || !replay_.may_repeat()) return;
+  if (!may_repeat_ || !replay_.may_repeat() || replay_.widens_on_host()) return;
   std::vector<at::Tensor> operands = repeat_;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     if (replay_.operands()[i].is_written()) operands[i] = intercept::copy_of(operands[i]);
@@ -180,6 +181,8 @@ KernelErrors::Result KernelCheck::observe(const ResultPair& pair) {
   const at::Tensor& real = pair.actual;
   KernelErrors::Result result{pair};
   result.drop_tensors();
+  if (pair.sort == ResultPair::Sort::kValues)
+    result.shape = at::DimVector(check_.shadow_.samples.shape_of(real));
   result.has_dtypes_constant = constants_ != nullptr;
   result.is_moved_by_noise = is_moved_by_noise_;
   result.wants_own_error = is_sampled_ && !replay_.op().is(Family::kListwise);  // it would copy a whole model

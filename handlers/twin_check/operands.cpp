@@ -34,8 +34,9 @@ std::optional<Distance> Operands::experiment(Runs& runs, const auto& choose) con
   if (is_new) {
     std::vector<at::Tensor> tensors;
     for (const Operand& operand : replay_->operands()) {
-      const at::Tensor& real = before.empty() ? operand.tensor : before[tensors.size()];
       const at::Tensor& twin = (*wide_)[tensors.size()];
+      const at::Tensor real =
+          intercept::moved(before.empty() ? operand.tensor : before[tensors.size()], twin.device());
       const at::Tensor chosen = intercept::is_floating(twin) ? choose(real, twin) : real;
       tensors.push_back(operand.is_written() && chosen.is_same(real) ? intercept::copy_of(chosen) : chosen);
     }
@@ -51,7 +52,7 @@ std::optional<Distance> Operands::experiment(Runs& runs, const auto& choose) con
 
 std::optional<Distance> Operands::on_real_inputs() const {
   return experiment(on_real_inputs_, [](const at::Tensor& real, const at::Tensor& twin) {
-    return real.to(twin.scalar_type());
+    return intercept::converted(real, twin.scalar_type());
   });
 }
 

@@ -98,7 +98,7 @@ void StepAccuracy::measure_rest_of_output() {
   const at::Tensor real = compare::flat_view(storage, twin->real_dtype);
   if (real.numel() != twin->values.numel()) return;
   context_.queue.then(kAccuracy,
-                      [this, rest = compare::rest_of(real, twin->values, context_.queue.readout())] {
+                      [this, rest = compare::rest_of(real, twin->values.read(), context_.queue.readout())] {
                         step_.output.of_rest = std::max(step_.output.of_rest, rest->relative());
                       });
 }
@@ -131,7 +131,7 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
   if (compare::find_precision(real.scalar_type()) == nullptr) return;
   context_.queue.then(
       kAccuracy, [this, parameter, gradient = Gradient{.name = std::move(name), .twin = twin},
-                  measured = compare::measure(real, twin->values, {}, context_.queue.readout()),
+                  measured = compare::measure(real, twin->values.read(), {}, context_.queue.readout()),
                   state = state_of(*twin)]() mutable {
         if (state->status == rules::ErrorState::Status::kLost)
           return void(step_.gaps.insert("twins that lost their tensors"));

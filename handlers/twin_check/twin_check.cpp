@@ -86,6 +86,18 @@ void TwinCheck::copied(const CheckedCall& copy, const perturb::TwinRef& source,
   });
 }
 
+void TwinCheck::sampled(perturb::Twin& whole, perturb::Twin& sample) {
+  const double share = static_cast<double>(sample.values.numel()) / static_cast<double>(whole.values.numel());
+  context_.queue.then(kWork,
+                      [from = state_of(whole), to = state_of(sample), share, count = sample.values.numel()] {
+                        *to = *from;
+                        to->update = nullptr;
+                        to->absolute *= std::sqrt(share);
+                        to->norm *= std::sqrt(share);
+                        to->count = count;
+                      });
+}
+
 void TwinCheck::unpacked(perturb::Twin& twin, const perturb::PackedValues::Match& match) {
   lose_track();
   const at::Tensor& real = match.step.tensors.after;
@@ -93,7 +105,7 @@ void TwinCheck::unpacked(perturb::Twin& twin, const perturb::PackedValues::Match
                       {match.label, match.op, match.op, match.step.format}, {}, nullptr);
   errors.add({.state = state_of(*match.source)}, /*begins_argument=*/true);
   errors.begin(/*keep_inputs=*/false);
-  KernelErrors::Result result{{.measured = compare::measure(real, twin.values),
+  KernelErrors::Result result{{.measured = compare::measure(real, twin.values.get()),
                                .own = match.step.format,
                                .shape = {real.numel()},
                                .wide = &compare::precision_of(twin.values.scalar_type())}};
@@ -112,6 +124,8 @@ void TwinCheck::on_gap(perturb::Gap gap) {
       return accuracy_.is_lower_bound("quantised values that were packed or looked up");
     case perturb::Gap::kReinterpreted:
       return accuracy_.is_lower_bound("operations on the bits of floating values");
+    case perturb::Gap::kSampled:
+      return accuracy_.is_lower_bound("values that were followed only on a sample");
     case perturb::Gap::kSent:
       return accuracy_.is_lower_bound("values that went to other ranks");
   }
@@ -169,8 +183,8 @@ void TwinCheck::gradients_done(std::span<const perturb::TwinRef> gradients) {
 
 void TwinCheck::dropped(std::int64_t twins) {
   context_.report.dropped_twins(twins);
-  if (twins == 0) return;
-  accuracy_.is_lower_bound("tensors beyond twin_memory");
+  if (twins > 0) accuracy_.is_lower_bound("twins that were dropped for lack of memory");
+  lose_track();
   judge_.tape.give_up();
 }
 
@@ -236,13 +250,19 @@ void TwinCheck::end_step() {
   has_functions_ = false;
   std::vector<Sampled> sampled;
   compare::Readout* readout = context_.queue.readout();
-  if (!substitutes_)
-    compare::Readout::together(readout, [&] { sampled = sample_state(shadow_.twins, readout); });
+  std::vector<perturb::Samples::Written> written;
+  if (!substitutes_) {
+    compare::Readout::together(readout, [&] {
+      written = shadow_.samples.end_step();
+      sampled = sample_state(shadow_.twins, readout);
+    });
+  }
   context_.queue.flush();
   add_kept_tensors();
   accuracy_.end_step();
   if (substitutes_) shadow_.twins.for_each([](const perturb::TwinRef& twin) { *state_of(*twin) = {}; });
   updates_.end_step(sampled, pending_);
+  report_non_finite_state(written, shadow_, pending_);
   shadow_.twins.for_each([](const perturb::TwinRef& twin) {
     if (twin->lineage.role != perturb::Lineage::Role::kData)
       state_of(*twin)->update.reset();  // it may outlast the step

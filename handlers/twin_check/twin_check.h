@@ -53,6 +53,7 @@ class TwinCheck final : public TwinHandler {
   void on_gap(perturb::Gap gap) override;
   void copied(const CheckedCall& copy, const perturb::TwinRef& source,
               const perturb::TwinRef& target) override;
+  void sampled(perturb::Twin& whole, perturb::Twin& sample) override;
   void unpacked(perturb::Twin& twin, const perturb::PackedValues::Match& match) override;
   void is_given(const at::Tensor& tensor) override { detours_.is_given(tensor); }
   void is_root(perturb::Twin& loss) override { accuracy_.is_root(loss); }

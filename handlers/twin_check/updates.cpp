@@ -32,8 +32,8 @@ rules::Sample exact_sample(perturb::Twin& twin) {
   const c10::Storage storage(twin.real.lock());
   if (storage && twin.checksum.has_gaps() &&
       storage.nbytes() == twin.values.numel() * c10::elementSize(twin.real_dtype))
-    twin.checksum.refresh(sampled_part(compare::flat_view(storage, twin.real_dtype)), twin.values, nullptr);
-  return *sample_of(twin.values);
+    twin.catch_up(sampled_part(compare::flat_view(storage, twin.real_dtype)));
+  return *sample_of(twin.values.read());
 }
 
 compare::Lazy<rules::Sample> real_sample(const perturb::Twin& twin, compare::Readout* readout) {
@@ -125,10 +125,12 @@ std::vector<Sampled> sample_state(perturb::Twins& twins, compare::Readout* reado
   std::vector<Sampled> state;
   twins.for_each([&](const perturb::TwinRef& held) {
     perturb::Twin& twin = *held;
-    if (compare::find_precision(twin.real_dtype) == nullptr || twin.is_internal) return;
+    if (compare::find_precision(twin.real_dtype) == nullptr || twin.is_internal || !twin.values.is_readable())
+      return;
     if (readout != nullptr) {
-      state.push_back(
-          {.twin = &twin, .real = real_sample(twin, readout), .exact = sample_of(twin.values, readout)});
+      state.push_back({.twin = &twin,
+                       .real = real_sample(twin, readout),
+                       .exact = sample_of(twin.values.read(), readout)});
     } else {
       state.push_back({.twin = &twin,
                        .real = compare::Lazy<rules::Sample>([&twin] { return *real_sample(twin, nullptr); }),
@@ -138,15 +140,40 @@ std::vector<Sampled> sample_state(perturb::Twins& twins, compare::Readout* reado
   return state;
 }
 
-std::shared_ptr<const Update> begin_update(const at::Tensor& tensor, const Place* owner,
-                                           compare::Readout* readout) {
+std::shared_ptr<const Update> begin_update(const at::Tensor& tensor, at::IntArrayRef shape,
+                                           const Place* owner, compare::Readout* readout) {
   const at::Tensor flat = intercept::plain_view(
       tensor, {static_cast<std::int64_t>(tensor.storage().nbytes() / tensor.itemsize())}, {1}, 0);
   return std::make_shared<Update>(Update{.source = tensor.storage().getWeakStorageImpl(),
                                          .elements = static_cast<std::size_t>(flat.numel()),
                                          .before = sample_of(flat, readout),
-                                         .shape = tensor.sizes().vec(),
+                                         .shape = shape.vec(),
                                          .owner = owner});
+}
+
+void report_non_finite_state(std::span<const perturb::Samples::Written> written, perturb::Shadow& shadow,
+                             rules::PendingFindings& pending) {
+  const rules::Link* first = nullptr;
+  at::IntArrayRef shape;
+  for (const auto& [stand_in, was_finite, is_finite] : written) {
+    const perturb::Twin* twin = shadow.twins.peek(stand_in);
+    if (*is_finite || !*was_finite || twin == nullptr || !twin->state || !twin->state->trail) continue;
+    if (!twin->state->is_finite()) return;  // the sample shows it, and so its cause
+    if (first != nullptr && first->order < twin->state->trail->order) continue;
+    first = twin->state->trail.get();
+    shape = shadow.samples.shape_of(stand_in);
+  }
+  if (first == nullptr || pending.has_reported_non_finite() || pending.leaves_given) return;
+  const rules::Kernel& kernel = *first->kernel;
+  pending.add_verdict(
+      kernel.label, *kernel.op, *kernel.precision,
+      {.kind = Kind::kOverflow,
+       .error = HUGE_VAL,
+       .shape = shape.vec(),
+       .evidence = "The update has left NaNs or infinities in a tensor that was finite, outside the sample "
+                   "of its values "
+                   "that is checked. This call wrote it last; `catch_nan` names the one that made them.",
+       .reached = {"weight"}});
 }
 
 std::optional<Updates::Total> Updates::add_to_total(const Sampled& sampled) {

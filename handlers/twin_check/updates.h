@@ -10,7 +10,7 @@
 
 #include "intercept/locator.h"
 #include "intercept/tensors.h"
-#include "perturb/shadow/twins.h"
+#include "perturb/shadow/shadow.h"
 #include "rules/absorption.h"
 #include "rules/pending_findings.h"
 
@@ -29,8 +29,8 @@ struct Update {
 };
 
 /// For a tensor without a twin that is about to be moved.
-std::shared_ptr<const Update> begin_update(const at::Tensor& tensor, const Place* owner,
-                                           compare::Readout* readout);
+std::shared_ptr<const Update> begin_update(const at::Tensor& tensor, at::IntArrayRef shape,
+                                           const Place* owner, compare::Readout* readout);
 
 /// A twin when its step ends, with samples of it and of its tensor. The latter is empty if that has changed
 /// size.
@@ -42,6 +42,10 @@ struct Sampled {
 
 /// Of every twin that may be state. Without a `readout`, a sample is taken only if it is used.
 std::vector<Sampled> sample_state(perturb::Twins& twins, compare::Readout* readout);
+
+/// For the NaNs and infinities that an update has made outside its sample.
+void report_non_finite_state(std::span<const perturb::Samples::Written> written, perturb::Shadow& shadow,
+                             rules::PendingFindings& pending);
 
 class Updates {
  public:

@@ -57,7 +57,7 @@ struct Options {
       tolerance;  ///< the first that matches holds, and "*" last; otherwise it follows the dtype
   std::vector<std::string> ignore;  ///< known findings, such as "model.py:42"
   std::string twin_dtype = "auto";
-  Size twin_memory;  ///< 0 means a quarter of the free memory
+  Size twin_memory;  ///< 0 has it chosen by what the job leaves free
   Size reproducer_size{256 << 20};
   bool save_on_host = false;
   std::int64_t preheat_steps = 15;

@@ -104,6 +104,14 @@ struct Sampling {
   std::int64_t partial_steps = 0;  ///< in which only suspicious sites were checked
 };
 
+/// The most that the shadow has held at one time, in bytes. Of several ranks, that of the one with the most.
+struct MemoryUse {
+  std::int64_t limit = 0;      ///< on the job's device, as it last was
+  std::int64_t on_device = 0;  ///< without the temporaries of the call in progress
+  std::int64_t on_host = 0;
+  std::int64_t on_disk = 0;
+};
+
 /// Totals for one operator, stage, dtype and layer.
 struct ApiTotals {
   std::string api;  ///< such as "aten.linear"
@@ -184,6 +192,7 @@ struct Report {
   std::vector<Accuracy> accuracy;   ///< one for each step that the shadow checked
   std::string headline;  ///< how wrong the worst of them is, in a sentence; to_json writes it afresh
   Agreement agreement;
+  MemoryUse memory;
 };
 
 /// The text of report.json.

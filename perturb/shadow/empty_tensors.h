@@ -48,8 +48,7 @@ class EmptyTensors {
     }
     [[nodiscard]] bool has_changed(const at::Tensor& tensor) const {
       const at::Tensor flat = compare::flat_view(tensor.storage(), tensor.scalar_type());
-      return StorageChecksum(checksum).refresh(flat, flat.new_empty(flat.sizes()), nullptr) !=
-             StorageChecksum::Change::kNone;
+      return checksum.differs_from(flat);
     }
   };
 

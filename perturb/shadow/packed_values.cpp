@@ -19,7 +19,7 @@ void PackedValues::add(TwinRef twin, const at::Tensor& bits, const CheckedCall& 
                        std::int64_t most_bytes) {
   if (!entries_.empty() && entries_.back().twin == twin) return;
   const auto size_of = [](const Entry& each) {
-    return static_cast<std::int64_t>(each.real.nbytes() + each.twin->values.nbytes());
+    return static_cast<std::int64_t>(each.real.nbytes()) + each.twin->values.nbytes();
   };
   at::Tensor real = compare::flat_view(bits.storage(), twin->real_dtype)
                         .to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);

@@ -1,7 +1,6 @@
 #include "perturb/shadow/quantization.h"
 
 #include <ATen/core/function_schema.h>
-#include <ATen/ops/empty_like.h>
 
 #include <bit>
 
@@ -368,7 +367,7 @@ Lineage Quantization::lineage_of(const ResultPair& pair) const {
     return made;
   PendingRounding pending = *pending_;
   const auto flatten = [&](at::Tensor& values, const at::Tensor& now) {
-    const at::Tensor flat = at::empty_like(pair.twin->values);
+    const at::Tensor flat = real.new_empty({real.numel()}, pair.twin->values.scalar_type());
     as_part_of(flat, real).copy_(part_ >= Part::kRounds ? values.sub(now) : values);
     values = flat;
   };

@@ -17,6 +17,7 @@ using intercept::Call;
 using intercept::for_each_operand;
 
 const std::string kChecksums = "the checksums";
+const std::string kGivingWay = "making room for the program";
 
 /// Such a call computes no values, so the twins miss none.
 bool is_on_meta(const intercept::Replay& replay) {
@@ -40,7 +41,10 @@ bool copies_storage(const intercept::Replay& replay) {
 }  // namespace
 
 Shadow::Shadow(const Context& given)
-    : context(given), twins(given.options.twin_memory.bytes, given.queue, given.substitutes) {
+    : context(given),
+      memory(given.options.twin_memory.bytes, given.queue),
+      twins(given.queue, given.substitutes),
+      tenant_(add_tenant(memory.host, std::bind_front(&Shadow::give_way_on_host, this))) {
   if (given.options.twin_dtype != "auto")
     dtype_ = given.options.twin_dtype == "float32" ? at::kFloat : at::kDouble;
   twins.on_checksum = [this](Twin& twin, const compare::Lazy<bool>& is_stale) {
@@ -51,10 +55,14 @@ Shadow::Shadow(const Context& given)
   };
 }
 
+Shadow::~Shadow() {
+  const auto lock = lock_unblocking_host(tenant_->mutex, context.host);
+  tenant_->give_way = nullptr;
+}
+
 at::ScalarType Shadow::wider(at::Device device, at::ScalarType dtype) const {
   // float64 is up to 64 times slower than float32 on a GPU, and 16 bits gain little from it.
-  const bool is_enough =
-      dtype_ ? dtype_ == at::kFloat : !device.is_cpu() && c10::isReducedFloatingType(dtype);
+  const bool is_enough = dtype_ ? dtype_ == at::kFloat : c10::isReducedFloatingType(dtype);
   return is_enough ? at::kFloat : compare::widest_dtype(device);
 }
 
@@ -67,12 +75,46 @@ void Shadow::exclusively(c10::function_ref<void()> work) {
   const auto lock = lock_unblocking_host(mutex_, context.host);
   const intercept::InternalOpsGuard internal;
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const Memory::Scope own(memory);
   try {
     work();
+  } catch (const NoRoomOnDisk& error) {
+    observer->dropped(twins.drop_all());
+    memory.host->trim();
+    if (!std::exchange(has_warned_of_disk_, true))
+      context.warn(c10::str(
+          "twins that do not fit in memory could not go to a temporary file (", error.what(),
+          "), so a part of the step is not checked. Set TMPDIR to a folder with room, or raise twin_memory"));
+    throw Skipped{Skip::kMemoryLimit};
   } catch (const std::exception& error) {
-    if (intercept::is_out_of_memory(error)) observer->dropped(twins.give_way());
+    if (intercept::is_out_of_memory(error)) observer->dropped(twins.drop_all());
     throw;
   }
+}
+
+void Shadow::give_way_on_host(Need need, std::int64_t bytes) {
+  attempt(context.counter, kGivingWay, [&] {
+    exclusively([&] {
+      twins.drop_if([](const Twin& /*twin*/) { return false; });
+      if (need == Need::kLastChance) observer->dropped(twins.drop_all());
+      if (need != Need::kAhead) memory.host->page_out_all();
+      memory.host->adapt(bytes);
+    });
+  });
+}
+
+void Shadow::leave_room_for(std::int64_t bytes) {
+  exclusively([&] {
+    if (memory.is_short_of(bytes)) memory.leave_devices();
+  });
+}
+
+void Shadow::give_way_on_device(Need need) {
+  exclusively([&] {
+    twins.drop_if([](const Twin& /*twin*/) { return false; });
+    need == Need::kLastChance ? observer->dropped(twins.drop_all()) : memory.leave_devices();
+    if (compare::Readout* readout = context.queue.readout()) readout->read();
+  });
 }
 
 void Shadow::follow_byte_copy(const CheckedCall& checked) {
@@ -84,7 +126,8 @@ void Shadow::follow_byte_copy(const CheckedCall& checked) {
   const TwinRef source = twins.find(compare::flat_view(bytes.storage(), known->real_dtype));
   if (!source) return;
   const at::Tensor flat = compare::flat_view(replay.operands()[0].tensor.storage(), source->real_dtype);
-  const TwinRef target = twins.put(flat, source->values, source->values.scalar_type(), /*may_adopt=*/false);
+  const TwinRef target =
+      twins.put(flat, source->values.get(), source->values.scalar_type(), /*may_adopt=*/false);
   target->lineage = {.role = source->lineage.role};
   twins.seal(*target, flat);
   observer->copied(checked, source, target);
@@ -101,7 +144,7 @@ void Shadow::follow_packing(const CheckedCall& checked) {
           !context.queue.defers() && !twin->is_quantized() && c10::isFloatingType(twin->real_dtype);
       const TwinRef held =
           can_follow ? twins.find(compare::flat_view(real.storage(), twin->real_dtype)) : nullptr;
-      held ? packed_values.add(held, real, checked, twins.limit(real.device()) / 4)
+      held ? packed_values.add(held, real, checked, memory.limit(real.device()) / 4)
            : observer->on_gap(Gap::kLevelsLost);
     } else if (has_other_dtype && c10::isFloatingType(twin->real_dtype) &&
                twin->lineage.role == Lineage::Role::kData && !operand.is_written()) {
@@ -112,8 +155,9 @@ void Shadow::follow_packing(const CheckedCall& checked) {
       continue;
     if (const std::optional<PackedValues::Match> match = packed_values.find(real)) {
       const at::Tensor& flat = match->step.tensors.after;
-      const TwinRef made = twins.put(flat, match->source->values, wider(real.device(), real.scalar_type()),
-                                     /*may_adopt=*/false);
+      const TwinRef made =
+          twins.put(flat, match->source->values.on(flat.device()), wider(real.device(), real.scalar_type()),
+                    /*may_adopt=*/false);
       made->lineage.role = Lineage::Role::kLevels;
       twins.seal(*made, flat);
       observer->unpacked(*made, *match);
@@ -193,8 +237,13 @@ void Shadow::on_call(const Call& call) {
   });
 }
 
+void Shadow::is_written(const at::Tensor& tensor) {
+  empty_tensors.is_written(tensor);
+  samples.forget(tensor);
+}
+
 void Shadow::bypass(const Argument& argument, const at::Tensor& tensor, bool escapes) {
-  if (argument.use != Argument::Use::kRead) empty_tensors.is_written(tensor);
+  if (argument.use != Argument::Use::kRead) is_written(tensor);
   Twin* twin = twins.peek(tensor);
   if (twin == nullptr) return;
   if (escapes && argument.use != Argument::Use::kOut) observer->escapes(*twin);
@@ -264,7 +313,10 @@ void Shadow::on_rerun_failed(const intercept::Replay& replay) {
 
 void Shadow::forget(std::span<const at::Tensor> tensors) {
   exclusively([&] {
-    for (const at::Tensor& tensor : tensors) twins.drop(tensor);
+    for (const at::Tensor& tensor : tensors) {
+      twins.drop(tensor);
+      samples.forget(tensor);
+    }
   });
 }
 
@@ -284,7 +336,7 @@ void Shadow::on_transfer(const intercept::Transfer& transfer) {
     for (const at::Tensor& tensor : transfer.sent) send(tensor);
     for (const at::Tensor& tensor : transfer.received) {
       twins.drop(tensor);
-      empty_tensors.is_written(tensor);
+      is_written(tensor);
     }
     if (transfer.sums && in_backward_) observer->gradients_summed_over_ranks();
   });
@@ -300,9 +352,9 @@ void Shadow::end_backward() {
   }
   if (packed_values.has_lost_some()) observer->on_gap(Gap::kLevelsLost);
   observer->gradients_done(gradients);
-  for (const TwinRef& twin : gradients) {
-    if (!context.substitutes && !keeps_gradients) twins.park(*twin);
-  }
+  if (context.substitutes || keeps_gradients) return;
+  for (const TwinRef& twin : gradients) twins.park(*twin);
+  samples.backward_ended();
 }
 
 void Shadow::end_step(c10::function_ref<void()> judge) {
@@ -313,9 +365,8 @@ void Shadow::end_step(c10::function_ref<void()> judge) {
   judge();
   owners.clear();
   empty_tensors.clear();
-  if (context.substitutes) return twins.drop_if([](const Twin& twin) { return twin.is_copy; });
-  twins.start_afresh(/*keep_memory=*/context.options.steps.empty() && context.options.budget.value == 0,
-                     /*keep_quantized=*/true);
+  context.substitutes ? twins.tidy() : twins.start_afresh();
+  memory.end_step(/*is_last_for_now=*/!context.options.steps.empty() || context.options.budget.value > 0);
 }
 
 at::Tensor Shadow::wide_value(const at::Tensor& tensor) {
@@ -323,7 +374,9 @@ at::Tensor Shadow::wide_value(const at::Tensor& tensor) {
   exclusively([&] {
     twins.may_wait = true;
     const TwinRef twin = intercept::skip_reason(tensor) ? nullptr : twins.find(tensor);
-    value = (twin ? twin->view_for(tensor) : tensor).clone();
+    const at::Tensor wide = twin ? twin->view_for(tensor) : tensor;
+    const PoolGuard for_program(nullptr);
+    value = wide.to(tensor.device(), wide.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   });
   return value;
 }

@@ -15,8 +15,10 @@
 
 #include "intercept/transfer.h"
 #include "perturb/checked_call.h"
+#include "perturb/memory/memory.h"
 #include "perturb/shadow/empty_tensors.h"
 #include "perturb/shadow/packed_values.h"
+#include "perturb/shadow/samples.h"
 #include "perturb/shadow/twins.h"
 
 namespace freebench::perturb {
@@ -27,6 +29,7 @@ enum class Gap : std::uint8_t {
   kWrittenUnseen,  ///< a kernel is about to read what was written behind the dispatcher's back
   kLevelsLost,     ///< quantised values go where their twins cannot follow, such as into bit operations
   kReinterpreted,  ///< a kernel reads floating values as another dtype
+  kSampled,        ///< autograd records a kernel that reads what was followed only on a sample
   kSent,           ///< values that are no gradient go to other ranks, and their twin does not
 };
 
@@ -38,6 +41,8 @@ class TwinObserver {
   virtual void on_gap(Gap gap) = 0;
   /// The program has copied the bytes of a whole storage.
   virtual void copied(const CheckedCall& /*copy*/, const TwinRef& /*source*/, const TwinRef& /*target*/) {}
+  /// `sample` holds some of the values of `whole`; see Note [An update is checked on a sample].
+  virtual void sampled(Twin& /*whole*/, Twin& /*sample*/) {}
   /// The program reads the tensor's values.
   virtual void is_read(const at::Tensor& /*tensor*/, Twin* /*twin*/) {}
   /// The program takes its norm or asks whether it is close to another; or, with `if_magnitude`, it reduces
@@ -64,6 +69,7 @@ class TwinObserver {
   /// `skips` is true if the loss scaler has found an overflow while it scales up.
   virtual void scaler_checked(const at::Tensor& /*skips*/) {}
   virtual void scaler_updated() {}
+  /// All twins are gone, for lack of memory. It lets go of its own tensors too.
   virtual void dropped(std::int64_t /*twins*/) {}
 };
 
@@ -75,9 +81,14 @@ class Shadow {
     bool substitutes;  ///< the program goes on with the twins' values
     Host& host;
     compare::DeferredQueue& queue;
+    SkipCounter& counter;
+    std::function<void(const std::string&)> warn;
   };
 
   explicit Shadow(const Context& given);
+  ~Shadow();
+  Shadow(const Shadow&) = delete;
+  Shadow& operator=(const Shadow&) = delete;
 
   /// Runs freebench's own work, within an InternalOpsGuard and on one thread at a time.
   void exclusively(c10::function_ref<void()> work);
@@ -109,11 +120,17 @@ class Shadow {
   void end_step(c10::function_ref<void()> judge);
   at::Tensor wide_value(const at::Tensor& tensor);
 
-  /// What `dtype` is widened to. Unless the options say, that is float64 on a CPU, and one step wider
-  /// elsewhere.
+  /// What `dtype` is widened to. Unless the options say, that is one step wider.
   [[nodiscard]] at::ScalarType wider(at::Device device, at::ScalarType dtype) const;
+  /// By other than a sampled call.
+  void is_written(const at::Tensor& tensor);
   /// Leaves an operand out of a second run.
   void bypass(const Argument& argument, const at::Tensor& tensor, bool escapes);
+
+  /// The program's call needs a device's memory. With Need::kLastChance, the twins are dropped.
+  void give_way_on_device(Need need);
+  /// Gives way beforehand, unless so much is free.
+  void leave_room_for(std::int64_t bytes);
 
   /// Says where the kernel in progress is.
   void turn_to(const Place* place);
@@ -123,7 +140,9 @@ class Shadow {
   void follow_packing(const CheckedCall& checked);
 
   const Context context;
+  Memory memory;
   Twins twins;
+  Samples samples{*this};
   EmptyTensors empty_tensors;  ///< in a step that does not defer
   PackedValues packed_values;  ///< likewise
   /// Where forward used each weight in this step: its update is made elsewhere, by the optimizer.
@@ -131,6 +150,8 @@ class Shadow {
   std::vector<std::weak_ptr<Twin>> made_in_backward;  ///< so that its end need not look at every twin
   TwinObserver* observer = nullptr;
   bool keeps_gradients = false;  ///< gradients keep their twins when their backward pass has ended
+  bool may_use_host = true;      ///< for a call that is too large for its device
+  bool keeps_digits = false;     ///< no twin becomes a residue
   bool quantizes_twins = false;  ///< as their tensors are; see Note [Twins pass through quantisation]
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>>
       last_uniform;  ///< what torch.rand gave, if in 16 bits
@@ -139,10 +160,13 @@ class Shadow {
   std::function<void()> after_factory(const intercept::Call& call);
   void send(const at::Tensor& tensor);
   void end_backward();
+  void give_way_on_host(Need need, std::int64_t bytes);
 
+  std::shared_ptr<Tenant> tenant_;
   std::mutex mutex_;                     // never held during the program's own work
   std::vector<TwinRef> sent_gradients_;  // they are judged with the others
   std::optional<at::ScalarType> dtype_;
+  bool has_warned_of_disk_ = false;
   const Place* place_ = nullptr;  // of the kernel in progress
   std::unordered_set<const Place*> after_hidden_writes_;
   std::atomic<bool> in_backward_ = false;

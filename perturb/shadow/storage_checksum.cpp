@@ -140,7 +140,14 @@ compare::Lazy<bool> StorageChecksum::has_changed(const at::Tensor& tensor, compa
       });
 }
 
-StorageChecksum::Change StorageChecksum::refresh_on_device(const at::Tensor& tensor, const at::Tensor& twin,
+bool StorageChecksum::differs_from(const at::Tensor& tensor) const {
+  StorageChecksum now;
+  now.renew(tensor, nullptr);
+  return now.on_host_ != on_host_ ||
+         !std::ranges::equal(on_device_, now.on_device_, std::not_fn(&Pending::is_other_than));
+}
+
+StorageChecksum::Change StorageChecksum::refresh_on_device(const at::Tensor& tensor, TwinValues twin,
                                                            compare::Readout* readout) {
   const Blocks blocks(tensor);
   const std::vector<Pending> now = take_on_device(tensor, readout);
@@ -150,12 +157,12 @@ StorageChecksum::Change StorageChecksum::refresh_on_device(const at::Tensor& ten
     if (!std::exchange(on_device_[block], now[block - blocks.first]).is_other_than(now[block - blocks.first]))
       continue;
     if (++written == blocks.all) return Change::kAll;
-    blocks.copy(tensor, twin, block, block + 1);
+    blocks.copy(tensor, twin(), block, block + 1);
   }
   return written > 0 ? Change::kSome : Change::kNone;
 }
 
-StorageChecksum::Change StorageChecksum::refresh(const Part& part, const at::Tensor& twin,
+StorageChecksum::Change StorageChecksum::refresh(const Part& part, TwinValues twin,
                                                  compare::Readout* readout) {
   const at::Tensor& tensor = part.tensor;
   if (tensor.numel() == 0) return Change::kNone;
@@ -174,7 +181,7 @@ StorageChecksum::Change StorageChecksum::refresh(const Part& part, const at::Ten
         written += std::exchange(on_host_[block], now[block - first]) == kInvalid ? 0 : 1;
       if (block == begin) continue;
       if (written == blocks.all) return Change::kAll;
-      blocks.copy(tensor, twin, begin, block);
+      blocks.copy(tensor, twin(), begin, block);
       if (written > 0) change = Change::kSome;
     }
   }

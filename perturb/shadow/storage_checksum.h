@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
 #include "compare/readout.h"
@@ -25,6 +26,8 @@ struct Part {
 class StorageChecksum {
  public:
   enum class Change : std::uint8_t { kNone, kSome, kAll };
+  /// Flat. They are asked for only if some must be written.
+  using TwinValues = c10::function_ref<at::Tensor()>;
 
   /// Says that `part` and its twin go together as they are now.
   void renew(const Part& part, compare::Readout* readout);
@@ -34,9 +37,11 @@ class StorageChecksum {
   [[nodiscard]] bool has_gaps() const { return has_gaps_; }
   [[nodiscard]] bool is_open() const { return on_host_.empty() && on_device_.empty(); }
 
-  /// Copies the blocks of `part` that have changed into `twin`, which is flat. It waits for a device, and
+  /// Copies the blocks of `part` that have changed into `twin`. It waits for a device, and
   /// reads `readout` if that is not null.
-  Change refresh(const Part& part, const at::Tensor& twin, compare::Readout* readout);
+  Change refresh(const Part& part, TwinValues twin, compare::Readout* readout);
+  /// Whether refresh() would find a change. It waits for a device.
+  [[nodiscard]] bool differs_from(const at::Tensor& tensor) const;
   /// For a device, without waiting: whether refresh() would have found a change.
   [[nodiscard]] compare::Lazy<bool> has_changed(const at::Tensor& tensor, compare::Readout& readout) const;
 
@@ -52,7 +57,7 @@ class StorageChecksum {
   };
 
   static std::vector<Pending> take_on_device(const at::Tensor& tensor, compare::Readout* readout);
-  Change refresh_on_device(const at::Tensor& tensor, const at::Tensor& twin, compare::Readout* readout);
+  Change refresh_on_device(const at::Tensor& tensor, TwinValues twin, compare::Readout* readout);
 
   c10::SmallVector<std::uint64_t, 4> on_host_;
   std::vector<Pending> on_device_;

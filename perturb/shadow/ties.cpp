@@ -21,7 +21,10 @@ std::optional<std::vector<at::Tensor>> with_programs_mask(const intercept::Repla
   if (!replay.op().is(Family::kReturnsMask)) return std::nullopt;
   const double rate = replay.arguments()[1].toDouble();
   const bool trains = replay.arguments()[2].isNone() || replay.arguments()[2].toBool();
-  return {{wide[0].mul(results[1]).mul_(trains && rate < 1 ? 1 / (1 - rate) : 1), results[1]}};
+  return {{wide[0]
+               .mul(intercept::moved(results[1], wide[0].device()))
+               .mul_(trains && rate < 1 ? 1 / (1 - rate) : 1),
+           results[1]}};
 }
 
 void align_signs(const Operator& op, std::span<const at::Tensor> results, std::span<const at::Tensor> twins) {

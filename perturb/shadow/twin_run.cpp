@@ -66,7 +66,7 @@ std::optional<at::ScalarType> TwinRun::dtype_argument() const {
 at::ScalarType TwinRun::dtype_of_call(at::ScalarType coarsest) const {
   const Operator& op = replay_.op();
   const at::Device device = replay_.device();
-  if (device.is_cpu() || op.is(Family::kOpaque)) return shadow_.wider(device, coarsest);
+  if (op.is(Family::kOpaque)) return shadow_.wider(device, coarsest);
   if (intercept::always_allows_tf32(op, device)) return shadow_.wider(device, at::kFloat);
   if (replay_.hidden_precision() == &kTFloat32) return shadow_.wider(device, at::kHalf);
   at::ScalarType own = coarsest;
@@ -120,8 +120,9 @@ void TwinRun::gather_operand(std::size_t index) {
   TwinRef& twin = input.twin;
   const at::ScalarType own =
       is_widened(index) ? c10::promoteTypes(dtype_of_values(real), dtype) : real.scalar_type();
+  const at::Device side = replay_.wide_side(real.device());
   if (operand.argument->use == Use::kOut) {
-    wide.push_back(real.new_empty(real.sizes(), own));
+    wide.push_back(real.new_empty(real.sizes(), real.options().dtype(own).device(side)));
     return;
   }
   const std::int64_t hidden_writes = shadow_.twins.hidden_writes;
@@ -130,20 +131,22 @@ void TwinRun::gather_operand(std::size_t index) {
       (shadow_.twins.hidden_writes > hidden_writes ||
        (!twin && rows == nullptr && !Part(real).is_small() && shadow_.empty_tensors.was_filled_unseen(real))))
     shadow_.observer->on_gap(Gap::kWrittenUnseen);
+  if (!twin && replay_.records_graph() && !operand.required_grad && shadow_.samples.is_sampled(real))
+    shadow_.observer->on_gap(Gap::kSampled);
   const bool uses_weight = operand.required_grad && !is_backward() && is_weight(real);
   if (uses_weight && replay_.records_graph())
     shadow_.owners.try_emplace(intercept::storage_of(real), checked_.label.place);
   input.had_twin = twin != nullptr;
   if (twin && replay_.records_graph()) twin->is_in_graph = true;
   if (!twin && operand.is_written() && is_widened(index)) {
-    twin = shadow_.twins.create(part_of(real, index), dtype_of_twin(real));
-    twin->is_state = (!input.is_overwritten && !op.is(Family::kOpaque)) || real.requires_grad();
+    twin = shadow_.twins.create(part_of(real, index), dtype_of_twin(real), side);
+    twin->is_state = (!input.is_overwritten && !op.is(Family::kOpaque)) || operand.required_grad;
   }
-
-  wide.push_back(wide_operand(index, own, uses_weight));
+  if (twin && operand.is_written()) written_.push_back(twin->values.on(side));
+  wide.push_back(wide_operand(index, own));
 }
 
-at::Tensor TwinRun::wide_operand(std::size_t index, at::ScalarType own, bool keep) {
+at::Tensor TwinRun::wide_operand(std::size_t index, at::ScalarType own) {
   const auto operands = replay_.operands();
   const Operand& operand = operands[index];
   const at::Tensor& real = replay_.whole(index);
@@ -151,26 +154,27 @@ at::Tensor TwinRun::wide_operand(std::size_t index, at::ScalarType own, bool kee
   const Operator& op = replay_.op();
   const TwinRef& twin = inputs[index].twin;
   // A cast on a device needs no launch to prepare its input.
-  const bool converts_itself = !real.is_cpu() && !operand.is_written() &&
+  const at::Device side = replay_.wide_side(real.device());
+  const bool converts_itself = !side.is_cpu() && !operand.is_written() &&
                                (op.is(Family::kOverwrites) || (op.is(Family::kCasts) && dtype_argument()));
-  if (converts_itself) return twin ? twin->view_for(real) : real;
+  if (converts_itself) return twin ? twin->view_for(real, side) : real;
   if (twin) {
     if (twin->values.scalar_type() != own) shadow_.twins.fill();
-    return rows != nullptr ? rows->read(twin->view_for(real))
-                           : intercept::converted(twin->view_for(real), own);
+    const at::Tensor view = twin->view_for(real, side);
+    return intercept::converted(rows != nullptr ? rows->read(view) : view, own);
   }
   if (rows != nullptr) return operand.tensor.to(own, /*non_blocking=*/false, /*copy=*/true);
-  if (operand.is_written()) return intercept::copy_of(real);
+  if (operand.is_written()) return intercept::copy_of(intercept::moved(real, side));
   const bool is_repeated = index > 0 && !inputs[index - 1].twin && !operands[index - 1].is_written() &&
                            operands[index - 1].tensor.is_same(real);  // as in x * x
-  return is_repeated ? wide.back() : shadow_.twins.wide_copy(real, own, keep);
+  return is_repeated ? wide.back() : shadow_.twins.wide_copy(real, own, side);
 }
 
 std::int64_t TwinRun::bytes_needed() const {
   std::int64_t bytes = 0;
   for (std::size_t i = 0; i < replay_.operands().size(); ++i) {
     const Operand& operand = replay_.operands()[i];
-    const bool needs_whole = operand.is_written() && shadow_.twins.peek(replay_.whole(i)) == nullptr;
+    const bool needs_whole = operand.is_written() || shadow_.twins.peek(replay_.whole(i)) != nullptr;
     const std::size_t elements = needs_whole
                                      ? replay_.whole(i).storage().nbytes() / operand.tensor.itemsize()
                                      : std::min(operand.tensor.numel(), intercept::extent_of(operand.tensor));
@@ -179,32 +183,40 @@ std::int64_t TwinRun::bytes_needed() const {
   return bytes;
 }
 
-/// The items fall into groups that depend only on their sizes, so that all calls of an optimizer choose the
-/// same one. Each has its turn for two steps, which it takes to find a lost update.
-void TwinRun::keep_items_that_fit() {
-  constexpr std::int64_t kBytesPerElement = 8 * sizeof(double);  // weights, gradients, state and temporaries
-  const std::int64_t most = shadow_.twins.limit(replay_.device()) / kBytesPerElement;
-  const auto operands = replay_.operands();
-  const std::size_t count = replay_.arguments()[0].toListRef().size();
-  std::vector<std::size_t> bounds{0};
-  for (std::int64_t elements = 0; const std::size_t i : c10::irange(count)) {
-    if (elements > 0 && elements + operands[i].tensor.numel() > most) elements = (bounds.push_back(i), 0);
-    elements += operands[i].tensor.numel();
+/// Those that compute beside the program's own tensors cannot.
+bool TwinRun::may_run_on_host() const {
+  const Operator& op = replay_.op();
+  const bool is_quantized =
+      quantization && (quantization->reads_levels() || quantization->is_tentative() || quantization->step ||
+                       has_narrow_levels() || quantization->rounds_scale());
+  return op.runs_on_cpu && !op.custom && !op.is(Family::kOpaque) && !op.reference->is_set() &&
+         !op.is(Family::kNeverWide) && (!follows_program(op) || op.is(Family::kReturnsMask)) &&
+         !is_quantized && !probe && shadow_.may_use_host;
+}
+
+void TwinRun::choose_side(std::int64_t bytes) {
+  Memory& memory = shadow_.memory;
+  if (memory.fits(bytes, replay_.device())) return;
+  if (may_run_on_host()) return replay_.widen_on_host(memory.call_bytes(replay_.device()));
+  if (!memory.can_make_room(bytes, replay_.device())) throw Skipped{Skip::kMemoryLimit};
+}
+
+bool TwinRun::move_to_host() {
+  if (replay_.widens_on_host()) return true;
+  if (replay_.op().writes || !may_run_on_host()) return false;
+  replay_.widen_on_host(shadow_.memory.call_bytes(replay_.device()));
+  for (std::size_t i = 0; i < wide.size(); ++i) {
+    const at::Tensor there = intercept::moved(wide[i], at::kCPU);
+    wide[i] =
+        is_widened(i) ? intercept::converted(there, c10::promoteTypes(there.scalar_type(), dtype)) : there;
   }
-  bounds.push_back(count);
-  const std::size_t group = checked_.label.step / 2 % (bounds.size() - 1);
-  for (std::size_t i = 0, item = 0; i < operands.size(); ++i) {
-    item = i > 0 && operands[i].argument == operands[i - 1].argument ? item + 1 : 0;
-    if (item < bounds[group] || item >= bounds[group + 1])
-      shadow_.bypass(*operands[i].argument, operands[i].tensor, /*escapes=*/false);
-  }
-  replay_.keep_only_items(bounds[group], bounds[group + 1]);
-  shadow_.observer->dropped(static_cast<std::int64_t>(count - (bounds[group + 1] - bounds[group])));
+  return true;
 }
 
 std::optional<Skip> TwinRun::gather() {
   shadow_.turn_to(checked_.label.place);
-  auto operands = replay_.operands();
+  sampled_ = shadow_.samples.replace_operands(checked_);
+  const auto operands = replay_.operands();
   if (!shadow_.context.substitutes && !shadow_.quantizes_twins) {
     shadow_.follow_packing(checked_);
     quantization.emplace(shadow_.twins, checked_);
@@ -215,6 +227,8 @@ std::optional<Skip> TwinRun::gather() {
   if (replay_.is_transfer() && std::ranges::none_of(operands, has_twin)) return Skip::kTransfer;
   checked_.precision = coarser(&compare::precision_of(floating.value_or(at::kFloat)),
                                replay_.op().custom ? nullptr : replay_.hidden_precision());
+  if (!shadow_.keeps_digits && !shadow_.context.substitutes && !checked_.precision->is_quantized())
+    shadow_.memory.allow_residues(*checked_.precision);
   checked_.may_substitute = true;
   dtype = dtype_of_call(floating.value_or(at::kFloat));
   shadow_.context.queue.note(replay_.device());
@@ -222,12 +236,9 @@ std::optional<Skip> TwinRun::gather() {
   if (replay_.op().lookup && is_floating(operands[0].tensor) && operands[0].tensor.is_cpu() &&
       !operands[0].tensor.is_neg())
     replay_.keep_only_rows([&](const at::Tensor& indices) { return shadow_.twins.peek(indices) == nullptr; });
-  if (replay_.op().is(Family::kListwise) && replay_.arguments()[0].isList() &&
-      bytes_needed() > shadow_.twins.limit(replay_.device())) {
-    keep_items_that_fit();
-    operands = replay_.operands();
-  }
-  shadow_.observer->dropped(shadow_.twins.make_room(bytes_needed(), replay_.device()));
+  shadow_.twins.tidy();
+  shadow_.memory.adapt(replay_.device());
+  if (!replay_.device().is_cpu()) choose_side(operand_bytes_ = bytes_needed());
 
   wide.reserve(operands.size());
   compare::Readout::together(shadow_.context.queue.readout(), [&] {
@@ -271,7 +282,7 @@ void TwinRun::store(ResultPair& pair) {
   TwinRef& twin = pair.twin = pair.written ? inputs[*pair.written].twin : nullptr;
   if (const intercept::Rows* rows = rows_of(pair.written))
     rows->write(twin->view_for(rows->table), pair.reference);
-  else if (twin && !pair.reference.is_alias_of(twin->values))
+  else if (twin && !pair.reference.is_alias_of(twin->values.get()))
     intercept::overwrite(twin->view_for(real), pair.reference);
   if (!twin) {
     // A rehearsal's result is not used again.
@@ -296,6 +307,7 @@ void TwinRun::store(ResultPair& pair) {
 bool TwinRun::add_integers(ResultPair pair) {
   const at::Tensor& real = pair.actual;
   if (pair.reference.scalar_type() != real.scalar_type()) return false;
+  pair.reference = intercept::moved(pair.reference, real.device());
   const bool is_pivots = real.scalar_type() == at::kInt && replay_.op().is(Family::kSolvers);
   pair.sort = is_pivots ? ResultPair::Sort::kPivots : ResultPair::Sort::kChoices;
   if (shadow_.context.substitutes) {  // the program then takes the twin's
@@ -336,7 +348,14 @@ bool TwinRun::add(ResultPair pair) {
 }
 
 void TwinRun::run() {
+  shadow_.samples.replace_results(sampled_, checked_);
   if (quantization) quantization->ran();
+  if (!replay_.device().is_cpu() && !replay_.op().writes) {
+    std::int64_t bytes = operand_bytes_;
+    for (const at::Tensor& result : checked_.results)
+      bytes += result.defined() ? result.numel() * static_cast<std::int64_t>(c10::elementSize(dtype)) : 0;
+    if (!shadow_.memory.fits(bytes, replay_.device()) && !move_to_host()) choose_side(bytes);
+  }
   std::vector<at::Tensor> twins = wide_results();
   std::ranges::transform(wide, std::back_inserter(wide_storages_), intercept::storage_of);
   std::ranges::sort(wide_storages_);
@@ -362,7 +381,7 @@ void TwinRun::run() {
                                                     .written = i}));
   }
   for (const Operand& operand : operands) {
-    if (operand.is_written()) shadow_.empty_tensors.is_written(operand.tensor);
+    if (operand.is_written()) shadow_.is_written(operand.tensor);
   }
 }
 

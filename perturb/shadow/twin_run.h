@@ -25,6 +25,9 @@ class TwinRun {
   /// Once those are judged: keeps the twins that the handler has not given up.
   void seal();
 
+  /// Before run(): leaves the device's memory, if the call can run wide on the host. Returns whether it has.
+  bool move_to_host();
+
   /// Whether an operand holds integers of its own in its twin.
   [[nodiscard]] bool has_own_choices() const;
 
@@ -47,9 +50,10 @@ class TwinRun {
   [[nodiscard]] at::ScalarType dtype_of_twin(const at::Tensor& real) const;
   [[nodiscard]] std::optional<at::ScalarType> dtype_argument() const;
   [[nodiscard]] std::int64_t bytes_needed() const;
-  void keep_items_that_fit();
+  [[nodiscard]] bool may_run_on_host() const;
+  void choose_side(std::int64_t bytes);
   void gather_operand(std::size_t index);
-  at::Tensor wide_operand(std::size_t index, at::ScalarType own, bool keep);
+  at::Tensor wide_operand(std::size_t index, at::ScalarType own);
   void find_twin(std::size_t index, Input& input);
   [[nodiscard]] std::vector<at::Tensor> wide_results() const;
   /// Each returns false if the result is to have no twin.
@@ -68,6 +72,9 @@ class TwinRun {
   CheckedCall& checked_;
   intercept::Replay& replay_;
   c10::SmallVector<const c10::StorageImpl*, 4> wide_storages_;  // sorted
+  c10::SmallVector<at::Tensor, 2> written_;  // these twins are behind their tensors, so they must stay whole
+  std::int64_t operand_bytes_ = 0;
+  Samples::Taken sampled_;
 };
 
 }  // namespace freebench::perturb

@@ -8,6 +8,7 @@
 
 #include "compare/deferred_queue.h"
 #include "intercept/tensors.h"
+#include "perturb/memory/held.h"
 #include "perturb/shadow/lineage.h"
 #include "perturb/shadow/storage_checksum.h"
 
@@ -20,14 +21,11 @@ namespace freebench::perturb {
 struct Twin {
   c10::weak_intrusive_ptr<c10::StorageImpl> real;
   at::ScalarType real_dtype;
-  at::Tensor values;  ///< flat; wide if floating
+  Held values;  ///< wide if floating
   StorageChecksum checksum;
-  std::optional<c10::Stream> stream;  ///< on which `values` were allocated
   std::uint64_t last_use = 0;
   std::shared_ptr<rules::ErrorState> state;  ///< the handler's
   bool was_refreshed = false;  ///< a part was written behind the dispatcher's back; the handler resets it
-  bool is_copy = false;        ///< it is no twin, but a weight in the wide dtype, kept for its next use
-  bool is_spare = false;       ///< a copy whose memory is all that is left of use
   bool is_gradient = false;    ///< last written in backward
   bool is_parked = false;      ///< a finished gradient: only a later backward pass that adds to it finds it
   bool is_internal = false;    ///< made within a composite, so only autograd can hold it
@@ -45,9 +43,15 @@ struct Twin {
     return lineage.role == Lineage::Role::kLevels && c10::elementSize(real_dtype) == 1;
   }
 
-  /// The part that corresponds to a view of the real storage.
-  [[nodiscard]] at::Tensor view_for(const at::Tensor& tensor) const {
-    return intercept::plain_view(values, tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  /// The part that corresponds to a view of the real storage. Unless a device is named, it may be on the
+  /// host.
+  [[nodiscard]] at::Tensor view_for(const at::Tensor& tensor, std::optional<at::Device> device = {}) const {
+    return intercept::plain_view(device ? values.on(*device) : values.get(), tensor.sizes(), tensor.strides(),
+                                 tensor.storage_offset());
+  }
+  /// Copies in whatever of `part` has changed, or has not been copied yet.
+  StorageChecksum::Change catch_up(const Part& part, compare::Readout* readout = nullptr) {
+    return checksum.refresh(part, [this] { return values.get(); }, readout);
   }
 };
 
@@ -57,10 +61,9 @@ using TwinRef = std::shared_ptr<Twin>;
 /// A tensor with no twin is exact: its twin would only be a copy.
 class Twins {
  public:
-  /// `limit` is in bytes; 0 means a quarter of what the device has free at first use.
   /// With `are_substituted`, each tensor is its twin, rounded.
-  Twins(std::int64_t limit, compare::DeferredQueue& queue, bool are_substituted)
-      : queue_(queue), limit_(limit), is_automatic_(limit == 0), are_substituted_(are_substituted) {}
+  Twins(compare::DeferredQueue& queue, bool are_substituted)
+      : queue_(queue), are_substituted_(are_substituted) {}
 
   /// Note [Hidden writes on a device]
   /// A step that defers learns of one only when it ends, too late to mend the twin: what came of that is
@@ -84,19 +87,20 @@ class Twins {
   /// Makes a parked twin one that can be found again.
   void resume(const at::Tensor& tensor);
 
+  [[nodiscard]] bool is_parked(const at::Tensor& tensor) const;
   void park(Twin& twin) { twin.is_parked = has_parked_ = true; }
   /// The weights are being updated, so no more will be added to their gradients.
   void drop_parked();
 
   /// Makes one from the storage's present values; for a small part, the rest is copied when it is used. The
   /// caller seals it once it has written `part`.
-  TwinRef create(const Part& part, at::ScalarType dtype);
+  TwinRef create(const Part& part, at::ScalarType dtype, at::Device side);
 
   /// Makes `values` the twin of `tensor`. It takes their memory if `may_adopt` and the layout allows.
   TwinRef put(const at::Tensor& tensor, const at::Tensor& values, at::ScalarType dtype, bool may_adopt);
 
-  /// For a tensor without a twin: itself in `dtype`. With `keep`, that is reused until the tensor changes.
-  at::Tensor wide_copy(const at::Tensor& tensor, at::ScalarType dtype, bool keep);
+  /// For a tensor without a twin, as a weight is: itself in `dtype`, for one call.
+  at::Tensor wide_copy(const at::Tensor& tensor, at::ScalarType dtype, at::Device side);
 
   /// On a device, create() and wide_copy() leave their results empty until this is called.
   void fill() { copies_.make(); }
@@ -106,44 +110,28 @@ class Twins {
   /// Drops the twins of dead tensors, and those for which `unwanted` is true.
   void drop_if(c10::function_ref<bool(const Twin&)> unwanted);
 
-  /// Drops them all. With `keep_memory`, that of state on the host waits for the next step, which would
-  /// otherwise have to fault it in again.
-  /// With `keep_quantized`, those of quantised tensors and of scales stay: they are all that is left of the
-  /// exact values.
-  void start_afresh(bool keep_memory, bool keep_quantized);
+  /// Drops them all but those of quantised tensors and of scales, which are all that is left of the exact
+  /// values.
+  void start_afresh();
+  /// Drops those of dead tensors, from time to time.
+  void tidy();
 
   /// Visits the twins of live tensors.
   void for_each(c10::function_ref<void(const TwinRef&)> visit);
 
-  /// Drops the least recently used until `bytes` more fit, and returns how many that took.
-  /// Throws Skipped if they never would.
-  std::int64_t make_room(std::int64_t bytes, at::Device device);
-
-  /// For a device, which it may be the first to hear of.
-  std::int64_t limit(at::Device device);
-  [[nodiscard]] bool has_room_for(std::int64_t bytes, at::Device device) {
-    return bytes_ + bytes <= limit(device);
-  }
-
-  /// Memory has run out, and the program's need comes first: drops them all, keeps within half as much from
-  /// now on, and returns how many there were.
-  std::int64_t give_way();
+  /// The last resort, when neither memory nor disk has room. Returns how many there were.
+  std::int64_t drop_all();
 
  private:
   TwinRef insert(const at::Tensor& tensor, at::Tensor values);
   void erase(const c10::StorageImpl* storage);
-  at::Tensor widened(const at::Tensor& tensor, at::ScalarType dtype);
+  at::Tensor widened(const at::Tensor& tensor, at::ScalarType dtype, at::Device side);
   StorageChecksum::Change refresh(Twin& twin, const Part& part);
-  /// A twin or a copy, refreshed.
-  TwinRef current(const Part& part, bool is_copy);
 
   ska::flat_hash_map<const c10::StorageImpl*, TwinRef> twins_;  // flat, since it is swept often
   compare::DeferredQueue& queue_;
-  std::int64_t limit_;
-  bool is_automatic_;
   bool are_substituted_;
   compare::Copies copies_;
-  bool knows_device_ = false;
   bool has_parked_ = false;
   std::int64_t bytes_ = 0;
   std::int64_t next_sweep_ = 0;  // in bytes_

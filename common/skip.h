@@ -46,6 +46,7 @@ enum class Skip : std::uint8_t {
   kNotFollowed,
   kFinite,
   kTransformed,
+  kLargeForSlope,
 };
 
 /// Thrown where a check finds that it cannot be made. It counts as a skip, not as a failure.
@@ -93,8 +94,9 @@ inline constexpr auto kSkipNames = std::to_array<std::string_view>({
     "backward of unchecked code",
     "finite",
     "traced or transformed",
+    "too large for a finite difference",
 });
-static_assert(kSkipNames.size() == static_cast<std::size_t>(Skip::kTransformed) + 1);
+static_assert(kSkipNames.size() == static_cast<std::size_t>(Skip::kLargeForSlope) + 1);
 
 /// Keys of Coverage::unseen that the engine both writes and reads.
 namespace unseen {

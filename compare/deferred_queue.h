@@ -43,6 +43,8 @@ class DeferredQueue {
     }
   }
 
+  /// Reads the devices, and so frees what measuring holds there.
+  void release_memory() { readout_.release_memory(); }
   /// Reads the devices, and does all that was put off.
   void flush();
 

@@ -53,6 +53,7 @@ void Readout::add_copy(const at::Tensor& numbers, const Target& target) {
 }
 
 void Readout::make_copies() {
+  const std::scoped_lock lock(mutex_);
   std::ranges::for_each(stagings_, &Staging::copy);
   for (const auto& [stream, deliveries] : std::exchange(uncopied_, {})) {
     std::map<std::pair<at::ScalarType, std::int64_t>, std::pair<std::vector<at::Tensor>, Delivery>> alike;
@@ -99,7 +100,6 @@ void Readout::together(Readout* readout, c10::function_ref<void()> work) {
     const auto at_end = c10::make_scope_exit([] { stages_together = false; });
     work();
   }
-  const std::scoped_lock lock(readout->mutex_);
   readout->make_copies();
 }
 
@@ -125,6 +125,12 @@ std::span<const double> Readout::checked(const Numbers& numbers) {
   if (numbers.missing_parts > 0)
     throw std::runtime_error("its measurement could not be read from the device");
   return numbers.values;
+}
+
+void Readout::release_memory() {
+  const std::scoped_lock lock(mutex_);
+  zeros_.clear();
+  read();
 }
 
 void Readout::read() {

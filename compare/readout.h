@@ -76,17 +76,21 @@ class Readout {
   /// Runs `work`, which must write to nothing that it measures, and stages its tensors together.
   static void together(Readout* readout, c10::function_ref<void()> work);
 
+  /// Within that: stages now what has been added, and lets go of it.
+  void make_copies();
+
   /// Says that the device's current stream has work that will be looked at.
   void note_stream(c10::Device device);
   /// Makes each device's current stream wait for the others that were noted. The host does not wait.
   void join_streams();
   /// One transfer for each device.
   void read();
+  /// The same, and it keeps nothing on a device.
+  void release_memory();
 
  private:
   static std::span<const double> checked(const Numbers& numbers);
   void add_copy(const at::Tensor& numbers, const Target& target);
-  void make_copies();
   void reduce(Staging& staging);
 
   std::recursive_mutex mutex_;

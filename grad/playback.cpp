@@ -1,11 +1,13 @@
 #include "grad/playback.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <c10/util/accumulate.h>
 
 #include <numeric>
 #include <ranges>
 
+#include "intercept/references.h"
 #include "perturb/shadow/ties.h"
 
 namespace freebench::grad {
@@ -26,6 +28,7 @@ bool can_hold(at::ScalarType held, at::ScalarType values) {
 /// In the program's dtypes a kernel must run where the program ran it, if there is any room.
 bool runs_on_host(const TapedKernel& kernel, Lane::Width width) {
   if (!kernel.replay.widens_on_host() || width) return kernel.replay.widens_on_host();
+  if (!kernel.replay.op().runs_on_cpu) return false;
   std::int64_t bytes = 0;
   const auto add = [&](const Access& access, at::ScalarType dtype) {
     bytes += (access.buffer ? access.buffer->size : c10::multiply_integers(access.sizes)) *
@@ -36,6 +39,20 @@ bool runs_on_host(const TapedKernel& kernel, Lane::Width width) {
     if (result.buffer) add(result, result.buffer->dtype);
   }
   return !perturb::Memory::current().can_make_room(bytes, kernel.replay.device());
+}
+
+/// Zeros with the shapes and dtypes of the program's results, for a reference that lays its own out by them.
+Lane::Tensors like_results(const TapedKernel& kernel) {
+  Lane::Tensors zeros;
+  if (!kernel.replay.op().reference->is_set()) return zeros;
+  for (const Access& result : kernel.results) {
+    zeros.push_back(!result.buffer
+                        ? at::Tensor()
+                        : at::zeros({}, at::TensorOptions(result.buffer->dtype)
+                                            .device(kernel.replay.wide_side(kernel.replay.device())))
+                              .expand(result.sizes));
+  }
+  return zeros;
 }
 
 void for_each_buffer(const TapedKernel& kernel, const auto& visit) {
@@ -145,10 +162,10 @@ Lane::Tensors results_of(const TapedKernel& kernel, const Lane::Tensors& operand
   for (at::Tensor& each : recorded) each = intercept::moved(each, replay.wide_side(replay.device()));
   if (kernel.takes_recorded || (!width && !replay.may_repeat())) return recorded;
   if (!width)
-    return replay.run(
-        operands, {.on_cpu = replay.widens_on_host() && std::ranges::all_of(operands, &at::Tensor::is_cpu)});
+    return replay.run(operands, {.on_cpu = replay.widens_on_host() && replay.op().runs_on_cpu &&
+                                           std::ranges::all_of(operands, &at::Tensor::is_cpu)});
   if (auto masked = perturb::with_programs_mask(replay, operands, recorded)) return std::move(*masked);
-  Lane::Tensors results = replay.run(operands, {.widen_to = width});
+  Lane::Tensors results = replay.run(operands, {.widen_to = width, .results = like_results(kernel)});
   perturb::align_signs(replay.op(), recorded, results);
   perturb::align_order(replay, operands, recorded, results);
   // An index beyond what the program had could fail a device's assertion, which ends the program.

@@ -29,7 +29,7 @@ std::vector<std::string> missed_in(const Report& report) {
   const auto too_large =
       coverage.skipped.find(std::string(kSkipNames[static_cast<std::size_t>(Skip::kMemoryLimit)]));
   add(too_large != coverage.skipped.end() ? too_large->second : 0, "calls beyond twin_memory");
-  add(coverage.twins_dropped, "twins that were dropped at twin_memory");
+  add(coverage.twins_dropped, "twins that were dropped for lack of memory");
   return missed;
 }
 

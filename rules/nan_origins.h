@@ -10,6 +10,7 @@
 // and adds the cause that the twins show.
 #pragma once
 
+#include <boost/container/small_vector.hpp>
 #include <map>
 #include <memory>
 #include <optional>
@@ -112,7 +113,7 @@ struct ScannedTensor {
 struct ScannedCall {
   Label label;  ///< with a place, if any tensor is not finite
   const Operator* op = nullptr;
-  std::vector<ScannedTensor> tensors;  ///< inputs first
+  boost::container::small_vector<ScannedTensor, 2> tensors;  ///< inputs first
   std::shared_ptr<const Batch> batch;
 };
 

@@ -135,6 +135,7 @@ void ShadowPipeline::proceed(Frame& frame, Call& call, Listener* inner, Kernel* 
             kernel->judge = nullptr;
             kernel->twins.reset();
           });
+          if (is_last_chance) derivatives_.saver.end_step();
           shadow_.give_way_on_device(is_last_chance ? perturb::Need::kLastChance : perturb::Need::kFailed);
         });
       });
@@ -201,7 +202,7 @@ void ShadowPipeline::name_nodes(Frame& frame, const Call& call) {
   const intercept::InternalOpsGuard internal;
   const std::vector<at::Tensor> results = frame.for_derivative->finish(call);
   if (!frame.for_derivative->skip_reason())
-    derivatives_.saver.save(label, *frame.for_derivative, results, frame.selection.first_node);
+    derivatives_.save(label, *frame.for_derivative, results, frame.selection.first_node);
 }
 
 /// Views make nodes too, and their backward may sum.
@@ -284,6 +285,6 @@ ShadowPipeline::ShadowPipeline(std::shared_ptr<SessionContext> context, const ha
       shadow_({context_->options, type.traits.substitutes, *context_->host, context_->queue, context_->report,
                [&report = context_->report](const std::string& text) { report.warn(text); }}),
       handler_(make(shadow_)),
-      derivatives_(*context_, *handler_) {}
+      derivatives_(*context_, shadow_, *handler_) {}
 
 }  // namespace freebench

@@ -270,7 +270,8 @@ class CallScan {
     if (origin.source == rules::NanSource::kConstant && origin.held == rules::Finiteness::kMinusInfinity)
       return;
     std::optional<intercept::Replay> replay;
-    if (!arguments_.empty() && !op_.skip) replay.emplace(intercept::Call(call_, arguments_));
+    std::vector<c10::IValue> arguments(arguments_.begin(), arguments_.end());
+    if (!arguments.empty() && !op_.skip) replay.emplace(intercept::Call(call_, arguments));
     const intercept::InternalOpsGuard internal;
     std::optional<NonFinite> counts;
     for (const at::Tensor& each : results) {
@@ -354,7 +355,7 @@ class CallScan {
   ScanLog::Event event_;
   Label named_;
   c10::SmallVector<Operand, 4> operands_;
-  std::vector<c10::IValue> arguments_;  // for a reproducer
+  c10::SmallVector<c10::IValue, 8> arguments_;  // for a reproducer
   at::Device device_ = at::kCPU;
   std::uint64_t first_node_ = 0;
   std::optional<Skip> unread_result_;

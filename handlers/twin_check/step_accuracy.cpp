@@ -150,6 +150,9 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
         std::optional<Gradient>& worst = step_.worst_unnamed;
         if (!gradient.is_zero && (!worst || gradient.error() > worst->error())) worst = gradient;
       });
+  // Or all residues would be restored at once.
+  if (compare::Readout* readout = context_.queue.readout(); readout != nullptr && twin->values.was_residue())
+    readout->make_copies();
 }
 
 void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {

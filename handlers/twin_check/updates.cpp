@@ -131,6 +131,7 @@ std::vector<Sampled> sample_state(perturb::Twins& twins, compare::Readout* reado
       state.push_back({.twin = &twin,
                        .real = real_sample(twin, readout),
                        .exact = sample_of(twin.values.read(), readout)});
+      if (twin.values.was_residue()) readout->make_copies();  // or all would be restored at once
     } else {
       state.push_back({.twin = &twin,
                        .real = compare::Lazy<rules::Sample>([&twin] { return *real_sample(twin, nullptr); }),

@@ -86,7 +86,7 @@ std::int64_t free_on_host() {
   return std::max<std::int64_t>(bytes, 0);
 }
 
-std::int64_t resident_on_host() { return own_bytes("VmRSS:"); }
+std::int64_t resident_on_host() { return own_bytes("RssAnon:"); }
 
 DeviceUse use_of(c10::Device device) {
   const auto figures = figures_of(device);

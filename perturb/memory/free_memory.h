@@ -10,7 +10,7 @@ namespace freebench::perturb {
 
 /// What this process could still allocate: the least that the machine, its rlimits and its cgroups allow.
 std::int64_t free_on_host();
-/// What it holds there.
+/// What it holds there, without the pages of files.
 std::int64_t resident_on_host();
 
 /// The figures of a device's allocator, in bytes.

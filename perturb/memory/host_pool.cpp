@@ -1,5 +1,7 @@
 #include "perturb/memory/host_pool.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <ranges>
 
@@ -10,7 +12,7 @@ namespace {
 
 /// Each may be a mapping of its own, and a process has 65,530 in all.
 constexpr std::size_t kMostBlocks = 30'000;
-/// A small job may have this much, which no machine misses, and a large one a third of its own size.
+/// A small job may have this much, which no machine misses, and a large one a fifth of its own size.
 constexpr std::int64_t kSmallPool = 256 << 20;
 constexpr std::int64_t kGrowthBetweenLooks = 32 << 20;
 /// Blocks that are fetched ahead; and that are paged out once more, since a kernel may have been using them.
@@ -29,14 +31,24 @@ std::int64_t HostPool::room() {
 }
 
 bool HostPool::is_in_the_way(std::int64_t wanted) const {
-  return resident_ > 0 && free_on_host() - wanted < resident_;
+  return anonymous_ > 0 && free_on_host() - wanted < anonymous_;
+}
+
+/// freebench's many small objects settle in the holes of the program's heap, whose next tensors then no
+/// longer fit there. Returns what the process holds beside the pool.
+std::int64_t HostPool::trim_heap() {
+  if (resident_on_host() - anonymous_ > most_beside_ + kGrowthBetweenLooks) {
+    if (most_beside_ > 0) malloc_trim(0);
+    most_beside_ = std::max(most_beside_, resident_on_host() - anonymous_);
+  }
+  return most_beside_;
 }
 
 void HostPool::adapt(std::int64_t wanted) {
-  limit_ = room_ = std::max<std::int64_t>(free_on_host() - wanted + resident_, 0) / 2;
-  if (!takes_all_room_)
-    limit_ = std::min(limit_, cap_ > 0 ? cap_ : std::max(kSmallPool, (resident_on_host() - resident_) / 3));
-  new_bytes_ = 0;
+  limit_ = room_ = std::max<std::int64_t>(free_on_host() - wanted + anonymous_, 0) / 2;
+  const std::int64_t of_job = trim_heap();
+  if (!takes_all_room_) limit_ = std::min(limit_, cap_ > 0 ? cap_ : std::max(kSmallPool, of_job / 5));
+  asked_ = 0;
   const std::scoped_lock lock(mutex_);
   make_room(0, limit_);
 }
@@ -57,6 +69,7 @@ void HostPool::free_spare() {
   spare_by_size_.erase(
       std::find_if(first, last, [&](const auto& each) { return each.second == spare_.begin(); }));
   resident_ -= spare_.front().counted;
+  anonymous_ -= spare_.front().counted;
   spare_bytes_ -= spare_.front().counted;
   spare_.pop_front();
 }
@@ -83,7 +96,10 @@ void HostPool::make_room(std::int64_t bytes, std::int64_t limit) {
     Block& oldest = used_.front();
     const bool was_in_file = oldest.pages.is_in_file();
     if (!try_disk([&] { oldest.pages.page_out(); }, bytes)) return;
-    if (!was_in_file) in_files_ += oldest.pages.bytes();
+    if (!was_in_file) {
+      in_files_ += oldest.pages.bytes();
+      anonymous_ -= oldest.pages.bytes();
+    }
     most_in_files_ = std::max<std::int64_t>(most_in_files_, in_files_);
     resident_ -= std::exchange(oldest.counted, 0);
     paged_out_.splice(paged_out_.end(), used_, used_.begin());
@@ -111,8 +127,9 @@ HostPool::Blocks::iterator HostPool::take_spare(std::int64_t bytes) {
 }
 
 void* HostPool::allocate(std::int64_t bytes) {
-  if (limit_ < 0 || new_bytes_ > kGrowthBetweenLooks) adapt();
+  if (limit_ < 0 || asked_ > kGrowthBetweenLooks) adapt();
   bytes = Pages::rounded_up(bytes);
+  asked_ += bytes;
   const std::scoped_lock lock(mutex_);
   auto block = take_spare(bytes);
   if (block == used_.end()) {
@@ -125,8 +142,8 @@ void* HostPool::allocate(std::int64_t bytes) {
     if (!in_file) used_.emplace_back(bytes, /*in_file=*/false);
     block = std::prev(used_.end());
     count(*block);
-    new_bytes_ += bytes;
-    if (in_file) most_in_files_ = std::max<std::int64_t>(most_in_files_, in_files_ += bytes);
+    (in_file ? in_files_ : anonymous_) += bytes;
+    most_in_files_ = std::max<std::int64_t>(most_in_files_, in_files_);
   }
   by_address_.emplace(block->pages.data(), block);
   return block->pages.data();

@@ -70,6 +70,7 @@ class HostPool : public std::enable_shared_from_this<HostPool> {
   bool try_disk(c10::function_ref<void()> work, std::int64_t wanted);
   void make_room(std::int64_t bytes, std::int64_t limit);
   void free_spare();
+  std::int64_t trim_heap();
   Blocks::iterator take_spare(std::int64_t bytes);
 
   std::mutex mutex_;
@@ -83,10 +84,12 @@ class HostPool : public std::enable_shared_from_this<HostPool> {
   std::int64_t limit_ = -1;
   std::int64_t room_ = 0;
   bool takes_all_room_ = false;
-  std::int64_t new_bytes_ = 0;  // since the limit was set
+  std::int64_t asked_ = 0;  // since the limit was set
   std::int64_t spare_bytes_ = 0;
   std::int64_t most_used_ = 0;
+  std::int64_t most_beside_ = 0;
   std::atomic<std::int64_t> resident_ = 0;
+  std::atomic<std::int64_t> anonymous_ = 0;  // of that, what is in no file
   std::atomic<std::int64_t> in_files_ = 0;
   std::atomic<std::int64_t> most_resident_ = 0;
   std::atomic<std::int64_t> most_in_files_ = 0;

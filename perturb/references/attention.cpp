@@ -4,6 +4,8 @@
 #include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
 
+#include "compare/device/traits.h"
+
 namespace freebench::perturb {
 namespace {
 
@@ -23,7 +25,9 @@ at::Tensor weights_of(const at::Tensor& scores, const at::Tensor& log_sums) {
 }  // namespace
 
 std::int64_t Attention::rows_at_once() const {
-  const std::int64_t most_scores = std::max<std::int64_t>(query.numel() / 2, 1 << 20);
+  constexpr std::int64_t kLeast = 1 << 20;
+  const std::int64_t most_scores = std::max<std::int64_t>(
+      query.numel() / 2, query.is_cpu() ? kLeast : std::min(kLeast, compare::scratch_bytes / 16));
   return std::max<std::int64_t>(
       most_scores / std::max<std::int64_t>(query.size(0) * query.size(1) * key.size(2), 1), 1);
 }

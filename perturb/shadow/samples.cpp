@@ -197,6 +197,11 @@ at::IntArrayRef Samples::shape_of(const at::Tensor& tensor) const {
   return found != shapes_.end() ? found->second : tensor.sizes();
 }
 
+void Samples::clear() {
+  entries_.clear();
+  shapes_.clear();
+}
+
 std::vector<Samples::Written> Samples::end_step() {
   std::vector<Written> written;
   std::erase_if(entries_, [&](const auto& each) {

@@ -41,6 +41,8 @@ class Samples {
   /// That of the tensor which this stands in for, if it does.
   [[nodiscard]] at::IntArrayRef shape_of(const at::Tensor& tensor) const;
 
+  void clear();
+
   /// Before the step is judged. It reads each of them whole, since a single value may have overflowed.
   std::vector<Written> end_step();
 

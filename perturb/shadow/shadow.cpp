@@ -112,8 +112,12 @@ void Shadow::leave_room_for(std::int64_t bytes) {
 void Shadow::give_way_on_device(Need need) {
   exclusively([&] {
     twins.drop_if([](const Twin& /*twin*/) { return false; });
-    need == Need::kLastChance ? observer->dropped(twins.drop_all()) : memory.leave_devices();
-    if (compare::Readout* readout = context.queue.readout()) readout->read();
+    if (need == Need::kLastChance) {
+      observer->dropped(twins.drop_all());
+      samples.clear();
+    }
+    memory.leave_devices();
+    context.queue.release_memory();
   });
 }
 

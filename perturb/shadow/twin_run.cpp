@@ -186,11 +186,12 @@ std::int64_t TwinRun::bytes_needed() const {
 /// Those that compute beside the program's own tensors cannot.
 bool TwinRun::may_run_on_host() const {
   const Operator& op = replay_.op();
+  const bool has_kernel =
+      op.reference->is_set() || (op.runs_on_cpu && !op.custom && !op.is(Family::kNeverWide));
   const bool is_quantized =
       quantization && (quantization->reads_levels() || quantization->is_tentative() || quantization->step ||
                        has_narrow_levels() || quantization->rounds_scale());
-  return op.runs_on_cpu && !op.custom && !op.is(Family::kOpaque) && !op.reference->is_set() &&
-         !op.is(Family::kNeverWide) && (!follows_program(op) || op.is(Family::kReturnsMask)) &&
+  return has_kernel && !op.is(Family::kOpaque) && (!follows_program(op) || op.is(Family::kReturnsMask)) &&
          !is_quantized && !probe && shadow_.may_use_host;
 }
 

@@ -105,7 +105,7 @@ def test_the_twins_may_use_what_the_allocator_has_in_its_cache(sim):
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(("dtype", "kinds"), [(torch.float32, []), (torch.bfloat16, ["absorption"])])
-def test_a_foreach_call_that_does_not_fit_is_checked_in_turns(dtype, kinds, fused, device):
+def test_a_foreach_call_that_does_not_fit_is_checked_on_the_host(dtype, kinds, fused, device):
     weights = [torch.randn(4096).add(4).to(device, dtype).requires_grad_() for _ in range(64)]
     optimizer = torch.optim.AdamW(weights, 1e-3, **{"fused" if fused else "foreach": True})
     with freebench.watch(twin_memory="1MB") as run:
@@ -114,5 +114,4 @@ def test_a_foreach_call_that_does_not_fit_is_checked_in_turns(dtype, kinds, fuse
                 each.grad = torch.ones_like(each)
             optimizer.step()
     assert sorted({each.kind for each in run.findings}) == kinds
-    assert (run.coverage.skipped.get("memory limit"), run.coverage.failed) == (None, {})
-    assert run.coverage.twins_dropped > 0
+    assert (run.coverage.skipped.get("memory limit"), run.coverage.failed, run.coverage.twins_dropped) == (None, {}, 0)

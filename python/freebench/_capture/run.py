@@ -19,7 +19,7 @@ from freebench._core.plans.plan import Plan, require_modules
 from freebench._core.progress import StepProgress
 from freebench._core.ranks import current_rank
 from freebench._core.report import page
-from freebench._core.report.results import Accuracy, Coverage, Finding, read_accuracy, read_finding
+from freebench._core.report.results import Accuracy, Coverage, Finding, MemoryUse, read_accuracy, read_finding
 from freebench._core.report.terminal import next_steps
 from freebench._core.scalars import TensorBoard
 from freebench._engine import native
@@ -147,6 +147,10 @@ class Run:
     @property
     def coverage(self) -> Coverage:
         return Coverage(**self._report()["coverage"])
+
+    @property
+    def memory(self) -> MemoryUse:
+        return MemoryUse(**self._report()["memory"])
 
     def summary(self) -> str:
         """The text that is printed when the run ends."""

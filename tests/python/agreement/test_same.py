@@ -174,10 +174,11 @@ def test_a_nan_in_one_run_is_blamed_where_it_arises(order):
     assert [each.line for each in result.findings] == [line_of(root)]
 
 
-def test_a_run_beyond_the_memory_limit_is_still_judged():
+def test_a_run_beyond_the_memory_limit_is_still_located():
     x, w = operands()
-    result = freebench.same(lambda: whole(x, w), lambda: by_token(x, w, (1, 1, 1)), twin_memory="100KiB")
-    assert (result.verdict, "too large to trace" in result.findings[0].evidence) == ("different", True)
+    programs = lambda: whole(x, w), lambda: by_token(x, w, (1, 1, 1))
+    with_plenty, result = (freebench.same(*programs, twin_memory=limit) for limit in (None, "100KiB"))
+    assert (result.verdict, result.findings[0].line) == ("different", with_plenty.findings[0].line)
 
 
 @pytest.mark.parametrize(

@@ -150,14 +150,11 @@ def test_a_router_that_flips_for_a_few_tokens_is_found_and_makes_the_error_a_low
     assert ("at least" in run.summary()) == flips
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"), [({"ops": "linear"}, "unchecked calls"), ({"twin_memory": "100kB"}, "twin_memory")]
-)
-def test_what_the_twins_could_not_follow_is_named(options, reason):
+def test_what_the_twins_could_not_follow_is_named():
     model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(32, 32), nn.Tanh()))).bfloat16()
-    with freebench.watch(model, **options) as run:
+    with freebench.watch(model, ops="linear") as run:
         loss_of(model(torch.randn(64, 32).bfloat16())).backward()
-    assert reason in " ".join(run.accuracy[0].lower_bound)
+    assert "unchecked calls" in " ".join(run.accuracy[0].lower_bound)
 
 
 def test_a_model_that_is_first_made_without_values_has_no_lower_bound():
@@ -264,10 +261,3 @@ def test_a_step_without_backward_has_an_output_error_and_an_infinite_one_is_stor
     ]
     stored = json.loads(Path("freebench-out/report.json").read_text())["accuracy"]
     assert (stored[1]["output_error"], stored[1]["loss_error"]) == ("inf", None)
-
-
-def test_a_step_whose_tape_does_not_fit_says_so_and_names_no_line():
-    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))).bfloat16()
-    with pytest.warns(match="does not fit twin_memory"), freebench.watch(model, explain=True, twin_memory="1MB") as run:
-        loss_of(model(torch.randn(16, 256).bfloat16())).backward()
-    assert (run.accuracy[0].shares, run.accuracy[0].floor) == ((), None)

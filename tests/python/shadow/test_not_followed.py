@@ -85,7 +85,7 @@ def test_a_thread_from_before_the_watch_is_watched():
     assert [each.kind for each in run.findings] == ["overflow"]
 
 
-def test_twins_that_were_dropped_do_not_let_two_computations_pass():
+def test_a_memory_limit_does_not_let_two_computations_pass():
     def chain(factor):
         return sum([x.sin() * factor for _ in range(30)])
 

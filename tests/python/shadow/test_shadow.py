@@ -329,24 +329,13 @@ def test_the_twins_have_the_chosen_dtype(dtype, expected):
     assert watched(lambda: x + 1 - 1, twin_dtype=dtype, handler="fix")[1] == expected
 
 
-def test_the_memory_limit_drops_twins_and_says_so():
-    def program():
-        return [torch.ones(10_000) / 3 for _ in range(50)], torch.ones(1_000_000) / 3
-
-    run, _ = watched(program, twin_memory="1MB")
-    assert 35 <= run.coverage.twins_dropped < 50
-    assert run.coverage.skipped["memory limit"] == 1
-    assert "at the memory limit" in run.summary()
-    assert read_report()["coverage"]["twins_dropped"] == run.coverage.twins_dropped
-
-
 def test_twins_are_freed_with_their_tensors():
     def program(x):
         for _ in range(200):
             x = x.flip(0)
         return x
 
-    assert watched(program, torch.ones(10_000), twin_memory="1MB")[0].coverage.twins_dropped == 0
+    assert watched(program, torch.ones(10_000), twin_memory="1MB")[0].memory.on_disk == 0
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,18 @@ class Coverage:
     """Calls whose results catch_nan has read, whatever else became of them."""
 
 
+@dataclass(frozen=True)
+class MemoryUse:
+    """The most that the shadow has held at one time, in bytes."""
+
+    limit: int
+    """On the job's device, as it last was."""
+    on_device: int
+    """Without the temporaries of the call in progress."""
+    on_host: int
+    on_disk: int
+
+
 def read_finding(record: dict[str, Any]) -> Finding:
     converted: dict[str, Any] = {
         "error": float(record["error"]),

@@ -65,7 +65,7 @@ function verdict() {
     html("p", {}, `${report.handler === "record" ? "Recorded" : "Checked"} ${brief(coverage.checked)} of ${counted(coverage.seen, "call")}`,
       !agreement && ` in ${counted(report.steps, "step")}`,
       ranks.length > 1 && ` on ${ranks.length} ranks`,
-      coverage.twins_dropped > 0 && `; dropped ${counted(coverage.twins_dropped, "twin")} at the memory limit`, "."),
+      coverage.twins_dropped > 0 && `; dropped ${counted(coverage.twins_dropped, "twin")} for lack of memory`, "."),
     reasons("Skipped: ", coverage.skipped),
     reasons("Not seen: ", coverage.unseen),
     sampling.budget > 0 && html("p", { class: "faint" }, `Within its budget it checked ${counted(sampling.full_steps, "step")} in full and `,

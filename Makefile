@@ -93,6 +93,7 @@ bench: build $(VENV)/.test $(MSPROBE)
 	$(BIN)/python bench/compiled.py
 	$(BIN)/python bench/nans.py --msprobe $(MSPROBE)
 	$(BIN)/python bench/scaling.py
+	$(BIN)/python bench/size.py
 	$(BIN)/python bench/verify.py --msprobe $(MSPROBE)
 	$(BIN)/python bench/verify_catalogue.py
 	$(BIN)/python bench/memory.py --msprobe $(MSPROBE)

@@ -63,7 +63,7 @@ def examine(name: str, dtype: torch.dtype) -> None:
     model, loss = MODELS[name]()
     model = model.eval().to(dtype)
     exact = gradient(copy.deepcopy(model).double(), loss)
-    with tempfile.TemporaryDirectory() as out, freebench.watch(model, out=out, quiet=True, twin_memory="10GiB") as run:
+    with tempfile.TemporaryDirectory() as out, freebench.watch(model, out=out, quiet=True) as run:
         narrow = gradient(model, loss)
     print(f"{name} in {dtype}: true {distance(narrow, exact):.2%}\n{run.summary()}", flush=True)
 

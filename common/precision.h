@@ -32,17 +32,6 @@ inline constexpr const Precision &kFloat16 = kPrecisions[0], &kBFloat16 = kPreci
                                  &kFloat32 = kPrecisions[2], &kFloat64 = kPrecisions[3],
                                  &kTFloat32 = kPrecisions[4];
 
-/// What is left of a twin that has been kept as a residue, beside values of this precision.
-inline const Precision& residue_of(const Precision& precision) {
-  static constexpr auto kResidues = [] {
-    std::array<Precision, 3> made{kFloat16, kBFloat16, kFloat32};
-    for (Precision& each : made) each.roundoff *= 0x1p-10;
-    return made;
-  }();
-  if (precision.roundoff <= kFloat32.roundoff) return kResidues[2];
-  return kResidues[precision.roundoff <= kFloat16.roundoff ? 0 : 1];
-}
-
 /// The one with the larger roundoff; either may be null.
 inline const Precision* coarser(const Precision* a, const Precision* b) {
   if (a == nullptr || b == nullptr) return a == nullptr ? b : a;

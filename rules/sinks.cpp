@@ -55,7 +55,7 @@ struct Excuse {
 constexpr std::array kExcuses{
     Excuse{kZero,
            [](const SinkError& sink) {
-             return share_of(sink, &Link::of_zero) > kMajority ||
+             return sink.is_zero || share_of(sink, &Link::of_zero) > kMajority ||
                     (sink.is_logged && share_of(sink, &Link::of_unresolved) > kMajority);
            }},
     Excuse{kResidual,

@@ -65,7 +65,7 @@ std::optional<Replayed> Inquiry::replay(const Sink& sink, Experiment experiment)
   return outcomes ? std::optional(outcomes->front()) : std::nullopt;
 }
 
-std::optional<std::vector<double>> Inquiry::draw(std::span<const Sink* const> sinks, double roundings,
+std::optional<std::vector<Replayed>> Inquiry::draw(std::span<const Sink* const> sinks, double roundings,
                                                  int seed) {
   if (!parameters_) {
     context_.host->for_each_parameter([&known = parameters_.emplace()](const std::string& /*module*/,
@@ -75,7 +75,7 @@ std::optional<std::vector<double>> Inquiry::draw(std::span<const Sink* const> si
     });
   }
   bool has_left_domain = false;
-  const auto outcomes = replay(sinks, [&](const grad::Playback& steps, grad::Playback::Deliver deliver) {
+  auto outcomes = replay(sinks, [&](const grad::Playback& steps, grad::Playback::Deliver deliver) {
     try {
       grad::with_moved_inputs(steps, *parameters_, roundings, seed, deliver);
     } catch (const Skipped& skipped) {
@@ -84,14 +84,11 @@ std::optional<std::vector<double>> Inquiry::draw(std::span<const Sink* const> si
     }
   });
   if (!outcomes) return std::nullopt;
-  std::vector<double> distances;
-  for (const Replayed& each : *outcomes) {
-    const bool is_lost =
-        has_left_domain || static_cast<double>(each.not_finite) >
-                               rules::kMajority * static_cast<double>(sinks[distances.size()]->count);
-    distances.push_back(is_lost ? HUGE_VAL : each.from_wide);
+  for (std::size_t i = 0; Replayed& each : *outcomes) {
+    const auto count = static_cast<double>(sinks[i++]->count);
+    if (has_left_domain || static_cast<double>(each.not_finite) > rules::kMajority * count) each.from_wide = each.norm = HUGE_VAL;
   }
-  return distances;
+  return outcomes;
 }
 
 void Inquiry::measure_floors(std::span<Sink* const> sinks) {
@@ -99,10 +96,14 @@ void Inquiry::measure_floors(std::span<Sink* const> sinks) {
   std::ranges::copy_if(sinks, std::back_inserter(open),
                        [](const Sink* each) { return !each->parts.empty(); });
   for (int draws = 1; !open.empty(); ++draws) {
-    const std::optional<std::vector<double>> distances =
-        draw(std::vector<const Sink*>(open.begin(), open.end()), 1, draws);
-    if (!distances) return;
-    for (std::size_t i = 0; i < open.size(); ++i) open[i]->add_draw((*distances)[i]);
+    const std::optional<std::vector<Replayed>> moved = draw(std::vector<const Sink*>(open.begin(), open.end()), 1, draws);
+    if (!moved) return;
+    for (std::size_t i = 0; i < open.size(); ++i) {
+      Sink& sink = *open[i];
+      sink.is_zero = sink.is_part && sink.wide != nullptr &&
+                     rules::is_exactly_zero({.error = sink.distance, .reference = (*moved)[i].norm}, *sink.precision, *sink.wide);
+      sink.add_draw(sink.is_zero ? sink.distance : (*moved)[i].from_wide);
+    }
     // Once the whole gradient is at fault, its parts are not judged.
     const bool has_whole = std::ranges::any_of(open, [](const Sink* each) {
       return !each->is_part && each->reach == rules::Reach::kGradient && rules::judge(*each).is_fault;
@@ -129,9 +130,8 @@ bool Inquiry::comes_from_ties(const Sink& sink, double of_branches) {
   rest.error *= std::sqrt(1 - of_branches);
   rest.distance *= std::sqrt(1 - of_branches);
   for (int i = 0; i < kDraws && !rules::judge(rest).is_fault; ++i) {
-    const auto distances =
-        draw(std::array{&sink}, i % 2 == 0 ? rules::kAboveFloor : -rules::kAboveFloor, i / 2);
-    if (distances && std::pow(distances->front() / sink.distance, 2) > rules::kMajority) return true;
+    const auto moved = draw(std::array{&sink}, i % 2 == 0 ? rules::kAboveFloor : -rules::kAboveFloor, i / 2);
+    if (moved && std::pow(moved->front().from_wide / sink.distance, 2) > rules::kMajority) return true;
   }
   return false;
 }

@@ -45,7 +45,7 @@ class Inquiry {
   std::optional<std::vector<Replayed>> replay(std::span<const Sink* const> sinks, Experiment experiment);
   std::optional<Replayed> replay(const Sink& sink, Experiment experiment);
   /// How far each has moved; infinitely, if it has left the domain of some operator.
-  std::optional<std::vector<double>> draw(std::span<const Sink* const> sinks, double roundings, int seed);
+  std::optional<std::vector<Replayed>> draw(std::span<const Sink* const> sinks, double roundings, int seed);
 
   Context& context_;
   const grad::Tape* tape_;

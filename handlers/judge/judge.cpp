@@ -45,6 +45,11 @@ std::optional<Sink> SinkJudge::gradient(const rules::ErrorState& state, perturb:
   return sink;
 }
 
+bool SinkJudge::is_zero(const std::string& parameter) const {
+  const auto found = known_.find({Reach::kGradient, parameter, nullptr, nullptr});
+  return found != known_.end() && found->second.is_zero;
+}
+
 void SinkJudge::choose_tolerance(Sink& sink) const {
   if (context_.options.tolerance.empty()) return;
   const rules::Trail trail(sink.ends);
@@ -100,7 +105,7 @@ void SinkJudge::find_floors(Inquiry& inquiry, std::vector<Sink>& sinks, bool is_
     const bool is_due = step_ >= known.due;
     known.wait = is_due ? std::min(4 * known.wait, kLongestWait) : known.wait;
     known = {*sink->floor,  sink->norm,         is_due ? sink->error : std::max(known.error, sink->error),
-             known.culprit, step_ + known.wait, known.wait};
+             known.culprit, step_ + known.wait, known.wait, sink->is_zero};
     measured_.insert(sink->key());
   }
   if (is_first_stated && measured_.contains(sinks.front().key()))

@@ -33,6 +33,9 @@ class SinkJudge {
   /// Nothing if it has no error, or one that is not finite and so counts already.
   std::optional<Sink> gradient(const rules::ErrorState& state, perturb::Twin* twin);
 
+  /// Whether the last replay has shown this parameter's gradient to be zero in exact arithmetic.
+  [[nodiscard]] bool is_zero(const std::string& parameter) const;
+
   /// Those of one backward pass. A part that `is_judged` is judged by itself too.
   Explained judge_gradients(std::vector<Sink> parts);
   /// `output` stands for the step if that has no backward pass.
@@ -50,6 +53,7 @@ class SinkJudge {
     Culprits::Ref culprit;
     std::int64_t due = 0;  // the step in which it is examined again, however small its error is
     std::int64_t wait = 1;
+    bool is_zero = false;
   };
 
   /// The first sink stands for the step if `is_first_stated`.

@@ -53,6 +53,7 @@ Sink sink_of(const rules::ErrorState& state, rules::Reach reach) {
   sink.distance = sink.norm > 0 ? sink.error * sink.norm : state.absolute;
   sink.count = state.count;
   sink.precision = state.precision;
+  sink.wide = state.wide;
   sink.explained = state.explained;
   sink.ends = {{state.trail}};
   sink.residual = state.residual;

@@ -36,7 +36,6 @@ KernelCheck::KernelCheck(TwinCheck& check, CheckedCall& checked, perturb::TwinRu
       check.detours_.is_taken_as_exact(operand.tensor);
     if (had_twin) {
       input.state = state_of(*twin);
-      input.was_residue = twin->values.was_residue();
     } else if (may_update && is_floating(operand.tensor) && operand.argument->use != Argument::Use::kOut &&
                (operand.argument == op.arguments.data() || operand.is_written())) {
       const auto owner = check.shadow_.owners.find(input.storage);

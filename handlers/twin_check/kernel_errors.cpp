@@ -123,10 +123,6 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
   const std::optional<Distance> own_error = own_error_of(result, inputs);
   const Precision* wide = result.wide;
   for (const rules::ErrorState* input : inputs) wide = coarser(wide, input->wide);
-  for (const Input& input : inputs_) {
-    if (input.was_residue && input.has_state() && input.state->precision != nullptr)
-      wide = coarser(wide, &residue_of(*input.state->precision));
-  }
   rules::ErrorState state = rules::propagate({.kernel = kernel_,
                                               .experiments = operands,
                                               .inputs = inputs,

@@ -16,7 +16,6 @@ class KernelErrors {
   struct Input {
     std::shared_ptr<rules::ErrorState> state;  ///< of the twin that it had before the call, if it had one
     bool is_overwritten = false;               ///< so its old values play no part
-    bool was_residue = false;
 
     const c10::StorageImpl* storage = nullptr;
     std::shared_ptr<const Update> update;  ///< one that begins with this call

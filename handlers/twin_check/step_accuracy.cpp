@@ -246,7 +246,8 @@ Accuracy StepAccuracy::entry() const {
   if (step_.parameters.empty() && step_.worst_unnamed) made.parameter_error = step_.worst_unnamed->error();
   for (const auto& [parameter, gradient] : step_.parameters) {
     const std::optional<double> error = gradient.error();
-    if (gradient.is_zero || std::tie(error, made.parameter) < std::tie(made.parameter_error, gradient.name))
+    const bool is_zero = gradient.is_zero || (error > rules::kAllNoise && judge_.is_zero(gradient.name));
+    if (is_zero || std::tie(error, made.parameter) < std::tie(made.parameter_error, gradient.name))
       continue;
     made.parameter = gradient.name;
     made.parameter_error = error;

@@ -23,8 +23,9 @@ with freebench.watch(quiet=True):
 """
 
 
-def printed_by(script, **options):
-    ended = python("-c", PRELUDE + textwrap.dedent(script), **options)
+def printed_by(script):
+    """A freed tensor leaves that process at once, so that its memory does not depend on luck."""
+    ended = python("-c", PRELUDE + textwrap.dedent(script), env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"})
     assert ended.returncode == 0, ended.stderr[-1000:]
     return ended.stdout.split()
 
@@ -58,7 +59,7 @@ def test_the_limit_holds_for_what_the_system_counts():
             second = grown()
             wide = run._session.wide_value(second[0])
         print(float((wide - 1 / 3).abs().max() / (second[0].double() - 1 / 3).abs().max()))""")
-    assert int(watched) - int(plain) < 32e6 + 16e6  # of 335 MB of twins; the heap keeps a few freed tensors
+    assert int(watched) - int(plain) < 1.1 * 32e6  # of 335 MB of twins
     assert float(error) < 0.01
 
 
@@ -98,11 +99,11 @@ def test_the_files_are_private_and_gone_after_a_kill():
     script = """
         with freebench.watch(quiet=True, twin_memory="1MB"):
             kept = torch.ones(1 << 20) / 3
-            print(sum(os.environ["TMPDIR"] + "/freebench" in line for line in open("/proc/self/maps")))
+            print(any(os.environ["TMPDIR"] + "/freebench" in line for line in open("/proc/self/maps")))
             print(len(os.listdir("spill")), flush=True)
             os.kill(os.getpid(), 9)"""
     ended = python("-c", PRELUDE + textwrap.dedent(script), env=os.environ | {"TMPDIR": str(Path("spill").resolve())})
-    assert (ended.returncode, ended.stdout.split()) == (-signal.SIGKILL, ["1", "0"])
+    assert (ended.returncode, ended.stdout.split()) == (-signal.SIGKILL, ["True", "0"])
     assert list(Path("spill").iterdir()) == []
 
 

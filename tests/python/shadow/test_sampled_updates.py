@@ -76,7 +76,7 @@ def test_an_infinity_that_the_program_keeps_on_purpose_is_quiet():
     assert trained(lambda weight: best.add_(weight.grad), torch.float32).findings == []
 
 
-@pytest.mark.parametrize(("rate", "kinds"), [(0.2, []), (1e-4, ["absorption"])])
+@pytest.mark.parametrize(("rate", "kinds"), [(0.2, []), (1e-3, ["absorption"])])
 def test_a_range_of_a_flat_buffer_gets_a_twin_of_that_range(rate, kinds):
     flat = (torch.rand(20 << 20) + 1).bfloat16()
     weight = torch.ones(1000, dtype=torch.bfloat16, requires_grad=True)

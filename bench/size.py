@@ -1,4 +1,4 @@
-"""What the shadow costs in memory and time as a job grows, each in a fresh process, and what a job needs for each value."""
+"""What the shadow costs in memory and time as a job grows, each in a fresh process."""
 
 import multiprocessing
 import os
@@ -27,7 +27,9 @@ def cost(sizes: dict[str, int], precision: str, options: dict[str, Any] | None) 
         base = status("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")
         workload = Workload("llama-512", precision, sizes)
-        with nullcontext() if options is None else freebench.watch(workload.model, out=out, quiet=True, **options) as run:
+        with (
+            nullcontext() if options is None else freebench.watch(workload.model, out=out, quiet=True, **options) as run
+        ):
             times = [seconds(workload.step) for _ in range(4)]
     return status("VmHWM") - base, statistics.median(times[1:]), run and run.memory
 

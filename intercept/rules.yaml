@@ -183,6 +183,9 @@ updates:
   - "aten::@(index_add|scatter_add|addmm|addr|_fused_adam|_fused_adamw|_fused_sgd|_fused_adagrad)?(_)"
   - "npu::npu_apply_adam?(_w)"
 
+# (start, end, weight)
+interpolates: ["aten::?(_foreach_)lerp?(_)"]
+
 # Families that decide a finding's kind.
 casts: ["aten::@(to|type_as|_to_copy)"]
 adds: ["aten::?(_foreach_)@(add|sub|rsub|addcmul|addcdiv|lerp)?(_)"]

@@ -16,7 +16,10 @@ BOOST_HANA_ADAPT_STRUCT(freebench::Finding, kind, severity, api, stage, module, 
                         wide_run_shares_it, reproducer, stack, batch);
 BOOST_HANA_ADAPT_STRUCT(freebench::ErrorShare, file, line, module, api, stage, share);
 BOOST_HANA_ADAPT_STRUCT(freebench::Accuracy, step, rank, loss_error, gradient_error, output_error, parameter,
-                        parameter_error, shares, from_branches, lower_bound, tolerance, wide_dtype, floor);
+                        parameter_error, shares, from_branches, lower_bound, tolerance, wide_dtype, floor,
+                        bias, lost_update);
+BOOST_HANA_ADAPT_STRUCT(freebench::Harm, verdict, noise, bias, lost_update, cost, steps, steps_needed, reason,
+                        shares);
 BOOST_HANA_ADAPT_STRUCT(freebench::Coverage, seen, checked, skipped, failed, twins_dropped, unseen, scanned);
 BOOST_HANA_ADAPT_STRUCT(freebench::Sampling, budget, spent, full_steps, partial_steps);
 BOOST_HANA_ADAPT_STRUCT(freebench::MemoryUse, limit, on_device, on_host, on_disk);
@@ -30,7 +33,7 @@ BOOST_HANA_ADAPT_STRUCT(freebench::LearntLimit, api, stage, dtype, limit, frozen
 BOOST_HANA_ADAPT_STRUCT(freebench::Agreement, verdict, distance, wide_distance, remarks);
 BOOST_HANA_ADAPT_STRUCT(freebench::Report, format, complete, handler, rank, steps, dtype, findings, notes,
                         coverage, sampling, apis, modules, timeline, limits, warnings, local_ranks, merged,
-                        gaps, accuracy, headline, agreement, memory);
+                        gaps, accuracy, headline, agreement, memory, harm);
 
 namespace freebench {
 

@@ -64,6 +64,10 @@ void merge(Report& into, const Report& rank) {
   for (const auto& [reason, count] : rank.coverage.skipped) into.coverage.skipped[reason] += count;
   for (const auto& [what, count] : rank.coverage.unseen) into.coverage.unseen[what] += count;
   if (rank.sampling.spent >= into.sampling.spent) into.sampling = rank.sampling;
+  const auto gravity = [](const Harm& harm) {
+    return std::tuple(harm.steps > 0, harm.verdict == "harmful", harm.verdict == "unknown", harm.cost);
+  };
+  if (gravity(rank.harm) > gravity(into.harm)) into.harm = rank.harm;
   const auto total = [](const MemoryUse& use) { return use.on_device + use.on_host + use.on_disk; };
   if (total(rank.memory) > total(into.memory)) into.memory = rank.memory;
   for (const auto& [reason, count] : rank.coverage.failed) into.coverage.failed[reason] += count;

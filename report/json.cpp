@@ -108,6 +108,7 @@ void add_journal(const std::filesystem::path& file, Report& report) {
     report.coverage = progress.coverage;
     report.sampling = progress.sampling;
     report.memory = progress.memory;
+    report.harm = progress.harm;
     if (!progress.warnings.empty()) report.warnings = progress.warnings;
     update(report.findings, progress.findings);
     update(report.notes, progress.notes);

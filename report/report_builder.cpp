@@ -94,7 +94,9 @@ void ReportBuilder::add(const Accuracy& step) {
   for (const auto& [name, error] : {std::pair{"freebench/loss_error", step.loss_error},
                                     {"freebench/gradient_error", step.gradient_error},
                                     {"freebench/output_error", step.output_error},
-                                    {"freebench/parameter_error", step.parameter_error}}) {
+                                    {"freebench/parameter_error", step.parameter_error},
+                                    {"freebench/gradient_bias", step.bias},
+                                    {"freebench/lost_update", step.lost_update}}) {
     if (error) keep_scalar(step.step, name, *error);
   }
 }
@@ -102,6 +104,28 @@ void ReportBuilder::add(const Accuracy& step) {
 void ReportBuilder::conclude(Agreement agreement) {
   const std::scoped_lock lock(mutex_);
   agreement_ = std::move(agreement);
+}
+
+void ReportBuilder::forecast(std::int64_t step, Harm harm) {
+  const std::scoped_lock lock(mutex_);
+  if (harm.verdict != "unknown") keep_scalar(step, "freebench/harmful", harm.verdict == "harmful" ? 1 : 0);
+  if (harm.verdict != harm_.verdict) {
+    for (Entry& each : sites_ | std::views::values) each.has_changed = true;
+    ++finding_changes_;
+  }
+  harm_ = std::move(harm);
+}
+
+Finding ReportBuilder::finding_of(const Entry& entry, int rank) const {
+  Finding finding = entry.finding;
+  finding.rank = rank;
+  // The forecast knows nothing of a fault that the wide run shares, or of one that the whole gradient hides.
+  const bool is_forecast = finding.severity != "note" && !entry.is_minor && !finding.wide_run_shares_it &&
+                           std::ranges::count(finding.reached, "gradient") > 0 &&
+                           finding.error <= rules::kMuchWorse * std::hypot(harm_.noise, harm_.bias);
+  if (is_forecast && harm_.verdict == "harmful") finding.severity = "high";
+  if (is_forecast && harm_.verdict == "harmless" && finding.severity == "high") finding.severity = "medium";
+  return finding;
 }
 
 bool ReportBuilder::has_accuracy() const {
@@ -237,17 +261,17 @@ Report ReportBuilder::build(int rank) const {
 
   report.warnings = warnings_;
   report.agreement = agreement_;
+  report.harm = harm_;
   for (const auto& [key, limit] : limits_) report.limits.push_back(limit);
 
   std::vector<const Entry*> entries;
   entries.reserve(sites_.size());
   for (const auto& [site, entry] : sites_) entries.push_back(&entry);
-  std::ranges::sort(
-      entries, {}, [](const Entry* entry) { return std::pair(precedence_of(entry->finding), entry->order); });
-  for (const Entry* entry : entries) {
-    (entry->finding.severity == "note" ? report.notes : report.findings).emplace_back(entry->finding).rank =
-        rank;
-  }
+  std::ranges::sort(entries, {}, &Entry::order);
+  for (const Entry* entry : entries)
+    (entry->finding.severity == "note" ? report.notes : report.findings).push_back(finding_of(*entry, rank));
+  sort_worst_first(report.findings);
+  sort_worst_first(report.notes);
 
   for (const Accuracy& each : accuracy_) report.accuracy.emplace_back(each).rank = rank;
   statistics_.write(report);
@@ -257,13 +281,12 @@ Report ReportBuilder::build(int rank) const {
 
 Report ReportBuilder::progress(int rank) {
   const std::scoped_lock lock(mutex_);
-  Report report{.rank = rank, .coverage = coverage(), .warnings = warnings_};
+  Report report{.rank = rank, .coverage = coverage(), .warnings = warnings_, .harm = harm_};
   while (accuracy_given_ < accuracy_.size())
     report.accuracy.emplace_back(accuracy_[accuracy_given_++]).rank = rank;
   for (auto& [site, entry] : sites_) {
     if (std::exchange(entry.has_changed, false))
-      (entry.finding.severity == "note" ? report.notes : report.findings).emplace_back(entry.finding).rank =
-          rank;
+      (entry.finding.severity == "note" ? report.notes : report.findings).push_back(finding_of(entry, rank));
   }
   return report;
 }

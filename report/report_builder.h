@@ -66,6 +66,8 @@ class ReportBuilder final : public SkipCounter {
   void add(const Accuracy& step);
   [[nodiscard]] bool has_accuracy() const;
   void conclude(Agreement agreement);
+  /// As of this step. From then on it decides the severity of errors that reach the gradient.
+  void forecast(std::int64_t step, Harm harm);
   /// Whether a layer other than `layer` has found a NaN or an infinity in one of these steps.
   [[nodiscard]] bool has_non_finite(std::int64_t first, std::int64_t last, std::string_view layer = {}) const;
   /// Gives the NaNs and infinities that were first found in this step their batch.
@@ -111,6 +113,7 @@ class ReportBuilder final : public SkipCounter {
   Entry* find(const Label& label);
   void keep_scalar(std::int64_t step, std::string_view name, double value);
   [[nodiscard]] Coverage coverage() const;
+  [[nodiscard]] Finding finding_of(const Entry& entry, int rank) const;
 
   Callbacks callbacks_;
 
@@ -133,6 +136,7 @@ class ReportBuilder final : public SkipCounter {
   std::size_t accuracy_given_ = 0;  // by progress()
   std::vector<std::string> warnings_;
   Agreement agreement_;
+  Harm harm_;
   std::map<std::pair<std::int64_t, std::string_view>, double> scalars_;
 };
 

@@ -201,6 +201,7 @@ std::string summary(const Report& report) {
   std::ostringstream out;
   const Coverage& coverage = report.coverage;
   if (const std::string line = accuracy_line(report); !line.empty()) out << "freebench: " << line << '\n';
+  if (report.harm.steps > 0) out << "freebench: " << report.harm.reason << '\n';
   for (const std::string& remark : report.agreement.remarks) out << "  " << remark << '\n';
   if (report.agreement.verdict.empty()) write_verdict(out, report);
   write_findings(out, report.findings, /*has_steps=*/report.agreement.verdict.empty());

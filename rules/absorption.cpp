@@ -25,6 +25,10 @@ bool is_absorbed(const UpdateTotals& totals, std::size_t sample_size, double lim
          totals.drift > kLeastTolerance;
 }
 
+bool can_never_move(double rate, const Precision& precision) {
+  return rate > kLeastVariation / 2 && rate < precision.roundoff / 2;
+}
+
 bool may_hold_errors(const ErrorState& state) { return state.absolute > kMajority * state.norm; }
 
 bool may_compensate(const ErrorState& other, const ErrorState& weight) {

@@ -38,6 +38,10 @@ struct UpdateTotals {
 /// Whether more than `limit` of the updates was lost, as measured on samples of this size.
 bool is_absorbed(const UpdateTotals& totals, std::size_t sample_size, double limit);
 
+/// Whether an average that moves by this share of itself, or of its distance from a value of its own size, is
+/// always rounded back; and the rate is one that would add up within a run.
+bool can_never_move(double rate, const Precision& precision);
+
 /// Whether a tensor is so far from its twin that it may consist of another's rounding errors.
 bool may_hold_errors(const ErrorState& state);
 /// Kahan summation keeps what a weight lost in a small second tensor. Whether `other` has the size for that,

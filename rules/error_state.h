@@ -115,6 +115,8 @@ struct ErrorState {
   std::shared_ptr<const handlers::Update> update;
   KernelRef moved_at;  ///< the call of the update that added the most error
   double moved_error = 0;
+  KernelRef stuck_at;  ///< one whose rate is too small ever to show in its dtype
+  double stuck_rate = 0;
 
   [[nodiscard]] bool is_wrongly_infinite() const { return cause && !is_finite(); }
   [[nodiscard]] bool may_be_deliberate() const {

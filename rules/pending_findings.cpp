@@ -110,6 +110,9 @@ void PendingFindings::enter(const Cause& cause) {
   }
   reported_non_finite_ = reported_non_finite_ || verdict.excuse == kFromAnotherRank ||
                          (verdict.excuse.empty() && !verdict.is_minor && std::isinf(verdict.error));
+  const bool is_trained =
+      cause.reached.contains(name_of(Reach::kGradient)) || cause.reached.contains(name_of(Reach::kWeight));
+  spoilt_training_ = spoilt_training_ || (is_trained && verdict.excuse.empty() && std::isinf(verdict.error));
   sink_(cause, verdict);
 }
 

@@ -34,6 +34,8 @@ class PendingFindings {
   /// A tensor with this state became `what`. Returns whether it holds NaNs or infinities that count there.
   bool reach(const ErrorState& state, Reach what);
 
+  /// Whether a NaN or an infinity has been found in a gradient or a weight.
+  [[nodiscard]] bool has_spoilt_training() const { return spoilt_training_; }
   /// Whether a NaN or an infinity has been reported; later steps inherit it through the weights.
   [[nodiscard]] bool has_reported_non_finite() const { return reported_non_finite_; }
 
@@ -57,6 +59,7 @@ class PendingFindings {
 
   KernelRef unscaled_at_;  // the one site for all float16 gradients that underflow
   std::size_t next_clearing_ = 0;
+  bool spoilt_training_ = false;
   bool reported_non_finite_ = false;
 };
 

@@ -21,7 +21,7 @@ struct SinkError {
   double norm = 0;
   std::int64_t count = 0;
   const Precision* precision = nullptr;  ///< the coarsest on its way
-  const Precision* wide = nullptr;  ///< and that of its twin
+  const Precision* wide = nullptr;       ///< and that of its twin
   double explained = 0;                  ///< see ErrorState
   std::vector<Source> ends;
   std::shared_ptr<const Residual> residual;
@@ -34,7 +34,7 @@ struct SinkError {
   std::optional<double> floor;  ///< a distance, like `distance`
   int draws = 0;
   bool is_floor_borrowed = false;  ///< from an earlier step, as this one cannot be replayed
-  bool is_zero = false;  ///< in a replay, although a twin that was kept as a residue is not
+  bool is_zero = false;            ///< in a replay, although a twin that was kept as a residue is not
   bool comes_from_ties = false;
   bool is_spread = false;  ///< over many lines
 

@@ -41,6 +41,11 @@ inline constexpr double kLeastAbsorbingSteps = 2;  ///< the first step of a warm
 inline constexpr double kChanceShortfall = 2;      ///< standard deviations of what random rounding loses
 inline constexpr double kCompensated = 0.75;  ///< Kahan's second tensor holds this much of the first's error
 
+// Harm. Each of these alone raises a small transformer's final loss by five times the gap between two seeds.
+inline constexpr double kHarmfulNoise = 0.41;  ///< of the gradient
+inline constexpr double kHarmfulBias = 0.08;   ///< likewise
+inline constexpr double kHarmfulLoss = 0.12;   ///< of the update
+
 // Probes, for the faults that a twin shares with the program.
 inline constexpr double kLeastVariation = 1e-4;  ///< the order of atomic additions moves float32 this far
 inline constexpr double kDiscontinuity = 0.1;    ///< noise that moves a plain kernel further has met a step

@@ -10,6 +10,9 @@
 namespace freebench::rules {
 namespace {
 
+/// A mask's own rounding may hide the rest entirely, and the way to that must stay open.
+constexpr double kNearlyAll = 1 - 1e-12;
+
 /// Whether its own error says how much of its whole error it has added. A compiled result replaces the error
 /// of the eager one.
 bool is_rounding_alone(const Link& link) {
@@ -44,7 +47,7 @@ Trail::Trail(std::span<const Source> ends, OwnErrors measured) : measured_(std::
     if (const auto found = measured_.find({link.kernel->position, link.result}); found != measured_.end()) {
       stop.own_error = &found->second;
       if (is_rounding_alone(link))
-        stop.own = std::min(std::pow(found->second.error / link.distance.error, 2), 1.0);
+        stop.own = std::min(std::pow(found->second.error / link.distance.error, 2), kNearlyAll);
       if (link.is_choice && found->second.error > 0) stop.own = 1;
     }
     const double boost = stop.flow > 0 ? stop.boosted / stop.flow : 1;

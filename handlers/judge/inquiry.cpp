@@ -66,7 +66,7 @@ std::optional<Replayed> Inquiry::replay(const Sink& sink, Experiment experiment)
 }
 
 std::optional<std::vector<Replayed>> Inquiry::draw(std::span<const Sink* const> sinks, double roundings,
-                                                 int seed) {
+                                                   int seed) {
   if (!parameters_) {
     context_.host->for_each_parameter([&known = parameters_.emplace()](const std::string& /*module*/,
                                                                        std::string_view /*name*/,
@@ -86,7 +86,8 @@ std::optional<std::vector<Replayed>> Inquiry::draw(std::span<const Sink* const> 
   if (!outcomes) return std::nullopt;
   for (std::size_t i = 0; Replayed& each : *outcomes) {
     const auto count = static_cast<double>(sinks[i++]->count);
-    if (has_left_domain || static_cast<double>(each.not_finite) > rules::kMajority * count) each.from_wide = each.norm = HUGE_VAL;
+    if (has_left_domain || static_cast<double>(each.not_finite) > rules::kMajority * count)
+      each.from_wide = each.norm = HUGE_VAL;
   }
   return outcomes;
 }
@@ -96,12 +97,14 @@ void Inquiry::measure_floors(std::span<Sink* const> sinks) {
   std::ranges::copy_if(sinks, std::back_inserter(open),
                        [](const Sink* each) { return !each->parts.empty(); });
   for (int draws = 1; !open.empty(); ++draws) {
-    const std::optional<std::vector<Replayed>> moved = draw(std::vector<const Sink*>(open.begin(), open.end()), 1, draws);
+    const std::optional<std::vector<Replayed>> moved =
+        draw(std::vector<const Sink*>(open.begin(), open.end()), 1, draws);
     if (!moved) return;
     for (std::size_t i = 0; i < open.size(); ++i) {
       Sink& sink = *open[i];
       sink.is_zero = sink.is_part && sink.wide != nullptr &&
-                     rules::is_exactly_zero({.error = sink.distance, .reference = (*moved)[i].norm}, *sink.precision, *sink.wide);
+                     rules::is_exactly_zero({.error = sink.distance, .reference = (*moved)[i].norm},
+                                            *sink.precision, *sink.wide);
       sink.add_draw(sink.is_zero ? sink.distance : (*moved)[i].from_wide);
     }
     // Once the whole gradient is at fault, its parts are not judged.
@@ -136,40 +139,57 @@ bool Inquiry::comes_from_ties(const Sink& sink, double of_branches) {
   return false;
 }
 
-Inquiry::Blamed Inquiry::blame(const Sink& sink) {
+std::vector<rules::SiteShare> Inquiry::suspects_of(const Sink& sink) const {
   std::vector<rules::SiteShare> estimates = rules::Trail(sink.ends).sites();
-  Blamed blamed;
-  if (tape_ != nullptr) {  // the trail leaves out statistics, and what lies far back
-    rules::Sites known;
-    for (const rules::SiteShare& each : estimates) known.insert(each.kernel->label.place);
-    const grad::Playback steps = playback_of(std::array{&sink});
-    for (const grad::TapedKernel* kernel : steps.kernels()) {
-      if (kernel->blamed == kernel->site.label.place && known.insert(kernel->blamed).second)
-        estimates.push_back({std::make_shared<const rules::Kernel>(kernel->site)});
-    }
+  if (tape_ == nullptr) return estimates;
+  rules::Sites known;  // the trail leaves out statistics, and what lies far back
+  for (const rules::SiteShare& each : estimates) known.insert(each.kernel->label.place);
+  const grad::Playback steps = playback_of(std::array{&sink});
+  for (const grad::TapedKernel* kernel : steps.kernels()) {
+    if (kernel->blamed == kernel->site.label.place && known.insert(kernel->blamed).second)
+      estimates.push_back({std::make_shared<const rules::Kernel>(kernel->site)});
   }
-  const auto search = [&](const auto& share_of) {
-    return rules::find_blame(estimates, [&](const rules::Sites& sites) -> std::optional<double> {
-      const std::optional<Replayed> outcome =
-          replay(sink, [&](const grad::Playback& steps, grad::Playback::Deliver deliver) {
-            blamed.own_errors.merge(grad::with_errors_of(steps, sites, deliver));
-          });
-      if (!outcome) return std::nullopt;
-      blamed.is_confirmed = true;
-      return outcome->not_finite > 0 ? 1 : share_of(*outcome);
-    });
-  };
-  rules::Blame found = search([&](const Replayed& outcome) { return outcome.share_of(sink.distance); });
+  return estimates;
+}
+
+rules::Blame Inquiry::search(const Sink& sink, c10::function_ref<double(const Replayed&)> share_of,
+                             Blamed& blamed) {
+  return rules::find_blame(suspects_of(sink), [&](const rules::Sites& sites) -> std::optional<double> {
+    const std::optional<Replayed> outcome =
+        replay(sink, [&](const grad::Playback& steps, grad::Playback::Deliver deliver) {
+          blamed.own_errors.merge(grad::with_errors_of(steps, sites, deliver));
+        });
+    if (!outcome) return std::nullopt;
+    blamed.is_confirmed = true;
+    return outcome->not_finite > 0 ? 1 : share_of(*outcome);
+  });
+}
+
+Inquiry::Blamed Inquiry::blame(const Sink& sink) {
+  Blamed blamed;
+  rules::Blame found =
+      search(sink, [&](const Replayed& outcome) { return outcome.share_of(sink.distance); }, blamed);
   // Where no digit is left, errors no longer add up. Then the sites are sought that suffice for a fault.
   if (found.is_spread && sink.error > rules::kAllNoise && rules::judge(sink).is_fault) {
-    rules::Blame sufficient = search([&](const Replayed& outcome) {
+    const auto suffices = [&](const Replayed& outcome) {
       rules::SinkError alone = sink;
       alone.error *= (alone.distance = outcome.from_wide) / sink.distance;
       return rules::judge(alone).is_fault ? 1.0 : 0.0;
-    });
-    if (!sufficient.is_spread) found = std::move(sufficient);
+    };
+    if (rules::Blame sufficient = search(sink, suffices, blamed); !sufficient.is_spread)
+      found = std::move(sufficient);
   }
   static_cast<rules::Blame&>(blamed) = std::move(found);
+  return blamed;
+}
+
+Inquiry::Blamed Inquiry::blame_bias(const Sink& sink) {
+  Replayed program;
+  for (const Sink::Part& part : sink.parts) program.add(part, part.real);
+  Blamed blamed;
+  if (!(program.along_bias > 0)) return blamed;
+  static_cast<rules::Blame&>(blamed) =
+      search(sink, [&](const Replayed& outcome) { return outcome.along_bias / program.along_bias; }, blamed);
   return blamed;
 }
 

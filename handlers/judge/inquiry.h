@@ -30,6 +30,8 @@ class Inquiry {
     bool is_confirmed = false;
   };
   Blamed blame(const Sink& sink);
+  /// The same for the part of its error that lies along its parts' `bias`.
+  Blamed blame_bias(const Sink& sink);
 
   /// The relative error that is left if these kernels compute in `dtype`.
   std::optional<double> repaired(const Sink& sink, c10::function_ref<bool(const rules::Kernel&)> is_repaired,
@@ -44,6 +46,8 @@ class Inquiry {
   [[nodiscard]] grad::Playback playback_of(std::span<const Sink* const> sinks) const;
   std::optional<std::vector<Replayed>> replay(std::span<const Sink* const> sinks, Experiment experiment);
   std::optional<Replayed> replay(const Sink& sink, Experiment experiment);
+  [[nodiscard]] std::vector<rules::SiteShare> suspects_of(const Sink& sink) const;
+  rules::Blame search(const Sink& sink, c10::function_ref<double(const Replayed&)> share_of, Blamed& blamed);
   /// How far each has moved; infinitely, if it has left the domain of some operator.
   std::optional<std::vector<Replayed>> draw(std::span<const Sink* const> sinks, double roundings, int seed);
 

@@ -105,7 +105,8 @@ void SinkJudge::find_floors(Inquiry& inquiry, std::vector<Sink>& sinks, bool is_
     const bool is_due = step_ >= known.due;
     known.wait = is_due ? std::min(4 * known.wait, kLongestWait) : known.wait;
     known = {*sink->floor,  sink->norm,         is_due ? sink->error : std::max(known.error, sink->error),
-             known.culprit, step_ + known.wait, known.wait, sink->is_zero};
+             known.culprit, step_ + known.wait, known.wait,
+             sink->is_zero};
     measured_.insert(sink->key());
   }
   if (is_first_stated && measured_.contains(sinks.front().key()))
@@ -216,6 +217,12 @@ Explained SinkJudge::judge_gradients(std::vector<Sink> parts) {
   if (parts.size() == 1) parts.clear();
   parts.insert(parts.begin(), std::move(whole));
   return judge(std::move(parts), /*is_first_stated=*/true);
+}
+
+std::optional<std::vector<rules::SiteShare>> SinkJudge::blame_bias(const Sink& whole) {
+  if (context_.queue.defers()) return std::nullopt;
+  const Inquiry::Blamed blamed = Inquiry(context_, tape.get()).blame_bias(whole);
+  return blamed.is_confirmed ? blamed.shares : std::vector<rules::SiteShare>();
 }
 
 Explained SinkJudge::end_step(std::optional<Sink> output) {

@@ -38,6 +38,8 @@ class SinkJudge {
 
   /// Those of one backward pass. A part that `is_judged` is judged by itself too.
   Explained judge_gradients(std::vector<Sink> parts);
+  /// The sites' shares of a whole gradient's bias. Nothing in a step that defers; none if no replay can tell.
+  std::optional<std::vector<rules::SiteShare>> blame_bias(const Sink& whole);
   /// `output` stands for the step if that has no backward pass.
   Explained end_step(std::optional<Sink> output);
 

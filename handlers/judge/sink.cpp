@@ -5,6 +5,7 @@
 
 #include "compare/checksums.h"
 #include "compare/measures.h"
+#include "handlers/samples.h"
 #include "rules/tolerance.h"
 
 namespace freebench::handlers {
@@ -133,6 +134,13 @@ void Replayed::add(const Sink::Part& part, const at::Tensor& values) {
   from_wide = std::hypot(from_wide, to_wide.error);
   from_real = std::hypot(from_real, to_real.error);
   norm = std::hypot(norm, to_real.reference);
+  if (part.bias != nullptr) {
+    // A sample stands for all of its tensor.
+    const rules::Sample replayed = *sample_of(wide);
+    const double weight = std::sqrt(static_cast<double>(wide.numel()) / static_cast<double>(replayed.size()));
+    if (replayed.size() == part.bias->size())
+      along_bias += weight * (rules::dot(replayed, *part.bias) - rules::dot(*sample_of(twin), *part.bias));
+  }
   not_finite += to_wide.non_finite.nan + to_wide.non_finite.infinite;
 }
 

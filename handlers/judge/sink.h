@@ -2,6 +2,7 @@
 #pragma once
 
 #include "grad/playback.h"
+#include "rules/absorption.h"
 #include "rules/sinks.h"
 
 namespace freebench::handlers {
@@ -11,7 +12,8 @@ struct Sink : rules::SinkError {
     grad::Moment moment;
     at::Tensor real;  ///< flat, like the others
     perturb::Held wide;
-    at::Tensor focus;  ///< true where the error shows; undefined for everywhere
+    at::Tensor focus;                     ///< true where the error shows; undefined for everywhere
+    const rules::Sample* bias = nullptr;  ///< see HarmForecast::direction_of
   };
   /// The same in the next step.
   using Key = std::tuple<rules::Reach, std::string, const Place*, const Operator*>;
@@ -42,6 +44,7 @@ struct Replayed {
   double from_wide = 0;
   double from_real = 0;
   double norm = 0;
+  double along_bias = 0;        ///< of its error, in some unit
   std::int64_t not_finite = 0;  ///< values that are so only in the replay
 
   void add(const Sink::Part& part, const at::Tensor& values);

@@ -15,6 +15,22 @@ namespace freebench::handlers {
 using intercept::is_floating;
 using intercept::Operand;
 
+namespace {
+
+/// Of a call that multiplies by a number, or interpolates by one. 0 for any other.
+double rate_of(const intercept::Replay& replay) {
+  const Operator& op = replay.op();
+  const bool interpolates = op.is(Family::kInterpolates);
+  if (!interpolates && !op.is(Family::kScales)) return 0;
+  c10::IValue number = replay.arguments().back();
+  const Operand& last = replay.operands().back();
+  if (last.tensor.unsafeGetTensorImpl()->is_wrapped_number()) number = last.tensor.item();
+  if (!number.isDouble()) return 0;
+  return interpolates ? number.toDouble() : 1 - number.toDouble();
+}
+
+}  // namespace
+
 KernelCheck::KernelCheck(TwinCheck& check, CheckedCall& checked, perturb::TwinRun& run)
     : check_(check),
       checked_(checked),
@@ -45,6 +61,7 @@ KernelCheck::KernelCheck(TwinCheck& check, CheckedCall& checked, perturb::TwinRu
     }
     errors_.add(std::move(input), /*begins_argument=*/i == 0 || operands[i - 1].argument != operand.argument);
   }
+  if (may_update && !operands.empty()) errors_.rate = rate_of(replay_);
   check.judge_.tape.will_run(checked, run_);
   if (check.substitutes_) substitute_constants();
   if (check.context_.queue.defers()) return;
@@ -152,6 +169,21 @@ bool KernelCheck::follows_near_ties() const {
           (!checked_.pairs.empty() || (place != nullptr && place->is_in_module)));
 }
 
+/// torch's own kernels round to nearest, and err to one side only for their inputs' sake, as when they add
+/// too little.
+void KernelCheck::check_signs(const rules::ErrorState& state, const KernelErrors::Result& result) {
+  const Operator& op = replay_.op();
+  const bool is_foreign = op.custom || (op.is(Family::kOpaque) && !op.is(Family::kCompiledResult));
+  if (!is_foreign || !is_sampled_ || result.index > 0 || !state.trail || !state.trail->own_error ||
+      result.own->is_quantized())
+    return;
+  if (std::optional<Verdict> verdict =
+          check_.one_sided_.add(checked_.label, *state.trail->own_error, *result.own)) {
+    verdict->shape.assign(result.shape.begin(), result.shape.end());
+    check_.flag(checked_.label, op, *result.own, *verdict);
+  }
+}
+
 void KernelCheck::check_chance() {
   const auto operands = replay_.operands();
   const auto& uniform = check_.shadow_.last_uniform;
@@ -252,6 +284,7 @@ void KernelCheck::judge_now(ResultPair& pair) {
                                                 cause->origin == errors_.kernel_for(result.own))
     cause->snapshot = snapshot();
   study(*state, pair.index);
+  check_signs(*state, result);
   if (taped_ != nullptr && state->trail && state->trail->quantizer)
     taped_->format_error = rules::format_error(*state->trail->quantizer);
   KernelErrors::keep(std::move(*state), result, *state_of(*pair.twin));

@@ -23,6 +23,7 @@ class KernelCheck {
   void leave_out_unwritten(ResultPair& pair) const;
   void judge_now(ResultPair& pair);
   void study(const rules::ErrorState& state, std::size_t result) const;
+  void check_signs(const rules::ErrorState& state, const KernelErrors::Result& result);
   void check_chance();
   void substitute_constants();
   void check_axis();

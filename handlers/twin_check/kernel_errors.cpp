@@ -161,6 +161,9 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
     const double added = (state.absolute * state.absolute) - (before.absolute * before.absolute);
     state.moved_at = added > before.moved_error ? kernel_ : before.moved_at;
     state.moved_error = std::max(added, before.moved_error);
+    const bool is_stuck = rules::can_never_move(rate, *result.own) && distance.error > 0;
+    state.stuck_at = is_stuck ? kernel_ : before.stuck_at;
+    state.stuck_rate = is_stuck ? rate : before.stuck_rate;
   }
   if (result.index == 0) std::tie(first_precision_, first_wide_) = std::tie(state.precision, wide);
   return state;

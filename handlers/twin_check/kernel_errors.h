@@ -65,6 +65,7 @@ class KernelErrors {
   [[nodiscard]] Measurement measurement() const;
 
   Operands operands;
+  double rate = 0;  ///< for an update: the share by which it decays its first operand, or moves it to another
 
  private:
   using States = c10::SmallVector<const rules::ErrorState*, 4>;

@@ -5,6 +5,7 @@
 #include "compare/checksums.h"
 #include "compare/measures.h"
 #include "compare/precision.h"
+#include "handlers/samples.h"
 #include "handlers/twin_check/error_states.h"
 #include "rules/runs.h"
 
@@ -13,6 +14,21 @@ namespace {
 
 const std::string kAccuracy = "the step's accuracy";
 constexpr std::size_t kMostShares = 200;  // for one step in a report
+
+std::vector<ErrorShare> listed(const std::vector<rules::SiteShare>& sites) {
+  std::vector<ErrorShare> shares;
+  for (const rules::SiteShare& site : sites | std::views::take(kMostShares)) {
+    const Label& label = site.kernel->label;
+    shares.push_back({label.place->file, label.place->line, label.place->module, label.api(),
+                      name_of(label.stage), site.share});
+  }
+  return shares;
+}
+
+/// A gradient of no known parameter goes by its position in its backward pass.
+std::string lasting_name(const std::string& name, std::size_t position) {
+  return name.empty() ? std::to_string(position) : name;
+}
 
 void add_to(rules::StepError& error, const rules::ErrorState& state) {
   if (state.status != rules::ErrorState::Status::kTracked) return;
@@ -129,10 +145,15 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
     return context_.queue.then(kAccuracy, [this, state = state_of(*twin)] { add_to(step_.unnamed, *state); });
   }
   if (compare::find_precision(real.scalar_type()) == nullptr) return;
+  const at::Tensor wide = twin->values.read();
+  compare::Readout* const readout = context_.queue.readout();
   context_.queue.then(
-      kAccuracy, [this, parameter, gradient = Gradient{.name = std::move(name), .twin = twin},
-                  measured = compare::measure(real, twin->values.read(), {}, context_.queue.readout()),
-                  state = state_of(*twin)]() mutable {
+      kAccuracy, [this, parameter,
+                  gradient = Gradient{.name = std::move(name),
+                                      .twin = twin,
+                                      .real_sample = sample_of(real, readout),
+                                      .wide_sample = sample_of(wide, readout)},
+                  measured = compare::measure(real, wide, {}, readout), state = state_of(*twin)]() mutable {
         if (state->status == rules::ErrorState::Status::kLost)
           return void(step_.gaps.insert("twins that lost their tensors"));
         const Distance distance = measured->distance.of_whole();
@@ -144,6 +165,7 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
             is_finite &&
             (distance.reference == 0 ||
              (state->wide != nullptr && rules::is_exactly_zero(distance, *state->precision, *state->wide)));
+        step_.is_quantized = step_.is_quantized || state->explained > 0;
         step_.of_this_pass.emplace_back(gradient).state = state;
         if (parameter != nullptr) return void(step_.parameters[parameter] = gradient);
         step_.unnamed.add(gradient.distance);
@@ -151,8 +173,7 @@ void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, 
         if (!gradient.is_zero && (!worst || gradient.error() > worst->error())) worst = gradient;
       });
   // Or all residues would be restored at once.
-  if (compare::Readout* readout = context_.queue.readout(); readout != nullptr && twin->values.was_residue())
-    readout->make_copies();
+  if (readout != nullptr && twin->values.was_residue()) readout->make_copies();
 }
 
 void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
@@ -191,9 +212,13 @@ void StepAccuracy::judge_gradients() {
   std::ranges::transform(step_.of_this_pass, std::back_inserter(distances), &Gradient::distance);
   const double typical = rules::typical_size(distances);
   std::vector<Sink> parts;
-  for (const Gradient& each : std::exchange(step_.of_this_pass, {})) {
-    std::optional<Sink> part = judge_.gradient(*each.state, each.twin.lock().get());
+  std::vector<std::string> names;
+  step_.of_last_pass = std::exchange(step_.of_this_pass, {});
+  for (std::size_t position = 0; Gradient& each : step_.of_last_pass) {
+    std::optional<Sink> part = judge_.gradient(*std::exchange(each.state, nullptr), each.twin.lock().get());
+    const std::string name = lasting_name(each.name, position++);
     if (!part) continue;
+    names.push_back(name);
     std::tie(part->parameter, part->distance, part->norm) =
         std::tie(each.name, each.distance.error, each.distance.reference);
     part->error = each.distance.relative();
@@ -203,7 +228,26 @@ void StepAccuracy::judge_gradients() {
     parts.push_back(std::move(*part));
   }
   if (!std::isfinite(whole_gradient().squares)) parts.clear();
+  if (!parts.empty() && forecast_.lacks_blame()) blame_bias(parts, names);
   take(judge_.judge_gradients(std::move(parts)));
+}
+
+void StepAccuracy::blame_bias(std::vector<Sink> parts, std::span<const std::string> names) {
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    for (Sink::Part& part : parts[i].parts) part.bias = forecast_.direction_of(names[i]);
+  }
+  if (const auto shares = judge_.blame_bias(whole_of(parts))) forecast_.blame(listed(*shares));
+}
+
+std::vector<rules::SampledGradient> StepAccuracy::sampled_gradients() const {
+  std::vector<rules::SampledGradient> sampled;
+  const auto add = [&](const Gradient& each) {
+    sampled.push_back(
+        {lasting_name(each.name, sampled.size()), each.distance, *each.real_sample, *each.wide_sample});
+  };
+  std::ranges::for_each(step_.parameters | std::views::values, add);
+  if (sampled.empty()) std::ranges::for_each(step_.of_last_pass, add);
+  return sampled;
 }
 
 void StepAccuracy::take(Explained explained) {
@@ -247,16 +291,11 @@ Accuracy StepAccuracy::entry() const {
   for (const auto& [parameter, gradient] : step_.parameters) {
     const std::optional<double> error = gradient.error();
     const bool is_zero = gradient.is_zero || (error > rules::kAllNoise && judge_.is_zero(gradient.name));
-    if (is_zero || std::tie(error, made.parameter) < std::tie(made.parameter_error, gradient.name))
-      continue;
+    if (is_zero || std::tie(error, made.parameter) < std::tie(made.parameter_error, gradient.name)) continue;
     made.parameter = gradient.name;
     made.parameter_error = error;
   }
-  for (const rules::SiteShare& site : step_.explained.shares | std::views::take(kMostShares)) {
-    const Label& label = site.kernel->label;
-    made.shares.push_back({label.place->file, label.place->line, label.place->module, label.api(),
-                           name_of(label.stage), site.share});
-  }
+  made.shares = listed(step_.explained.shares);
   made.lower_bound.assign(step_.gaps.begin(), step_.gaps.end());
   return made;
 }
@@ -280,8 +319,21 @@ void StepAccuracy::end_step() {
   take(judge_.end_step(std::move(output)));
   if (judge_.constants.end_step()) step_.gaps.insert("constants that come from the dtype's limits");
   loss_ = output_ = {};  // of a forward pass after the last backward one
+}
+
+void StepAccuracy::report(std::optional<double> lost_update) {
   if (step_.precision != nullptr) {
-    const Accuracy made = entry();
+    Accuracy made = entry();
+    if (made.gradient_error) {
+      // A quantiser's format is part of the floor, and may well do harm.
+      last_floor_ = step_.is_quantized ? 0 : made.floor.value_or(last_floor_);
+      forecast_.add({sampled_gradients(), std::isfinite(last_floor_) ? last_floor_ : 0, lost_update,
+                     !made.lower_bound.empty()});
+      if (pending_.has_spoilt_training()) forecast_.add_non_finite();
+      std::tie(made.bias, made.lost_update) = std::pair(forecast_.recent_bias(), lost_update);
+      context_.report.forecast(made.step, forecast_.harm());
+      if (forecast_.lacks_blame()) context_.wants_tape = true;
+    }
     if (made.gradient_error || made.output_error || made.loss_error) context_.report.add(made);
   }
   step_ = {};

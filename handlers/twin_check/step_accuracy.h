@@ -4,6 +4,7 @@
 #include <set>
 
 #include "handlers/judge/judge.h"
+#include "rules/harm.h"
 #include "rules/pending_findings.h"
 #include "rules/step_error.h"
 
@@ -27,6 +28,8 @@ class StepAccuracy {
   void gradients_done(std::span<const perturb::TwinRef> gradients);
   /// Once the queue is flushed.
   void end_step();
+  /// After that, when the step's update has been judged and its findings are in the report.
+  void report(std::optional<double> lost_update);
 
  private:
   using Error = rules::StepError;
@@ -37,6 +40,8 @@ class StepAccuracy {
     Distance distance;     // with an infinite error if it is not finite
     std::weak_ptr<perturb::Twin> twin;
     std::shared_ptr<const rules::ErrorState> state;
+    compare::Lazy<rules::Sample> real_sample;
+    compare::Lazy<rules::Sample> wide_sample;
 
     [[nodiscard]] std::optional<double> error() const { return rules::step_error({&distance, 1}).relative(); }
   };
@@ -54,10 +59,12 @@ class StepAccuracy {
     const Precision* precision = nullptr;
     std::set<std::string_view> gaps;
     std::vector<Gradient> of_this_pass;
+    std::vector<Gradient> of_last_pass;  // if they have no names
     Explained explained;
     const Precision* wide = nullptr;
     std::map<const Place*, std::shared_ptr<const rules::ErrorState>> non_finite_losses;  // by their origin
     bool has_run_backward = false;
+    bool is_quantized = false;
   };
 
   void note_results(const perturb::CheckedCall& checked);
@@ -68,6 +75,8 @@ class StepAccuracy {
   void measure(const perturb::TwinRef& twin, const void* parameter, std::string name);
   [[nodiscard]] Error whole_gradient() const;
   void judge_gradients();
+  void blame_bias(std::vector<Sink> parts, std::span<const std::string> names);
+  [[nodiscard]] std::vector<rules::SampledGradient> sampled_gradients() const;
   std::optional<Sink> sink_of_output();
   void take(Explained explained);
   [[nodiscard]] Accuracy entry() const;
@@ -77,6 +86,8 @@ class StepAccuracy {
   rules::PendingFindings& pending_;
   SinkJudge& judge_;
   Step step_;
+  rules::HarmForecast forecast_;
+  double last_floor_ = 0;
   Latest loss_;
   std::optional<rules::Kernel> loss_kernel_;
   Latest output_;

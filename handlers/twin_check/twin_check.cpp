@@ -261,7 +261,7 @@ void TwinCheck::end_step() {
   add_kept_tensors();
   accuracy_.end_step();
   if (substitutes_) shadow_.twins.for_each([](const perturb::TwinRef& twin) { *state_of(*twin) = {}; });
-  updates_.end_step(sampled, pending_);
+  const std::optional<double> lost_update = updates_.end_step(sampled, pending_);
   report_non_finite_state(written, shadow_, pending_);
   shadow_.twins.for_each([](const perturb::TwinRef& twin) {
     if (twin->lineage.role != perturb::Lineage::Role::kData)
@@ -270,6 +270,7 @@ void TwinCheck::end_step() {
   detours_.end_step();
   sampler_.end_step();
   pending_.flush();
+  if (!substitutes_) accuracy_.report(lost_update);
 }
 
 void TwinCheck::explain(const rules::Cause& cause, Label& label, Verdict& verdict) {

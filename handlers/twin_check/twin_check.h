@@ -8,6 +8,7 @@
 #include "handlers/twin_check/step_accuracy.h"
 #include "handlers/twin_handler.h"
 #include "perturb/probes.h"
+#include "rules/one_sided.h"
 
 namespace freebench::handlers {
 
@@ -71,6 +72,7 @@ class TwinCheck final : public TwinHandler {
   Updates updates_;
   QuantizerCheck quantizers_;
   perturb::Sampler sampler_;
+  rules::OneSidedErrors one_sided_;
   std::vector<std::shared_ptr<FunctionCheck>> functions_;  // of this step
   std::atomic<bool> has_functions_ = false;
   std::map<std::pair<const std::string*, const Place*>, std::pair<Explanation, std::string>>

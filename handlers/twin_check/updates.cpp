@@ -1,5 +1,7 @@
 #include "handlers/twin_check/updates.h"
 
+#include <c10/util/accumulate.h>
+
 #include <cmath>
 #include <utility>
 
@@ -12,20 +14,8 @@
 namespace freebench::handlers {
 namespace {
 
-constexpr std::int64_t kSampleSize = 1024;
-/// Values that are taken side by side, since the time goes into fetching cache lines.
-constexpr std::int64_t kRun = 8;
-
 /// A total is forgotten after this many steps without its tensor.
 constexpr std::int64_t kMemory = 64;
-
-/// It is odd, so that every column is met.
-std::int64_t stride_of(std::int64_t count) { return ((count / (kSampleSize / kRun)) + 1) | 1; }
-
-/// The positions that a sample takes.
-at::Tensor sampled_part(const at::Tensor& flat) {
-  return flat.numel() <= kSampleSize ? flat : flat.unfold(0, kRun, stride_of(flat.numel()));
-}
 
 /// A twin that was made for a few rows holds nothing elsewhere until it is asked to.
 rules::Sample exact_sample(perturb::Twin& twin) {
@@ -46,15 +36,6 @@ rules::Sample error_sample(const Sampled& sampled) {
   rules::Sample error = *sampled.real;
   for (std::size_t i = 0; i < error.size(); ++i) error[i] -= (*sampled.exact)[i];
   return error;
-}
-
-template <class T>
-rules::Sample runs_of(const T* data, std::int64_t count, std::int64_t stride) {
-  rules::Sample sample;
-  sample.reserve(kSampleSize);
-  for (std::int64_t first = 0; first + kRun <= count; first += stride)
-    sample.insert(sample.end(), data + first, data + first + kRun);
-  return sample;
 }
 
 /// The innermost module that holds both.
@@ -102,24 +83,6 @@ class Compensations {
 };
 
 }  // namespace
-
-compare::Lazy<rules::Sample> sample_of(const at::Tensor& tensor, compare::Readout* readout) {
-  const auto as_sample = [](std::span<const double> values) {
-    return rules::Sample(values.begin(), values.end());
-  };
-  const std::int64_t count = tensor.numel();
-
-  if (tensor.is_cpu() && !tensor.is_neg() && tensor.is_contiguous()) {
-    const auto take = [&]<class T>(const T* data) {
-      return count <= kSampleSize ? rules::Sample(data, data + count)
-                                  : runs_of(data, count, stride_of(count));
-    };
-    if (tensor.scalar_type() == at::kFloat) return take(tensor.const_data_ptr<float>());
-    if (tensor.scalar_type() == at::kDouble) return take(tensor.const_data_ptr<double>());
-  }
-
-  return compare::Readout::fetch<rules::Sample>(readout, sampled_part(tensor.reshape({-1})), as_sample);
-}
 
 std::vector<Sampled> sample_state(perturb::Twins& twins, compare::Readout* readout) {
   std::vector<Sampled> state;
@@ -192,6 +155,7 @@ std::optional<Updates::Total> Updates::add_to_total(const Sampled& sampled) {
   if (now.wanted == 0) return std::nullopt;
   Total& total = totals_[{update.owner, in_place ? nullptr : state.moved_at->label.place, update.elements,
                           in_place ? twin.real._unsafe_get_target() : nullptr}];
+  total.last = now;
   total.shortfall.lost += now.lost;
   total.shortfall.wanted += now.wanted;
   total.drift += now.lost / std::sqrt(now.wanted * std::max(rules::dot(before, before), now.wanted));
@@ -230,19 +194,55 @@ void Updates::report(const std::vector<Loss>& losses, rules::PendingFindings& pe
        .reached = {"weight"}});
 }
 
-void Updates::end_step(std::span<const Sampled> state, rules::PendingFindings& pending) {
+void Updates::report_stuck(const perturb::Twin& twin, rules::PendingFindings& pending) {
+  const rules::ErrorState& state = *twin.state;
+  const rules::Kernel& kernel = *state.stuck_at;
+  const std::string dtype(kernel.precision->name);
+  pending.add_verdict(
+      kernel.label, *kernel.op, *kernel.precision,
+      {.kind = rules::classify({.loses_increments = true}),
+       .error = 1,
+       .limit = rules::kAbsorbedShare,
+       .shape = state.update->shape,
+       .evidence = "This moves a running average by " + brief(100 * state.stuck_rate) +
+                   "% in each step, and " + dtype + " rounds any change below " +
+                   brief(50 * kernel.precision->roundoff) +
+                   "% away. The average cannot forget its old values.",
+       .reached = {"weight"},
+       .advice = "Keep the average in float32, or use Kahan summation or stochastic rounding."});
+}
+
+std::optional<double> Updates::end_step(std::span<const Sampled> state, rules::PendingFindings& pending) {
   Compensations compensations(state);
-  std::map<const Place*, std::vector<Loss>>
-      by_line;  // one optimizer is one cause, however many weights it moves
+  // One optimizer is one cause, however many tensors it moves.
+  std::map<const Place*, std::vector<Loss>> by_line;
+  std::map<const Place*, const perturb::Twin*> stuck;
+  rules::Shortfall of_weights;
   for (const Sampled& sampled : state) {
     const perturb::Twin& twin = *sampled.twin;
     const std::optional<Total> total = add_to_total(sampled);
     if (!total) continue;
-    const double limit = pending.chosen_tolerance(*twin.state->moved_at).value_or(rules::kAbsorbedShare);
-    if (rules::is_absorbed(*total, twin.state->update->before->size(), limit) &&
-        !compensations.exist_for(sampled)) {
-      by_line[twin.state->moved_at->label.place].push_back({.twin = &twin, .total = *total, .limit = limit});
+    const rules::ErrorState& known = *twin.state;
+    const bool is_weight = known.update->owner != nullptr;
+    const double limit = pending.chosen_tolerance(*known.moved_at).value_or(rules::kAbsorbedShare);
+    const bool is_absorbed = rules::is_absorbed(*total, known.update->before->size(), limit);
+    const bool is_stuck = known.stuck_at && !is_weight && limit < 1;
+    const bool is_lost = (is_absorbed || is_stuck || total->last.share() > rules::kMediumSeverity) &&
+                         !compensations.exist_for(sampled);
+    if (is_absorbed && is_lost)
+      by_line[known.moved_at->label.place].push_back({.twin = &twin, .total = *total, .limit = limit});
+    if (is_stuck && is_lost) {
+      const perturb::Twin*& first = stuck[known.stuck_at->label.place];
+      if (first == nullptr || twin.last_use < first->last_use) first = &twin;
     }
+    if (!is_weight) continue;
+    const double weight = static_cast<double>(c10::multiply_integers(known.update->shape)) /
+                          static_cast<double>(known.update->before->size());
+    of_weights.wanted += weight * total->last.wanted;
+    of_weights.lost += is_lost ? weight * total->last.lost : 0;
+  }
+  for (const auto& [line, twin] : stuck) {
+    if (!by_line.contains(line) && !sites_.contains(line)) report_stuck(*twin, pending);
   }
   for (auto& [line, losses] : by_line) {
     std::ranges::sort(losses, {},
@@ -252,6 +252,7 @@ void Updates::end_step(std::span<const Sampled> state, rules::PendingFindings& p
 
   std::erase_if(totals_, [&](const auto& entry) { return entry.second.last_step < step_ - kMemory; });
   ++step_;
+  return of_weights.wanted > 0 ? std::optional(of_weights.share()) : std::nullopt;
 }
 
 }  // namespace freebench::handlers

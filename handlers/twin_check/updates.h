@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "handlers/samples.h"
 #include "intercept/locator.h"
 #include "intercept/tensors.h"
 #include "perturb/shadow/shadow.h"
@@ -15,9 +16,6 @@
 #include "rules/pending_findings.h"
 
 namespace freebench::handlers {
-
-/// Up to 1,024 values, in evenly spread runs; the same positions for any tensor of this shape.
-compare::Lazy<rules::Sample> sample_of(const at::Tensor& tensor, compare::Readout* readout = nullptr);
 
 /// A tensor from before this step, which is being moved by small steps.
 struct Update {
@@ -52,12 +50,13 @@ class Updates {
   explicit Updates(intercept::Locator& locator) : locator_(locator) {}
 
   /// Adds this step's shortfalls to their sites' totals, and puts the sites that keep losing among the
-  /// pending findings.
-  void end_step(std::span<const Sampled> state, rules::PendingFindings& pending);
+  /// pending findings. Returns the share of the weights' update that was lost, if one was followed.
+  std::optional<double> end_step(std::span<const Sampled> state, rules::PendingFindings& pending);
 
  private:
   struct Total : rules::UpdateTotals {
     std::int64_t last_step = -1;
+    rules::Shortfall last;  // in that step
   };
 
   struct Loss {
@@ -69,6 +68,7 @@ class Updates {
   /// Nothing if the twin is not that of an updated tensor.
   std::optional<Total> add_to_total(const Sampled& sampled);
   void report(const std::vector<Loss>& losses, rules::PendingFindings& pending);
+  static void report_stuck(const perturb::Twin& twin, rules::PendingFindings& pending);
 
   intercept::Locator& locator_;
   // By owner, line, size and storage. A tensor that is replaced in each step has no lasting storage.

@@ -83,6 +83,22 @@ struct Accuracy {
   std::string wide_dtype;
   /// How far one rounding of the weights and inputs moves the gradient, or else the output.
   std::optional<double> floor;
+  std::optional<double> bias;         ///< as Harm had it after this step
+  std::optional<double> lost_update;  ///< the share of the weights' update that rounding dropped
+};
+
+/// Whether the errors will cost the training anything. Of several ranks, that of the worst.
+struct Harm {
+  std::string verdict = "unknown";  ///< or "harmless", or "harmful"
+  /// The parts of the gradient's error that average out over the steps and that do not, as shares of it.
+  double noise = 0;
+  double bias = 0;
+  double lost_update = 0;
+  double cost = 0;  ///< what they are forecast to add to the loss, as a share of the least that is harmful
+  std::int64_t steps = 0;          ///< on which it rests
+  std::int64_t steps_needed = 0;   ///< how many more, if those would end an "unknown"
+  std::string reason;              ///< the verdict in a sentence
+  std::vector<ErrorShare> shares;  ///< of the bias, if that is harmful; largest first
 };
 
 /// seen = checked + all skipped + all failed.
@@ -106,7 +122,7 @@ struct Sampling {
 
 /// The most that the shadow has held at one time, in bytes. Of several ranks, that of the one with the most.
 struct MemoryUse {
-  std::int64_t limit = 0;      ///< on the job's device, as it last was
+  std::int64_t limit = 0;      ///< on the job's device; the largest that it has been
   std::int64_t on_device = 0;  ///< without the temporaries of the call in progress
   std::int64_t on_host = 0;
   std::int64_t on_disk = 0;
@@ -193,6 +209,7 @@ struct Report {
   std::string headline;  ///< how wrong the worst of them is, in a sentence; to_json writes it afresh
   Agreement agreement;
   MemoryUse memory;
+  Harm harm;
 };
 
 /// The text of report.json.

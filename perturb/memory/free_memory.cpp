@@ -24,6 +24,12 @@ std::int64_t own_bytes(std::string_view name) {
   return 1024 * entry_of("/proc/self/status", name).value_or(0);
 }
 
+std::int64_t free_within(decltype(RLIMIT_AS) resource, std::string_view counted) {
+  rlimit limit{};
+  const bool has_limit = getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  return has_limit ? static_cast<std::int64_t>(limit.rlim_cur) - own_bytes(counted) : INT64_MAX;
+}
+
 std::optional<std::int64_t> number_in(const std::filesystem::path& file) {
   std::int64_t number = 0;
   return std::ifstream(file) >> number ? std::optional(number) : std::nullopt;
@@ -71,13 +77,11 @@ std::optional<c10::CachingDeviceAllocator::DeviceStats> figures_of(c10::Device d
 
 }  // namespace
 
+std::int64_t free_addresses() { return free_within(RLIMIT_AS, "VmSize:"); }
+
 std::int64_t free_on_host() {
   std::int64_t bytes = 1024 * entry_of("/proc/meminfo", "MemAvailable:").value_or(0);
-  for (const auto& [resource, counted] :
-       {std::pair(RLIMIT_DATA, "VmData:"), std::pair(RLIMIT_AS, "VmSize:")}) {
-    if (rlimit limit{}; getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
-      bytes = std::min(bytes, static_cast<std::int64_t>(limit.rlim_cur) - own_bytes(counted));
-  }
+  bytes = std::min({bytes, free_within(RLIMIT_DATA, "VmData:"), free_addresses()});
   static const std::vector<Cgroup> groups = limited_cgroups();
   for (const Cgroup& group : groups) {
     if (const std::optional<std::int64_t> limit = group.limit())

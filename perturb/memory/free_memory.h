@@ -10,6 +10,8 @@ namespace freebench::perturb {
 
 /// What this process could still allocate: the least that the machine, its rlimits and its cgroups allow.
 std::int64_t free_on_host();
+/// What `ulimit -v` still allows, which counts mapped files too.
+std::int64_t free_addresses();
 /// What it holds there, without the pages of files.
 std::int64_t resident_on_host();
 

@@ -89,6 +89,8 @@ class HostAllocator final : public c10::Allocator {
     if (bytes >= HostPool::kLeastBytes && (asked_ += bytes) > kAskedBetweenLooks) {
       asked_ = 0;
       ask(Need::kAhead, bytes);
+      // A malloc that fails opens another arena, and so leaves fewer addresses than it found.
+      if (bytes > free_addresses()) ask(Need::kLastChance, bytes);
     }
     for (const Need need : {Need::kFailed, Need::kLastChance}) {
       try {

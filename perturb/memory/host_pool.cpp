@@ -45,6 +45,7 @@ std::int64_t HostPool::trim_heap() {
 }
 
 void HostPool::adapt(std::int64_t wanted) {
+  largest_limit_ = largest_limit();
   limit_ = room_ = std::max<std::int64_t>(free_on_host() - wanted + anonymous_, 0) / 2;
   const std::int64_t of_job = trim_heap();
   if (!takes_all_room_) limit_ = std::min(limit_, cap_ > 0 ? cap_ : std::max(kSmallPool, of_job / 5));

@@ -49,7 +49,7 @@ class HostPool : public std::enable_shared_from_this<HostPool> {
   }
 
   [[nodiscard]] std::int64_t limit();
-  [[nodiscard]] std::int64_t last_limit() const { return std::max<std::int64_t>(limit_, 0); }
+  [[nodiscard]] std::int64_t largest_limit() const { return std::max(largest_limit_, limit_); }
   /// Half of what the job leaves free, whatever the cap is. So much stays in the system's cache of files.
   [[nodiscard]] std::int64_t room();
   /// In memory or in files.
@@ -82,6 +82,7 @@ class HostPool : public std::enable_shared_from_this<HostPool> {
 
   std::int64_t cap_;
   std::int64_t limit_ = -1;
+  std::int64_t largest_limit_ = 0;
   std::int64_t room_ = 0;
   bool takes_all_room_ = false;
   std::int64_t asked_ = 0;  // since the limit was set

@@ -62,7 +62,7 @@ void Memory::adapt(at::Device device) {
   if (side.capacity < 0) side.capacity = capacity_of(device);
   side.limit = std::max(side.capacity - side.job_peak, std::min(side.capacity - of_job, kLeastOnDevice)) / 2;
   if (cap_ > 0) side.limit = std::min(side.limit, cap_);
-  use_.limit = side.limit;
+  use_.limit = std::max(use_.limit, side.limit);
   compare::scratch_bytes = scratch_ = side.limit / kScratchShare;
   keep_within(side, side.limit / kWaitingShare);
 }
@@ -206,7 +206,7 @@ void Memory::end_step(bool is_last_for_now) {
 
 MemoryUse Memory::use() const {
   MemoryUse use = use_;
-  if (!has_device_) use.limit = host->last_limit();
+  if (!has_device_) use.limit = host->largest_limit();
   use.on_host = host->most_resident() + pinned_peak_;
   use.on_disk = host->most_in_files();
   return use;

@@ -8,7 +8,7 @@ from ._capture.run import Run, watch
 from ._core.messages import FreebenchWarning
 from ._core.plans.casts import apply
 from ._core.plans.plan import Plan, PlannedModule
-from ._core.report.results import Accuracy, Coverage, Finding, MemoryUse
+from ._core.report.results import Accuracy, Coverage, Finding, Harm, MemoryUse
 from ._engine import __version__
 from ._tools.advise.advise import advise
 from ._tools.advise.result import Advice
@@ -27,6 +27,7 @@ __all__ = [
     "Finding",
     "FreebenchWarning",
     "GradientMonitor",
+    "Harm",
     "MemoryUse",
     "Plan",
     "PlannedModule",

@@ -50,8 +50,10 @@ TEST(HostPool, KeepsEveryByteAndItsLimitWhateverTheOrderOfUse) {
   std::vector<std::pair<void*, std::string>> blocks;
   for (int turn = 0; turn < 300; ++turn) {
     if (blocks.size() < 20) {
-      const std::size_t size = HostPool::kLeastBytes + (chance() % (turn % 10 == 0 ? 2 * kLimit : kLimit / 8));
-      const auto& [data, copy] = blocks.emplace_back(pool->allocate(static_cast<std::int64_t>(size)), std::string(size, static_cast<char>(turn)));
+      const std::size_t size =
+          HostPool::kLeastBytes + (chance() % (turn % 10 == 0 ? 2 * kLimit : kLimit / 8));
+      const auto& [data, copy] = blocks.emplace_back(pool->allocate(static_cast<std::int64_t>(size)),
+                                                     std::string(size, static_cast<char>(turn)));
       std::memcpy(data, copy.data(), size);
     }
     std::swap(blocks[chance() % blocks.size()], blocks.back());

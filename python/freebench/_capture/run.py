@@ -19,7 +19,16 @@ from freebench._core.plans.plan import Plan, require_modules
 from freebench._core.progress import StepProgress
 from freebench._core.ranks import current_rank
 from freebench._core.report import page
-from freebench._core.report.results import Accuracy, Coverage, Finding, MemoryUse, read_accuracy, read_finding
+from freebench._core.report.results import (
+    Accuracy,
+    Coverage,
+    Finding,
+    Harm,
+    MemoryUse,
+    read_accuracy,
+    read_finding,
+    read_harm,
+)
 from freebench._core.report.terminal import next_steps
 from freebench._core.scalars import TensorBoard
 from freebench._engine import native
@@ -147,6 +156,10 @@ class Run:
     @property
     def coverage(self) -> Coverage:
         return Coverage(**self._report()["coverage"])
+
+    @property
+    def harm(self) -> Harm:
+        return read_harm(self._report()["harm"])
 
     @property
     def memory(self) -> MemoryUse:

@@ -26,6 +26,9 @@ def verdict(
     if failed := failing(map(read_finding, report["findings"]), baseline or (), severity):
         which = f"{len(failed)} {'new ' * (baseline is not None)}at severity {severity} or above"
         return FAULT_REMAINS, f"on {which}, first {shown_path(failed[0].file)}:{failed[0].line}"
+    is_accepted = baseline is not None or any("ignore has" in each["advice"] for each in report["notes"])
+    if report["harm"]["verdict"] == "harmful" and not is_accepted:
+        return FAULT_REMAINS, f"on the forecast: {report['harm']['reason']}"
     if report["gaps"] or not report["complete"]:
         return NOT_CHECKED, f"since {next(iter(report['gaps']), 'the program did not end its report')}"
     if (missed := report["missed"]) and not allows_unseen:

@@ -56,7 +56,7 @@ def test_a_name_that_is_no_operators_is_refused(name):
 
 def twins_of(function):
     """What the shadow makes of the results."""
-    with freebench.watch(quiet=True) as run:
+    with freebench.watch(quiet=True, twin_dtype="float64") as run:
         twins = [run._session.wide_value(each) for each in function()]
     assert (run.coverage.failed, run.coverage.skipped.get("no kernel")) == ({}, None)
     return twins

@@ -66,7 +66,8 @@ def test_one_overflow_outside_the_sample_is_found():
     def update(weight):
         squares.addcmul_(weight.grad, weight.grad)  # culprit
 
-    (found,) = trained(update, torch.float16, weight=torch.zeros_like(gradient).requires_grad_(), gradient=gradient).findings
+    weight = torch.zeros_like(gradient).requires_grad_()
+    (found,) = trained(update, torch.float16, weight=weight, gradient=gradient).findings
     assert (found.kind, found.line, found.step, found.shape) == ("overflow", line_of(update), 0, SHAPE)
 
 

@@ -20,7 +20,7 @@ def test_precision_is_carried_through_forward_and_backward_in_the_programs_dtype
     exact = x.detach().double().requires_grad_()
     Norm()(exact).backward(weights.double())
 
-    with freebench.watch(handler="fix") as run:
+    with freebench.watch(handler="fix", twin_dtype="float64") as run:
         y = Norm()(x)
         y.backward(weights)
 

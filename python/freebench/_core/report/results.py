@@ -88,6 +88,31 @@ class Accuracy:
     wide_dtype: str
     floor: float | None = None
     """How far one rounding of the weights and inputs moves the gradient, or else the output; None if not measured."""
+    bias: float | None = None
+    """The gradient's bias, as estimated after this step."""
+    lost_update: float | None = None
+    """The share of the weights' update that rounding dropped; None if no update was followed."""
+
+
+@dataclass(frozen=True)
+class Harm:
+    """Whether the errors will cost the training anything."""
+
+    verdict: str
+    """One of "harmless", "harmful" and "unknown"."""
+    noise: float
+    """The part of the gradient's error that averages out over the steps, as a share of the gradient."""
+    bias: float
+    """The part that does not."""
+    lost_update: float
+    cost: float
+    """What the three are forecast to add to the loss, as a share of the least that is harmful."""
+    steps: int
+    steps_needed: int
+    """How many more checked steps would end an "unknown"; 0 if they would not."""
+    reason: str
+    shares: tuple[ErrorShare, ...]
+    """Of the bias, if that is harmful; largest first."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +135,7 @@ class MemoryUse:
     """The most that the shadow has held at one time, in bytes."""
 
     limit: int
-    """On the job's device, as it last was."""
+    """On the job's device; the largest that it has been."""
     on_device: int
     """Without the temporaries of the call in progress."""
     on_host: int
@@ -137,6 +162,11 @@ def read_accuracy(record: dict[str, Any]) -> Accuracy:
         "lower_bound": tuple(record["lower_bound"]),
     }
     return Accuracy(**record | converted)
+
+
+def read_harm(record: dict[str, Any]) -> Harm:
+    converted: dict[str, Any] = {"shares": tuple(ErrorShare(**share) for share in record["shares"])}
+    return Harm(**record | converted)
 
 
 def finite(value: Any) -> Any:

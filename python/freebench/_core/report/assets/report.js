@@ -11,6 +11,7 @@ const ROUTINE = ["view", "factory", "random", "collective", "bookkeeping", "not 
 // Why a run without findings is no clean bill of health.
 function doubtOf(coverage) {
   const sum = (counts) => Object.entries(counts).reduce((total, [why, count]) => total + (ROUTINE.includes(why) ? 0 : count), 0);
+  if (report.harm.verdict === "harmful") return "the errors will harm the training";
   if (report.accuracy.some((step) => errorOf(step) === Infinity) || report.apis.some((row) => row.worst_error === "inf"))
     return "some errors are infinite";
   if (sum(coverage.skipped) + sum(coverage.failed) > coverage.checked) return "most calls were not checked";
@@ -48,6 +49,19 @@ function accuracy() {
   ].flat();
 }
 
+function harm() {
+  const steps = report.accuracy.filter((row) => (row.bias ?? null) !== null).sort((a, b) => a.step - b.step);
+  const labels = [...new Set(steps.map((row) => String(row.step)))];
+  const series = [["gradient_error", "whole error", "low"], ["bias", "bias so far", "high"], ["lost_update", "lost update", "medium"]]
+    .map(([field, name, colour]) => {
+      const worst = worstBy(steps.filter((row) => row[field] > 0), (row) => String(row.step), field);
+      return { name, colour, values: labels.map((label) => worst.get(label)) };
+    });
+  return labels.length > 1 ? [html("h2", {}, "Does it matter?"), html("p", { class: "faint" },
+    "Noise averages out over the steps. What harms is the bias, which comes back in every step, and the update that rounding drops."),
+  chart(labels, series)] : [];
+}
+
 function verdict() {
   const { findings, coverage, sampling } = report;
   let [colour, text] = coverage.checked ? ["good", "No findings"] : ["medium", "Nothing was checked"];
@@ -59,6 +73,8 @@ function verdict() {
   if (agreement && !findings.length) text = { identical: "Identical", rounding: "The same but for rounding", isolated: "Isolated" }[agreement];
   return [
     report.headline && html("p", { id: "accuracy" }, report.headline[0].toUpperCase() + report.headline.slice(1) + "."),
+    report.harm.steps > 0 && html("p", { id: "harm", class: { harmful: "high", harmless: "good" }[report.harm.verdict] ?? "" },
+      report.harm.reason[0].toUpperCase() + report.harm.reason.slice(1) + "."),
     html("h1", { class: colour }, text),
     remarks.map((remark) => html("p", {}, remark)),
     !report.complete && html("p", { class: "medium" }, "The run was interrupted or is still going. This is what it had saved."),
@@ -190,4 +206,4 @@ function byRank() {
 }
 
 fill(document.querySelector("main"), {},
-  [verdict(), accuracy(), cards("Findings", report.findings), byRank(), apiTable(), depth(), overSteps(), cards("Notes", report.notes)]);
+  [verdict(), accuracy(), harm(), cards("Findings", report.findings), byRank(), apiTable(), depth(), overSteps(), cards("Notes", report.notes)]);

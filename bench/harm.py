@@ -18,7 +18,7 @@ import torchao.optim
 from torch import nn
 from torch.nn import functional
 
-STEPS, CHECKED, WIDTH, CLASSES = 400, "100-115", 24, 10
+STEPS, CHECKED, WIDTH, CLASSES = 400, "10-25", 24, 10
 HARMLESS, HARMFUL = 3, 8  # times the gap between two seeds
 DICE = torch.Generator()
 PATTERNS = torch.randn(CLASSES, 4, 1, 3, 6, 6, generator=DICE.manual_seed(0))

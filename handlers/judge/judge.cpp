@@ -2,6 +2,7 @@
 
 #include "common/patterns.h"
 #include "rules/excuses.h"
+#include "rules/long_sums.h"
 #include "rules/runs.h"
 
 namespace freebench::handlers {
@@ -213,6 +214,8 @@ Explained SinkJudge::judge_gradients(std::vector<Sink> parts) {
   has_backward_ = pending_.has_backward = true;
   if (parts.empty()) return {};
   Sink whole = whole_of(parts);
+  ++backward_passes_;
+  last_gradient_ = whole;
   std::ranges::sort(parts, std::greater(), &Sink::error);
   if (parts.size() == 1) parts.clear();
   parts.insert(parts.begin(), std::move(whole));
@@ -226,6 +229,13 @@ std::optional<std::vector<rules::SiteShare>> SinkJudge::blame_bias(const Sink& w
 }
 
 Explained SinkJudge::end_step(std::optional<Sink> output) {
+  if (last_gradient_ && last_gradient_->error * backward_passes_ > 1 && !has_fault_ &&
+      context_.options.tolerance.empty()) {
+    if (std::optional<rules::Cause> cause = rules::diagnose_long_sum(*last_gradient_))
+      pending_.add(std::move(*cause));
+  }
+  last_gradient_.reset();
+  backward_passes_ = 0;
   std::vector<Sink> sinks;
   for (auto& [key, sink] : std::exchange(waiting_, {})) {
     const bool is_for_training = sink.reach == Reach::kGradient || sink.reach == Reach::kUnchecked ||

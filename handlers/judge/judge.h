@@ -76,8 +76,10 @@ class SinkJudge {
   Culprits culprits_;
   std::map<Sink::Key, Sink> waiting_;  // the worst of each
   std::map<Sink::Key, Known> known_;
-  std::set<Sink::Key> measured_;      // in this judgement
-  std::optional<double> last_floor_;  // of a step; relative
+  std::set<Sink::Key> measured_;                   // in this judgement
+  std::optional<double> last_floor_;               // of a step; relative
+  std::optional<rules::SinkError> last_gradient_;  // of this step
+  int backward_passes_ = 0;
   double explained_error_ = 0;
   std::int64_t step_ = 0;
   bool has_backward_ = false;

@@ -70,9 +70,11 @@ std::vector<Cgroup> limited_cgroups() {
   return found;
 }
 
-std::optional<c10::CachingDeviceAllocator::DeviceStats> figures_of(c10::Device device) {
+std::optional<c10::CachingDeviceAllocator::DeviceStats> figures_of(c10::Device device) try {
   auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device.type()));
   return allocator != nullptr ? std::optional(allocator->getDeviceStats(device.index())) : std::nullopt;
+} catch (const c10::Error&) {
+  return std::nullopt;  // an allocator that the program has plugged in need keep none
 }
 
 }  // namespace

@@ -65,6 +65,12 @@ void HostPool::trim() {
   most_used_ = 0;
 }
 
+void HostPool::close() {
+  const std::scoped_lock lock(mutex_);
+  is_closed_ = true;
+  while (!spare_.empty()) free_spare();
+}
+
 void HostPool::free_spare() {
   const auto [first, last] = spare_by_size_.equal_range(spare_.front().pages.bytes());
   spare_by_size_.erase(
@@ -162,6 +168,7 @@ void HostPool::release(void* data) {
   spare_bytes_ += block->counted;
   spare_by_size_.emplace(block->pages.bytes(), block);
   spare_.splice(spare_.end(), used_, block);
+  if (is_closed_) free_spare();
 }
 
 void HostPool::touch(const void* data) {

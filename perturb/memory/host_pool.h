@@ -42,6 +42,8 @@ class HostPool : public std::enable_shared_from_this<HostPool> {
   void page_out_all();
   /// Frees what it has kept for reuse.
   void trim();
+  /// The same from now on, since a tensor that a kernel has cached may keep the pool alive for good.
+  void close();
   /// The job runs on a device, so the cap is that one's, and the host is there to take what does not fit.
   void serve_device() {
     takes_all_room_ = true;
@@ -85,6 +87,7 @@ class HostPool : public std::enable_shared_from_this<HostPool> {
   std::int64_t largest_limit_ = 0;
   std::int64_t room_ = 0;
   bool takes_all_room_ = false;
+  bool is_closed_ = false;
   std::int64_t asked_ = 0;  // since the limit was set
   std::int64_t spare_bytes_ = 0;
   std::int64_t most_used_ = 0;

@@ -36,6 +36,10 @@ class Memory {
   Memory(std::int64_t cap, compare::DeferredQueue& queue)
       : host(std::make_shared<HostPool>(cap)), cap_(cap), queue_(queue) {}
 
+  ~Memory() { host->close(); }
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+
   /// That of the innermost Scope.
   static Memory& current();
   /// The tensor is about to be used.

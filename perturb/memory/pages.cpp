@@ -1,5 +1,6 @@
 #include "perturb/memory/pages.h"
 
+#include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -24,6 +25,10 @@ void require_room(const std::filesystem::path& folder, std::uintmax_t bytes) {
   if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur) fail(EFBIG);
 }
 
+void require_mapped(void* address, std::int64_t bytes) {
+  TORCH_CHECK_WITH(OutOfMemoryError, address != MAP_FAILED, "can't allocate memory for ", bytes, " bytes");
+}
+
 void write_all(int file, const char* data, std::int64_t bytes) {
   while (bytes > 0) {
     const ssize_t written = TEMP_FAILURE_RETRY(write(file, data, bytes));
@@ -46,7 +51,7 @@ Pages::Pages(std::int64_t bytes, bool in_file) : bytes_(bytes) {
     return;
   }
   data_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data_ == MAP_FAILED) throw std::bad_alloc();
+  require_mapped(data_, bytes);
   madvise(data_, bytes, MADV_HUGEPAGE);  // far fewer faults, where the system has them
 }
 
@@ -68,7 +73,8 @@ void Pages::map_file() try {
   }
   void* const mapped =
       mmap(data_, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED | (data_ != nullptr ? MAP_FIXED : 0), file, 0);
-  if (mapped == MAP_FAILED) fail(errno);
+  if (mapped == MAP_FAILED && errno != ENOMEM) fail(errno);
+  require_mapped(mapped, bytes_);
   data_ = mapped;
   is_in_file_ = true;
 } catch (const std::system_error& error) {

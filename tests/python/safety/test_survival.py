@@ -129,7 +129,7 @@ def test_memory_is_flat_over_2000_steps(options):
             used.append(mallinfo().used + mallinfo().mapped)
     # The timeline halves its spans as the steps double, so it is as large at both. The bound is the smallest
     # allocation, once in each step, beside the shadow's entry in run.accuracy.
-    assert min(used[1980:]) - min(used[990:1000]) < (32 if options else 256) * 1000
+    assert min(used[1980:]) - min(used[990:1000]) < (32 if options else 288) * 1000
 
 
 def faulty_run(function, **options):

@@ -43,9 +43,10 @@ def narrowed_product(x: torch.Tensor, y: torch.Tensor, how: str) -> torch.Tensor
     return exact.to(x.dtype)
 
 
-@pytest.mark.parametrize(
-    ("how", "side"), [("cut", "small"), ("away from zero", "large"), ("nearest", None), ("at random", None)]
-)
+SIDES = {"cut": "small", "away from zero": "large", "nearest": None, "at random": None}
+
+
+@pytest.mark.parametrize(("how", "side"), SIDES.items())
 def test_a_kernel_that_always_errs_to_one_side_is_found_below_one_rounding(how, side):
     with freebench.watch() as run:
         for _ in range(16):
@@ -60,3 +61,16 @@ def test_equal_values_that_are_all_rounded_one_way_are_quiet():
     with freebench.watch() as run:
         _kept = [narrowed_product(x, x, "nearest") for _ in range(16)]
     assert run.findings == []
+
+
+@pytest.mark.parametrize(
+    ("dtype", "passes", "kinds"),
+    [(torch.bfloat16, 300, ["absorption"]), (torch.bfloat16, 32, []), (torch.float32, 300, [])],
+)
+def test_gradients_that_pile_up_over_too_many_passes_are_found_within_their_tolerance(dtype, passes, kinds):
+    model, batches = torch.nn.Linear(64, 8, bias=False).to(dtype), (torch.randn(passes, 4, 64) + 1).to(dtype)
+    with freebench.watch(model) as run:
+        for x in batches:
+            model(x).sum().backward()
+    assert run.accuracy[0].gradient_error < run.accuracy[0].tolerance
+    assert [each.kind for each in run.findings] == kinds

@@ -133,3 +133,18 @@ def test_a_forked_child_leaves_the_twins_alone():
             os._exit(int(torch.ones(1 << 20).sum() != 1 << 20))
         assert os.waitpid(child, 0)[1] == 0
         assert run._session.wide_value(kept).eq(1 / 3).all()
+
+
+def test_the_memory_is_given_back_when_the_watch_ends():
+    (left,) = printed_by("""
+        @torch.library.custom_op("subject::cached", mutates_args=())
+        def cached(x: torch.Tensor) -> torch.Tensor:
+            return x / 3
+        kept = []
+        freebench.register_reference(cached, lambda x: kept.append(torch.ones(1 << 14)) or x / 3)
+        cached(torch.ones(3))
+        before = status("RssAnon")
+        with freebench.watch(quiet=True):
+            cached(torch.ones(4 << 20)).exp().sum()
+        print(status("RssAnon") - before)""")
+    assert int(left) < 16e6  # of over 100 MB

@@ -97,7 +97,7 @@ def test_each_call_runs_one_step_wider_than_its_own_dtype(device):
     with freebench.watch():
         half = torch.ones(4, dtype=torch.float16, device=device).exp()
         spy(half), spy(half.float()), spy(half.float().bfloat16()), spy(half.cpu())
-    assert [each for each, _ in itertools.groupby(seen)] == [torch.float32, torch.float64] * 2
+    assert [each for each, _ in itertools.groupby(seen)] == [torch.float32, torch.float64, torch.float32]
 
 
 def test_a_device_without_float64_still_checks_16_bits(sim):
@@ -121,7 +121,7 @@ def test_a_backends_own_kernel_for_a_composite_is_checked(sim):
 def test_running_out_of_memory_is_not_taken_for_a_missing_kernel(sim):
     @torch.library.custom_op("subject::outer", mutates_args=())
     def outer(x: torch.Tensor) -> torch.Tensor:
-        return x[:, None] * x
+        return (x[:, None] * x).sum(0)
 
     x = torch.ones(1024, device=sim.PLAIN)
     room = sim.setting("capacity", sim.number("allocated").value + (7 << 20))
@@ -130,5 +130,5 @@ def test_running_out_of_memory_is_not_taken_for_a_missing_kernel(sim):
         pytest.warns(freebench.FreebenchWarning, match="out of memory"),
         freebench.watch(twin_memory="1GB") as run,
     ):
-        assert outer(x).shape == (1024, 1024)
+        assert outer(x).shape == (1024,)
     assert ("no kernel" in run.coverage.skipped, sum(run.coverage.failed.values())) == (False, 1)

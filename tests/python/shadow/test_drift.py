@@ -49,7 +49,7 @@ SIDES = {"cut": "small", "away from zero": "large", "nearest": None, "at random"
 @pytest.mark.parametrize(("how", "side"), SIDES.items())
 def test_a_kernel_that_always_errs_to_one_side_is_found_below_one_rounding(how, side):
     with freebench.watch() as run:
-        for _ in range(16):
+        for _ in range(20):
             _kept = narrowed_product(*torch.randn(2, 512).bfloat16(), how)
             run.step()
     found = [(each.kind, each.severity, f"too {side}" in each.evidence) for each in run.findings]
@@ -59,7 +59,7 @@ def test_a_kernel_that_always_errs_to_one_side_is_found_below_one_rounding(how, 
 def test_equal_values_that_are_all_rounded_one_way_are_quiet():
     x = torch.full((512,), 1.1).bfloat16()
     with freebench.watch() as run:
-        _kept = [narrowed_product(x, x, "nearest") for _ in range(16)]
+        _kept = [narrowed_product(x, x, "nearest") for _ in range(20)]
     assert run.findings == []
 
 

@@ -57,7 +57,7 @@ def true_error(dtype, is_faulty, device="cpu"):
 def train(dtype, is_faulty, watch=None, device="cpu", steps=1, **options):
     """Two microbatches in each step. Returns the run, and the weights."""
     model, batches = make(dtype, is_faulty, device)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.02, **options)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.02, betas=(0.9, 0.95), **options)
     with watch(model) if watch else contextlib.nullcontext() as run:
         for _ in range(steps):
             for words in batches:

@@ -1,7 +1,6 @@
 """What the shadow costs in memory and time as a job grows, each in a fresh process."""
 
 import multiprocessing
-import os
 import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -40,7 +39,6 @@ def fresh(*arguments: Any) -> Cost:
 
 
 def main() -> None:
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that a freed tensor leaves the process at once
     for sizes in SIZES:
         (peak, plain, _), (_, wide, _) = fresh(sizes, "float32", None), fresh(sizes, "float64", None)
         print(f"{sizes}: plain {peak / 1e6:.0f} MB", flush=True)

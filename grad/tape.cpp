@@ -34,7 +34,7 @@ void take_rows(Access& access, const intercept::Replay& replay) {
 }  // namespace
 
 at::Tensor Tape::snapshot_on_host(const at::Tensor& tensor) {
-  const at::Tensor copy = intercept::moved(tensor, at::kCPU);
+  at::Tensor copy = intercept::moved(tensor, at::kCPU);
   const Snapshot* known = snapshots_.find(intercept::storage_of(tensor));
   const c10::Storage earlier = known != nullptr ? c10::Storage(known->copy.lock()) : c10::Storage();
   if (const at::Tensor flat = earlier ? compare::flat_view(earlier, tensor.scalar_type()) : at::Tensor();

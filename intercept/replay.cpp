@@ -28,6 +28,11 @@ bool is_transformed() {
   return c10::impl::tls_local_dispatch_key_set().included_.has_any(kModes);
 }
 
+at::Tensor fixed_operand(const at::Tensor& own, const Argument& argument, bool on_cpu) {
+  const at::Tensor there = on_cpu ? own.cpu() : own;
+  return argument.use == Argument::Use::kRead ? there : there.clone();
+}
+
 bool is_missing_kernel(const std::exception& error) {
   const auto* torchs = dynamic_cast<const c10::Error*>(&error);
   const std::string_view message = torchs != nullptr ? std::string_view(torchs->msg()) : "";
@@ -218,6 +223,8 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
                                            const Variation& variation) const {
   // Composites choose their kernels by what requires a gradient, so a faithful repeat needs the same flags.
   const bool mirrors_grad = recorded_graph_ && op_->composite && !variation.with_graph && !variation.widen_to;
+  // Quantised integers have floating twins, which a sum must not truncate.
+  const bool has_levels = was_integer_ && tensors[0].is_floating_point();
   const bool on_cpu = variation.on_cpu || (variation.widen_to && block_bytes_);
   std::vector<c10::IValue> stack;
   stack.reserve(arguments_.size());
@@ -235,19 +242,14 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
       return lost_flag ? tensor.tensor_data().set_requires_grad(true) : tensor;
     };
     const Argument& described = op_->arguments[stack.size()];
-    const auto keep = [&](const at::Tensor& own) {
-      const at::Tensor there = on_cpu ? own.cpu() : own;
-      return described.use == Argument::Use::kRead ? there : there.clone();
-    };
+    const auto keep = [&](const at::Tensor& own) { return fixed_operand(own, described, on_cpu); };
     c10::IValue value = described.is_fixed        ? map_tensors(argument, keep)
                         : described.holds_tensors ? map_tensors(argument, fill)
                                                   : argument;
-    if (variation.widen_to)
+    if (variation.widen_to) {
       widen(described, op_->is(Family::kComputedFactory), was_double_, *variation.widen_to, value);
-    // Quantised integers have floating twins, which a sum must not truncate.
-    if (variation.widen_to && described.is_dtype && value.isInt() && was_integer_ &&
-        tensors[0].is_floating_point())
-      value = *variation.widen_to;
+      if (described.is_dtype && value.isInt() && has_levels) value = *variation.widen_to;
+    }
     if (on_cpu && value.isDevice()) value = at::Device(at::kCPU);
     stack.push_back(std::move(value));
   }

@@ -99,6 +99,20 @@ std::optional<Distance> KernelErrors::own_error_of(const Result& result, const S
                                                                     : std::nullopt;
 }
 
+void KernelErrors::follow_update(const Result& result, rules::ErrorState& state) const {
+  const std::optional<std::size_t> moved = moved_input(result);
+  state.update = moved ? update_of(*moved) : nullptr;
+  if (!moved || !state.update) return;
+  static const rules::ErrorState exact;
+  const rules::ErrorState& before = states_[*moved] != nullptr ? *states_[*moved] : exact;
+  const double added = (state.absolute * state.absolute) - (before.absolute * before.absolute);
+  state.moved_at = added > before.moved_error ? kernel_ : before.moved_at;
+  state.moved_error = std::max(added, before.moved_error);
+  const bool is_stuck = rules::can_never_move(rate, *result.own) && state.absolute > 0;
+  state.stuck_at = is_stuck ? kernel_ : before.stuck_at;
+  state.stuck_rate = is_stuck ? rate : before.stuck_rate;
+}
+
 std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& result) {
   const Distance& distance = result.measured->distance;
   // A twin that went over an edge where the program did not is no guide, unless to the program's own NaNs.
@@ -153,18 +167,7 @@ std::optional<rules::ErrorState> KernelErrors::state_of_values(const Result& res
                                                                : rules::finite_error(own_error->of_whole());
   measured_.include(measured);
 
-  const std::optional<std::size_t> moved = moved_input(result);
-  state.update = moved ? update_of(*moved) : nullptr;
-  if (moved && state.update) {
-    static const rules::ErrorState exact;
-    const rules::ErrorState& before = states_[*moved] != nullptr ? *states_[*moved] : exact;
-    const double added = (state.absolute * state.absolute) - (before.absolute * before.absolute);
-    state.moved_at = added > before.moved_error ? kernel_ : before.moved_at;
-    state.moved_error = std::max(added, before.moved_error);
-    const bool is_stuck = rules::can_never_move(rate, *result.own) && distance.error > 0;
-    state.stuck_at = is_stuck ? kernel_ : before.stuck_at;
-    state.stuck_rate = is_stuck ? rate : before.stuck_rate;
-  }
+  follow_update(result, state);
   if (result.index == 0) std::tie(first_precision_, first_wide_) = std::tie(state.precision, wide);
   return state;
 }

@@ -74,6 +74,7 @@ class KernelErrors {
   [[nodiscard]] std::shared_ptr<const Update> update_of(std::size_t input) const;
   [[nodiscard]] std::optional<std::size_t> moved_input(const Result& result) const;
   [[nodiscard]] std::optional<Distance> own_error_of(const Result& result, const States& inputs) const;
+  void follow_update(const Result& result, rules::ErrorState& state) const;
   std::optional<rules::ErrorState> state_of_values(const Result& result);
 
   rules::PendingFindings* pending_;

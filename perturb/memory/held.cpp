@@ -50,10 +50,11 @@ at::Device Held::side_when_restored() const {
 
 at::Tensor Held::restored(at::Device device) const {
   const at::Tensor real = entry_->real_values();
-  if (!real.defined()) throw Skipped{Skip::kNoData};
+  const std::optional<Residue>& residue = entry_->residue;
+  if (!real.defined() || !residue) throw Skipped{Skip::kNoData};
   at::Tensor whole = at::empty({numel()}, real.options().dtype(scalar_type()).device(device));
-  Memory::touch(entry_->residue->bytes);
-  entry_->residue->restore(real, whole);
+  Memory::touch(residue->bytes);
+  residue->restore(real, whole);
   return whole;
 }
 

@@ -86,7 +86,7 @@ class HostAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr for_program(std::int64_t bytes) {
-    if (bytes >= HostPool::kLeastBytes && (asked_ += bytes) > kAskedBetweenLooks) {
+    if (bytes >= HostPool::kLeastBytes && asked_.fetch_add(bytes) + bytes > kAskedBetweenLooks) {
       asked_ = 0;
       ask(Need::kAhead, bytes);
       // A malloc that fails opens another arena, and so leaves fewer addresses than it found.

@@ -217,7 +217,8 @@ std::vector<Samples::Written> Samples::end_step() {
     const at::Tensor whole =
         compare::flat_view(storage, entry.stand_in.scalar_type()).slice(0, first / size, end / size);
     const compare::Lazy<bool> is_finite = is_all_finite(whole, shadow_.context.queue.readout());
-    written.push_back({entry.stand_in, *std::exchange(entry.was_finite, is_finite), is_finite});
+    written.push_back(
+        {entry.stand_in, std::exchange(entry.was_finite, is_finite).value_or(false), is_finite});
   }
   is_after_backward_ = is_updating_ = false;
   return written;

@@ -306,12 +306,7 @@ bool TwinRun::add(ResultPair pair) {
 void TwinRun::run() {
   shadow_.samples.replace_results(sampled_, checked_);
   if (quantization) quantization->ran();
-  if (!replay_.device().is_cpu() && !replay_.op().writes) {
-    std::int64_t bytes = operand_bytes_;
-    for (const at::Tensor& result : checked_.results)
-      bytes += result.defined() ? result.numel() * static_cast<std::int64_t>(c10::elementSize(dtype)) : 0;
-    if (!shadow_.memory.fits(bytes, replay_.device()) && !move_to_host()) choose_side(bytes);
-  }
+  if (!replay_.device().is_cpu() && !replay_.op().writes) make_room_for_results();
   std::vector<at::Tensor> twins = wide_results();
   std::ranges::transform(wide, std::back_inserter(wide_storages_), intercept::storage_of);
   std::ranges::sort(wide_storages_);

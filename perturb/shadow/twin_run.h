@@ -52,6 +52,7 @@ class TwinRun {
   [[nodiscard]] std::int64_t bytes_needed() const;
   [[nodiscard]] bool may_run_on_host() const;
   void choose_side(std::int64_t bytes);
+  void make_room_for_results();
   void gather_operand(std::size_t index);
   at::Tensor wide_operand(std::size_t index, at::ScalarType own);
   void find_twin(std::size_t index, Input& input);

@@ -38,6 +38,14 @@ void TwinRun::choose_side(std::int64_t bytes) {
   if (!memory.can_make_room(bytes, replay_.device())) throw Skipped{Skip::kMemoryLimit};
 }
 
+/// Their size shows only once the real call has made them.
+void TwinRun::make_room_for_results() {
+  std::int64_t bytes = operand_bytes_;
+  for (const at::Tensor& result : checked_.results)
+    bytes += result.defined() ? result.numel() * static_cast<std::int64_t>(c10::elementSize(dtype)) : 0;
+  if (!shadow_.memory.fits(bytes, replay_.device()) && !move_to_host()) choose_side(bytes);
+}
+
 bool TwinRun::move_to_host() {
   if (replay_.widens_on_host()) return true;
   if (replay_.op().writes || !may_run_on_host()) return false;

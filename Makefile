@@ -14,9 +14,10 @@ MSPROBE := $(VENV)/msprobe
 SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h' '*.cu')
 
 TORCHES ?= all
+PYTHONS ?= 3.12
 MINDSPORE := $(VENV)/mindspore
 
-.PHONY: demo build wheel test test-mindspore test-wheel test-rules test-threads test-cuda sweep sanitize fuzz cases bench lint format
+.PHONY: demo build wheel accept test test-stacks test-mindspore test-wheel test-rules test-threads test-cuda sweep sanitize fuzz cases bench lint format
 
 demo: build
 	$(BIN)/freebench run examples/demo.py
@@ -29,11 +30,18 @@ build: $(VENV)/.build
 wheel: build $(VENV)/.wheel
 	$(BIN)/python cmake/make_wheel.py $(BUILD) dist $(TORCHES)
 
+# PYTHONS names the versions of Python that the other machine may have.
+accept: build
+	$(BIN)/python cmake/make_acceptance.py $(BUILD) dist/accept $(PYTHONS)
+
 test: build $(VENV)/.test test-rules
 	cmake --build $(BUILD) --target freebench_tests freebench_simulated
 	$(BUILD)/tests/freebench_tests --gtest_brief=1
 	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS) --dist loadgroup
 	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS) tests/accelerator
+
+test-stacks: build $(VENV)/.test $(VENV)/.stacks
+	$(BIN)/pytest -q tests/stacks
 
 test-mindspore: build $(VENV)/.test $(MINDSPORE)
 	PYTHONPATH=$(abspath $(MINDSPORE)) $(BIN)/pytest -q tests/mindspore
@@ -126,6 +134,6 @@ $(VENV)/.build: pyproject.toml cmake/setup.sh
 	$(BIN)/pip install -q --group build
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.wheel $(VENV)/.zoo: $(VENV)/.%: $(VENV)/.build
+$(VENV)/.test $(VENV)/.lint $(VENV)/.wheel $(VENV)/.stacks $(VENV)/.zoo: $(VENV)/.%: $(VENV)/.build
 	$(BIN)/pip install -q --group $*
 	touch $@

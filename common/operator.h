@@ -39,6 +39,7 @@ struct Argument {
   // See intercept/rules.yaml.
   bool is_off_when_wide = false;
   bool is_fixed = false;
+  bool is_packed = false;
   bool is_default_eps = false;
   bool is_probability = false;
 };

@@ -101,6 +101,7 @@ static_assert(kSkipNames.size() == static_cast<std::size_t>(Skip::kLargeForSlope
 /// Keys of Coverage::unseen that the engine both writes and reads.
 namespace unseen {
 inline constexpr const char* kOutsideModel = "tensors that were filled unseen outside a module";
+inline constexpr const char* kUpdates = "updates by kernels that bypass the dispatcher";
 inline constexpr const char* kBlame = "steps whose blame did not fit twin_memory";
 }  // namespace unseen
 

@@ -134,9 +134,8 @@ TapedKernel::Input Tape::input_of(const intercept::Replay& replay, const perturb
       !buffer && twin && !is_choice &&
       (use_ == Use::kSweep || !twin->checksum.has_gaps() || (!had_twin && is_cheap_to_copy(whole)));
   const auto leaf_of = [&](const at::Tensor& real, const at::Tensor& wide) {
-    const bool is_leaf_of_graph = whole.is_view() ? whole._base().is_leaf() : whole.is_leaf();
     return Leaf{snapshot(real), had_twin ? snapshot(wide) : at::Tensor(), intercept::storage_of(whole),
-                real.storage_offset(), operand.required_grad && is_leaf_of_graph};
+                real.storage_offset(), operand.required_grad && operand.is_leaf};
   };
   if (gets_buffer) {
     buffer = add_buffer(whole, twin);

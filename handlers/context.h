@@ -9,6 +9,7 @@
 #include "config/filter.h"
 #include "config/suppression.h"
 #include "handlers/reproducers.h"
+#include "intercept/leaves.h"
 #include "intercept/locator.h"
 #include "report/report_builder.h"
 
@@ -32,6 +33,7 @@ class Context {
   const HandlerTraits handler;
   const std::shared_ptr<Host> host;
   intercept::Locator locator;
+  intercept::Leaves leaves;
   ReportBuilder report;
   OutputFolder output;
   compare::DeferredQueue queue;  ///< whatever needs a measurement goes through it, to stay in order

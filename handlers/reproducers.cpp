@@ -19,7 +19,8 @@ std::shared_ptr<const CallSnapshot> Reproducers::record(const Label& label, cons
                                                         std::span<const at::Tensor> cotangents) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(held_, [](const auto& each) { return each.expired(); });
-  if (written_.size() >= kMostFiles || held_.size() >= kMostHeld || written_.contains(site_of(label)))
+  if (!replay.is_plain() || written_.size() >= kMostFiles || held_.size() >= kMostHeld ||
+      written_.contains(site_of(label)))
     return nullptr;
   std::int64_t room = bytes_left_;
   for (const auto& each : held_) {

@@ -21,6 +21,9 @@ class TwinHandler : public Handler, protected perturb::TwinObserver {
   virtual Judge before(CheckedCall& checked, perturb::TwinRun& run) = 0;
   /// A call has run only once, or a custom operator's has ended.
   virtual void passed(const intercept::Call& /*call*/) {}
+  /// See Session::update_begins.
+  virtual void update_begins(std::span<const at::Tensor> /*weights*/) {}
+
   /// See intercept::check_backward. `label` is that of its backward.
   virtual std::shared_ptr<intercept::BackwardCheck> check_backward(
       const Label& /*label*/, const Operator& /*op*/,

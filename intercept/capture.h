@@ -10,7 +10,7 @@ namespace freebench::intercept {
 
 bool is_capturing(c10::Device device);
 
-/// On the accelerator of the last call that had one.
+/// On the accelerator of this thread's last call that had one.
 bool is_capturing();
 
 /// The same, after taking note of this call's.

@@ -86,6 +86,7 @@ class FREEBENCH_API BackwardCheck {
     std::vector<at::Tensor> inputs;
     std::vector<std::string> input_names;
     std::vector<bool> needs_gradient;
+    std::vector<bool> has_own_buffer;  ///< to which a kernel may add the gradient, in place of returning it
     bool is_within_custom_call = false;
   };
 

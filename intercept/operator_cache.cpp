@@ -185,6 +185,7 @@ class OperatorCache final : public c10::OpRegistrationListener {
 
                               .is_off_when_wide = named_by("off_when_wide", argument),
                               .is_fixed = is_fixed,
+                              .is_packed = named_by("packed", argument),
                               .is_default_eps = named_by("default_eps", argument),
                               .is_probability = named_by("probabilities", argument)});
     }

@@ -9,6 +9,8 @@
 #include "common/attempt.h"
 #include "intercept/autocast.h"
 #include "intercept/blocked_product.h"
+#include "intercept/internal_ops_guard.h"
+#include "intercept/misreads.h"
 #include "intercept/references.h"
 #include "intercept/tensors.h"
 #include "intercept/tf32.h"
@@ -50,6 +52,8 @@ void widen(const Argument& argument, bool is_factory, bool was_double, at::Scala
   const bool is_narrower = value.isInt() && c10::isFloatingType(value.toScalarType()) &&
                            c10::elementSize(value.toScalarType()) < c10::elementSize(dtype);
   if (is_narrower || (is_factory && value.isNone())) value = dtype;
+  if (value.isInt() && c10::isComplexType(value.toScalarType()))
+    value = c10::promoteTypes(value.toScalarType(), dtype);
 }
 
 void complete_results(const Operator& op, std::vector<c10::IValue>& results) {
@@ -66,23 +70,42 @@ void complete_results(const Operator& op, std::vector<c10::IValue>& results) {
 std::optional<Skip> Replay::refuses(const at::Tensor& tensor) const {
   const std::optional<Skip> reason = intercept::skip_reason(tensor);
   const bool is_packed = tensor.scalar_type() == at::kFloat4_e2m1fn_x2;  // only a reference can unpack it
-  return reason == Skip::kFloat8 && takes_float8_ && (!is_packed || op_->reference->is_set()) ? std::nullopt
-                                                                                              : reason;
+  if (reason == Skip::kComplex)
+    return takes_ == Takes::kNothing || op_->is(Family::kArbitraryPhase) ? reason : std::nullopt;
+  return reason == Skip::kFloat8 && takes_ == Takes::kComplexAndFloat8 &&
+                 (!is_packed || op_->reference->is_set())
+             ? std::nullopt
+             : reason;
 }
 
-Replay::Replay(const Call& call, bool takes_float8) : op_(&call.op()), takes_float8_(takes_float8) {
+void Replay::take(const Argument& argument, const at::Tensor& tensor) {
+  if (!skip_reason_) skip_reason_ = refuses(tensor);
+  if (!skip_reason_ && !tensor.is_cpu()) device_ = tensor.device();
+  Operand& operand = operands_.emplace_back(
+      Operand{.tensor = tensor,
+              .argument = &argument,
+              .required_grad = tensor.requires_grad(),
+              .is_leaf = tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf()});
+  if (skip_reason_ || (takes_ == Takes::kNothing && !argument.is_packed)) return;
+  operand.appearance = Appearance(tensor, argument.is_packed);
+  if (operand.appearance.is_plain()) return;
+  is_plain_ = false;
+  const InternalOpsGuard internal;
+  operand.tensor = operand.appearance.removed_from(tensor.tensor_data());
+}
+
+Replay::Replay(const Call& call, Takes takes) : op_(&call.op()), takes_(takes) {
   if (is_transformed()) skip_reason_ = Skip::kTransformed;
   arguments_.reserve(op_->arguments.size());
   for (const c10::IValue& value : call.values()) {
     const Argument* argument = &op_->arguments[arguments_.size()];
     if (value.isDevice() && device_.is_cpu() && !value.toDevice().is_meta()) device_ = value.toDevice();
-    const auto take = [&](const at::Tensor& tensor) {
-      if (!skip_reason_) skip_reason_ = refuses(tensor);
-      if (!skip_reason_ && !tensor.is_cpu()) device_ = tensor.device();
-      operands_.push_back({.tensor = tensor, .argument = argument, .required_grad = tensor.requires_grad()});
+    const auto take_out = [&](const at::Tensor& tensor) {
+      take(*argument, tensor);
       return placeholder();
     };
-    arguments_.push_back(argument->holds_tensors && !argument->is_fixed ? map_tensors(value, take) : value);
+    arguments_.push_back(argument->holds_tensors && !argument->is_fixed ? map_tensors(value, take_out)
+                                                                        : value);
   }
   if (!skip_reason_ && call.arrives_later()) skip_reason_ = Skip::kAsynchronous;
   if (skip_reason_) return;
@@ -128,9 +151,9 @@ bool Replay::is_transfer() const {
 }
 
 void Replay::keep_only_rows(c10::function_ref<bool(const at::Tensor&)> may_renumber) {
-  if (!op_->lookup || operands_.size() < 2 || std::ranges::any_of(op_->arguments, [](const Argument& each) {
-        return each.use == Argument::Use::kOut;
-      }))
+  if (!op_->lookup || operands_.size() < 2 || !is_plain_ ||
+      std::ranges::any_of(op_->arguments,
+                          [](const Argument& each) { return each.use == Argument::Use::kOut; }))
     return;
   const auto [table, indices] = *op_->lookup;
   if (operands_[0].argument != &op_->arguments[table] || operands_[1].argument != &op_->arguments[indices])
@@ -213,8 +236,11 @@ std::vector<at::Tensor> Replay::finish(const Call& call) {
   std::vector<at::Tensor> results = std::move(written_);
   if (rows_ && op_->writes) results.front() = rows_->read(rows_->table);
   append_made(call.values(), results);
-  for (const at::Tensor& result : results) {
+  for (at::Tensor& result : results) {
     if (!skip_reason_ && result.defined()) skip_reason_ = refuses(result);
+    if (skip_reason_ || !result.defined() || !result.is_complex()) continue;
+    result = plain_values(result.tensor_data());
+    is_plain_ = false;
   }
   return results;
 }
@@ -247,13 +273,26 @@ std::vector<c10::IValue> Replay::stack_for(std::span<const at::Tensor> tensors,
                         : described.holds_tensors ? map_tensors(argument, fill)
                                                   : argument;
     if (variation.widen_to) {
-      widen(described, op_->is(Family::kComputedFactory), was_double_, *variation.widen_to, value);
+      widen(described, op_->is(Family::kComputedFactory) && is_plain_, was_double_, *variation.widen_to,
+            value);
       if (described.is_dtype && value.isInt() && has_levels) value = *variation.widen_to;
     }
     if (on_cpu && value.isDevice()) value = at::Device(at::kCPU);
     stack.push_back(std::move(value));
   }
   return stack;
+}
+
+void Replay::invoke_kernel(std::vector<c10::IValue>& stack, const Variation& variation) const {
+  const bool is_wide = variation.widen_to && op_->overload.empty() && is_plain_;
+  if (is_wide && block_bytes_ && op_->is(Family::kPlainProducts)) {
+    stack = {product_in_blocks(stack, device_, *block_bytes_)};
+  } else if (is_wide && !block_bytes_ && !variation.with_graph && !variation.on_cpu &&
+             variation.widen_to == at::kFloat) {
+    invoke_without_tf32(*op_, device_, stack);
+  } else {
+    op_->invoke(stack);
+  }
 }
 
 void Replay::invoke(std::vector<c10::IValue>& stack, const Variation& variation) const {
@@ -267,10 +306,7 @@ void Replay::invoke(std::vector<c10::IValue>& stack, const Variation& variation)
   std::optional<at::NoTF32Guard> exact;
   if (variation.widen_to) exact.emplace();
   try {
-    if (!reference && variation.widen_to && block_bytes_ && op_->is(Family::kPlainProducts) &&
-        op_->overload.empty())
-      return void(stack = {product_in_blocks(stack, device_, *block_bytes_)});
-    if (!reference) return op_->invoke(stack);
+    if (!reference) return invoke_kernel(stack, variation);
     stack = (*reference)({*op_->schema, stack, variation.results});
   } catch (const std::exception& error) {
     if (interrupt::keep(error)) throw Skipped{Skip::kInterrupted};
@@ -284,6 +320,16 @@ void Replay::invoke(std::vector<c10::IValue>& stack, const Variation& variation)
 }
 
 std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const Variation& variation) const {
+  const bool may_misread = op_->custom && variation.widen_to && !op_->reference->is_set();
+  if (may_misread) require_no_misreads(*this);
+  std::vector<at::Tensor> results = run_plainly(tensors, variation);
+  if (may_misread && !variation.results.empty() && !results.empty())
+    look_for_misreads(*this, variation.results[0], results[0]);
+  return results;
+}
+
+std::vector<at::Tensor> Replay::run_plainly(std::span<const at::Tensor> tensors,
+                                            const Variation& variation) const {
   if (pass_through && pass_through->is_on && variation.widen_to) {
     const c10::AutoGradMode recording(variation.with_graph);
     std::vector<at::Tensor> results(pass_through->results);
@@ -299,6 +345,12 @@ std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const V
       before_ != after_) {
     throw Skipped{Skip::kOtherDraws};
   }
+  std::vector<at::Tensor> as_given;
+  for (std::size_t i = 0; !is_plain_ && i < operands_.size(); ++i) {
+    const c10::AutoGradMode recording(variation.with_graph);
+    as_given.push_back(operands_[i].appearance.given_to(tensors[i]));
+  }
+  if (!is_plain_) tensors = as_given;
   std::vector<c10::IValue> stack = stack_for(tensors, variation);
   {
     std::optional<PrivateDrawsGuard> draws;
@@ -316,6 +368,10 @@ std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const V
     if (is_declared_write(operands_[i])) results.push_back(tensors[i]);
   }
   append_made(stack, results);
+  if (!is_plain_) {
+    const c10::AutoGradMode recording(variation.with_graph);
+    std::ranges::transform(results, results.begin(), plain_values);
+  }
   return results;
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/precision.h"
+#include "intercept/appearance.h"
 #include "intercept/generators.h"
 #include "intercept/hook.h"
 #include "intercept/rows.h"
@@ -20,6 +21,8 @@ struct Operand {
   at::Tensor tensor;
   const Argument* argument;
   bool required_grad;
+  bool is_leaf;           ///< of autograd's graph, or a view of one
+  Appearance appearance;  ///< of the program's tensor, of which `tensor` has the plain values
 
   [[nodiscard]] bool is_written() const { return argument->use != Argument::Use::kRead; }
   [[nodiscard]] bool is_input() const {
@@ -57,7 +60,10 @@ void complete_results(const Operator& op, std::vector<c10::IValue>& results);
 /// InternalOpsGuard: prepare(), the real call, finish(), then run() any number of times.
 class Replay {
  public:
-  explicit Replay(const Call& call, bool takes_float8 = false);
+  /// What it takes beside plain tensors of 16 bits or more.
+  enum class Takes : std::uint8_t { kNothing, kComplex, kComplexAndFloat8 };
+
+  explicit Replay(const Call& call, Takes takes = Takes::kNothing);
 
   [[nodiscard]] const Operator& op() const { return *op_; }
   [[nodiscard]] std::span<const c10::IValue> arguments() const { return arguments_; }
@@ -79,6 +85,9 @@ class Replay {
   [[nodiscard]] const Precision* hidden_precision() const { return hidden_precision_; }
   /// Whether the last bits of a repeat may differ for no fault.
   [[nodiscard]] bool adds_in_any_order() const { return !device_.is_cpu() && op_->is(Family::kAtomics); }
+  /// Whether no operand or result has lost an appearance; see Note [Plain values].
+  [[nodiscard]] bool is_plain() const { return is_plain_; }
+
   /// Whether it only moves values to another device.
   [[nodiscard]] bool is_transfer() const;
 
@@ -132,7 +141,11 @@ class Replay {
   [[nodiscard]] std::optional<Skip> refuses(const at::Tensor& tensor) const;
   [[nodiscard]] std::vector<c10::IValue> stack_for(std::span<const at::Tensor> tensors,
                                                    const Variation& variation) const;
+  void take(const Argument& argument, const at::Tensor& tensor);
   void note_precision();
+  void invoke_kernel(std::vector<c10::IValue>& stack, const Variation& variation) const;
+  [[nodiscard]] std::vector<at::Tensor> run_plainly(std::span<const at::Tensor> tensors,
+                                                    const Variation& variation) const;
   void invoke(std::vector<c10::IValue>& stack, const Variation& variation) const;
   void append_made(std::span<const c10::IValue> returned, std::vector<at::Tensor>& results) const;
 
@@ -152,7 +165,8 @@ class Replay {
   bool recorded_graph_ = false;
   bool was_double_ = false;
   bool was_integer_ = false;  // the first operand, likewise
-  bool takes_float8_;
+  Takes takes_;
+  bool is_plain_ = true;
 
   GeneratorStates before_;
   GeneratorStates after_;

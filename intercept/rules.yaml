@@ -24,12 +24,17 @@ bookkeeping:
   - "prim::*"
   - "fsdp::*"
   - "inductor::*"
-  - "aten::@(set_|set_data|resize_|resize_as_|_resize_output_|requires_grad_|record_stream|rename_|_backward)"
+  - "aten::@(set_|set_data|resize_|resize_as_|_resize_output_|_backward)"
   - "aten::@(pin_memory|_pin_memory|_lazy_clone|_cudnn_rnn_flatten_weight)"
   - "aten::_amp_*"
 
-# Views whose schemas do not say so.
-view: ["aten::@(_unsafe_view|unsafe_split*|unsafe_chunk|data|broadcast_tensors|meshgrid|atleast_?d)"]
+# Views whose schemas do not say so, and calls that write nothing although theirs do.
+view:
+  - "aten::@(_unsafe_view|unsafe_split*|unsafe_chunk|data|broadcast_tensors|meshgrid|atleast_?d)"
+  - "aten::@(requires_grad_|record_stream|rename_)"
+
+# How autograd gives a leaf its gradient.
+sets_gradient: ["aten::@(detach|clone|copy_|add_|add)"]
 
 # These take a tensor, but only for its shape and dtype.
 factory: ["aten::*_like", "aten::new_*", "aten::_new_zeros_with_same_feature_meta"]
@@ -71,6 +76,11 @@ private_dropout: ["aten::@(lstm|gru|rnn_tanh|rnn_relu|_cudnn_rnn*|miopen_rnn*)"]
 fixed:
   "aten::_fused_@(adam|adamw|sgd|adagrad)?(_)": [state_steps, grad_scale, found_inf, lr]
 
+# Codes that may be stored in a floating dtype. A second run gets their bytes.
+packed:
+  "bitsandbytes::dequantize_4bit": [A]
+  "bitsandbytes::gem[mv]_4bit": [B]
+
 # An accelerator asserts that these lie from 0 to 1, and a failed assertion ends the program. So they are clamped.
 probabilities:
   "aten::binary_cross_entropy": [self, target]
@@ -87,12 +97,18 @@ never_wide: ["aten::@(*attention_backward|*overrideable_backward|*rnn_backward)"
 atomics:
   - "aten::*@(embedding|index|scatter|gather|put|take|cumsum|repeat_interleave|bincount|histc|conv|attention)*"
   - "aten::*@(pool|sample|reflection_pad|replication_pad|ctc_loss|nll_loss2d|cross_entropy_loss)*"
-  - "@(npu|flash_attn)::*@(attention|attn|norm)*"
+  - "@(npu|flash_attn|flash_attn_3|torch_attn)::*@(attention|attn|norm)*"
 
 # Where TF32 may stand in for float32. Each kind has its own switch.
 matrix_products: ["aten::@(*mm?(_)|_addmm_activation|?(linalg_)matmul|?(bi)linear|einsum|tensordot|linalg_multi_dot|scaled_dot_product_attention)"]
 convolutions: ["aten::@(conv?d|conv_t*|*convolution*)"]
 recurrent: ["aten::@(lstm|gru|rnn_tanh|rnn_relu|_cudnn_rnn*)"]
+
+
+# Libraries obey no request for one call in these, so a wider run takes them apart; see intercept/tf32.h.
+adds_bias: ["aten::addmm"]
+splits_operands: ["aten::convolution?(_backward)"]
+fuses_activation: ["aten::_addmm_activation"]
 
 # ---- For the shadow ----
 
@@ -106,12 +122,15 @@ returns_mask: ["aten::native_dropout"]
 eigenvectors: ["aten::_linalg_eigh"]
 singular_vectors: ["aten::_linalg_svd"]
 
+# In complex numbers, their vectors have arbitrary phases, and their values may come in any order.
+arbitrary_phase: ["aten::?(_)linalg_@(eig*|svd*)"]
+
 # A loss scaler's calls: (gradients, found_inf, inverse scale) looks for an overflow, and the other ends its step.
 scaler_checks: ["aten::_amp_foreach_non_finite_check_and_unscale_"]
 scaler_updates: ["aten::_amp_update_scale_"]
 
 # Kernels that refuse some dtypes in words of their own.
-few_dtypes: ["aten::*@(mkldnn|cudnn|miopen|attention|_scaled_mm|_grouped_mm|pack_mm|_fused_rms_norm)*"]
+few_dtypes: ["aten::*@(mkldnn|cudnn|miopen|attention|_scaled_mm|_grouped_mm|pack_mm|_fused_rms_norm|_fft_)*"]
 
 # Factories whose values are computed, and so rounded.
 computed_factory: ["aten::@(arange|linspace|logspace|full|full_like|new_full|scalar_tensor)"]
@@ -134,7 +153,8 @@ first_result_only:
   - "aten::*batch_norm?(_legit*|_with_update|_no_update)"
   - "aten::@(_scaled_dot_product_*attention?(_for_cpu|_overrideable)|_*_attention_forward)"
   - "npu::@(npu_rms_norm|npu_group_norm_silu|?pu_fusion_attention)"
-  - "flash_attn::*_forward"
+  - "flash_attn?(_3)::*_forward"
+  - "@(torch_attn::_varlen_attn?(_out)|aten::*_attention_forward_no_dropout_inplace)"
 
 # How autograd keeps what an operator in place is about to overwrite.
 saves_copy: ["aten::clone"]

@@ -20,6 +20,10 @@ SideEffects::SideEffects(const Call& outer, Replay& replay, Host& host, Listener
   }
   // Its own kernels may call NCCL, which no operator shows.
   if (!replay.device().is_cpu() && host.rank()) replay.forbid_repeat(Skip::kMayCommunicate);
+  // What a device's kernel reaches on the host is managed or pinned memory, which a copy would not be.
+  const auto is_on_host = [](const Operand& each) { return each.tensor.is_cpu() && each.tensor.dim() > 0; };
+  if (!replay.device().is_cpu() && std::ranges::any_of(replay.operands(), is_on_host))
+    replay.forbid_repeat(Skip::kSideEffects);
   if (outer.opaque() == nullptr) has_changed_state_ = host.note_state();
 }
 

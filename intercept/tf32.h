@@ -1,27 +1,22 @@
-// Whether an accelerator computes a float32 product with TF32's ten bits.
+// Whether an accelerator computes a float32 product with TF32's ten bits, and how a wider run keeps it from
+// that.
 #pragma once
 
-#include <ATen/Context.h>
+#include <ATen/core/ivalue.h>
 
 #include "common/operator.h"
 
 namespace freebench::intercept {
 
 /// Backends from outside PyTorch are taken to follow CUDA's switches.
-inline bool allows_tf32(const Operator& op, c10::Device device) {
-  if (device.is_cpu() || device.is_mps()) return false;
-  const auto is_on = [&](Family family, at::Float32Op kind) {
-    const auto backend = device.is_xpu() ? at::Float32Backend::MKLDNN : at::Float32Backend::CUDA;
-    return op.is(family) && at::globalContext().float32Precision(backend, kind) == at::Float32Precision::TF32;
-  };
-  return is_on(Family::kMatrixProducts, at::Float32Op::MATMUL) ||
-         is_on(Family::kConvolutions, at::Float32Op::CONV) || is_on(Family::kRecurrent, at::Float32Op::RNN);
-}
+bool allows_tf32(const Operator& op, c10::Device device);
 
-/// Whether it does so in a wider run too. cuDNN obeys only the switch of the whole process, which is the
-/// program's.
-inline bool always_allows_tf32(const Operator& op, c10::Device device) {
-  return !op.is(Family::kMatrixProducts) && allows_tf32(op, device);
-}
+/// Whether it does so even under invoke_without_tf32, so that a wider run needs float64.
+bool always_allows_tf32(const Operator& op, c10::Device device);
+
+/// For float32 arguments, under a NoTF32Guard. cuDNN ignores that guard, and so does cuBLASLt before
+/// torch 2.16. So a bias is added by itself, and a convolution is the sum of three whose operands TF32 holds
+/// exactly.
+void invoke_without_tf32(const Operator& op, c10::Device device, std::vector<c10::IValue>& stack);
 
 }  // namespace freebench::intercept

@@ -40,8 +40,10 @@ std::vector<std::string> not_followed_in(const Report& report) {
   };
   for (const Accuracy& step : report.accuracy) std::ranges::for_each(step.lower_bound, add);
   for (const auto& [what, count] : report.coverage.unseen) {
-    // A step's error is known without its blame.
-    if (is_missed(what) && what != unseen::kBlame && !what.starts_with("compiled")) add(what);
+    // A step's error is known without its blame and its update.
+    if (is_missed(what) && what != unseen::kBlame && what != unseen::kUpdates &&
+        !what.starts_with("compiled"))
+      add(what);
   }
   if (!report.gaps.empty()) add("processes without a whole report");
   return reasons;

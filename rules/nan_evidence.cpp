@@ -54,8 +54,10 @@ std::pair<std::string, std::string> words_for(const NanOrigin& origin) {
       return {"A weight that this call reads held " + what + " that no operator made.",
               "Check the checkpoint, and code that writes weights without PyTorch's operators."};
     case NanSource::kUninitialised:
-      return {"An input of this call held " + what + " in memory that was never written.",
-              "Fill all of the tensor that empty() made, or make it with zeros()."};
+      return {"The tensor that this line allocates held " + what +
+                  " when it was read, and no operator had written that.",
+              "If a kernel that bypasses PyTorch's dispatcher fills it, look there. If not, fill all of it, "
+              "or make it with zeros()."};
     case NanSource::kSaved:
       return {"A value that this line kept for backward held " + what + ", although its result was finite.",
               ""};

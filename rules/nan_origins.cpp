@@ -45,16 +45,17 @@ Finiteness finiteness_of(const Extremes& values) {
 
 std::shared_ptr<NanOrigin> NanOrigins::begin(const ScannedCall& call, const ScannedTensor& tensor,
                                              Finiteness held) {
-  return of_this_step_[site_of(call.label)] =
-             std::make_shared<NanOrigin>(NanOrigin{.label = call.label,
-                                                   .op = call.op,
-                                                   .source = tensor.source,
-                                                   .held = held,
-                                                   .precision = tensor.precision,
-                                                   .shape = tensor.shape,
-                                                   .order = ++count_,
-                                                   .is_skipped = scaler_skips_,
-                                                   .batch = call.batch});
+  Label label = tensor.allocation ? *tensor.allocation : call.label;
+  label.step = call.label.step;
+  return of_this_step_[site_of(label)] = std::make_shared<NanOrigin>(NanOrigin{.label = label,
+                                                                               .op = call.op,
+                                                                               .source = tensor.source,
+                                                                               .held = held,
+                                                                               .precision = tensor.precision,
+                                                                               .shape = tensor.shape,
+                                                                               .order = ++count_,
+                                                                               .is_skipped = scaler_skips_,
+                                                                               .batch = call.batch});
 }
 
 bool NanOrigins::is_mask(const NanOrigin& origin) const {
@@ -197,8 +198,9 @@ bool NanOrigins::reach(const StorageState& storage, Reach what) {
 
 const char* NanOrigins::excuse_of(const NanOrigin& origin) const {
   if (!has_done_harm(origin) && has_backward_) return kOnlyRead;
-  const bool seems_skipped =
-      scale_ > 1 && !origin.reached.contains(Reach::kLoss) && !origin.reached.contains(Reach::kWeight);
+  const bool seems_skipped = (scale_ > 1 || (is_scaled_ && !were_kept_)) &&
+                             !origin.reached.contains(Reach::kLoss) &&
+                             !origin.reached.contains(Reach::kWeight);
   if (origin.is_skipped || ((has_skipped_ || seems_skipped) && may_be_scaled_overflow(origin)))
     return kScalerSkipped;
   return origin.source == NanSource::kOtherRank ? kFromAnotherRank : "";
@@ -223,7 +225,7 @@ void NanOrigins::end_step() {
     origin->batch.reset();
   }
   in_forward_.clear();
-  has_backward_ = has_skipped_ = false;
+  has_backward_ = has_skipped_ = is_scaled_ = were_kept_ = false;
 }
 
 }  // namespace freebench::rules

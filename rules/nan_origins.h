@@ -105,8 +105,10 @@ struct ScannedTensor {
   std::vector<std::int64_t> shape;
   bool is_result = false;
   bool covers_storage = false;
+  bool is_seed = false;                     ///< it is one number, which backward has made from single numbers
   bool may_be_loss = false;                 ///< it is one number, which requires a gradient
   NanSource source = NanSource::kComputed;  ///< of what no earlier call explains
+  std::shared_ptr<const Label> allocation;  ///< of an uninitialised one
   Reach reaches = Reach::kNothing;
 };
 
@@ -132,6 +134,14 @@ class NanOrigins {
   void scaler_ran(std::optional<double> scale);
   /// It has found an overflow and skips this step, until it has been updated.
   void scaler_skips(bool skips) { has_skipped_ |= scaler_skips_ = skips; }
+  /// A call in backward has made one number of this size from others, as it does from a loss scale.
+  void seed_became(double size) { is_scaled_ = is_scaled_ || size > 1; }
+
+  /// Whether the program has thrown away the gradients that were not finite, with its weights unharmed. Until
+  /// that is known it is taken to. A scaler that is written in plain operators shows only so.
+  void were_discarded(bool were) { were_kept_ = !were; }
+  [[nodiscard]] bool asks_for_discards() const { return is_scaled_ && !of_this_step_.empty(); }
+
   [[nodiscard]] bool has_scaler() const { return scale_.has_value(); }
 
   /// Returns whether that counts against the storage's origin.
@@ -176,6 +186,8 @@ class NanOrigins {
   bool scaler_skips_ = false;
   bool has_skipped_ = false;  // in this step
   bool has_backward_ = false;
+  bool is_scaled_ = false;
+  bool were_kept_ = false;
 };
 
 /// What a finding says of an origin, but for whether it is excused.

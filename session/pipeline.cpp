@@ -44,6 +44,7 @@ void Pipeline::backward_begins(const at::Tensor& loss) {
 void Pipeline::begin_step(std::int64_t step, bool is_selected, bool is_on_rank) {
   context_->scheduler.begin_step(is_selected, is_on_rank);
   context_->locator.begin_step(step);
+  context_->leaves.begin_step();
 }
 
 void Pipeline::end_step() {

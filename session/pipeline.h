@@ -32,7 +32,8 @@ class Pipeline : public intercept::Listener {
   [[nodiscard]] virtual bool checks_opaque_code() const {
     return context_->scheduler.depth() == Depth::kFull;
   }
-  /// See its namesake in Session.
+  /// See their namesakes in Session.
+  virtual void update_begins(std::span<const at::Tensor> /*weights*/) {}
   virtual at::Tensor wide_value(const at::Tensor& tensor) { return tensor.detach().clone(); }
 
  protected:

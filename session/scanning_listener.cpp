@@ -19,6 +19,7 @@ intercept::Interest ScanningListener::interest_in(const Operator& op) {
   const StepScheduler& scheduler = context_->scheduler;
   const Interest own = scheduler.scans() ? handlers::NanCatcher::interest_in(op) : Interest::kNone;
   Interest other = Interest::kNone;
+  if (scheduler.scans()) context_->leaves.note(op);
   if (scheduler.only_scans()) {
     if (own != Interest::kCall) context_->report.skipped(op.skip.value_or(Skip::kView));
   } else if (op.is(Family::kOpaque) && !pipeline_->checks_opaque_code()) {

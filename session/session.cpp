@@ -55,6 +55,11 @@ class Session::State {
     if (scanning_) scanning_->catcher().stop_if_caught();
   }
 
+  void update_begins(std::span<const at::Tensor> weights) {
+    if (const auto held = is_inherited() ? nullptr : pipeline())
+      attempt(context_->report, "an optimizer's step", [&] { held->update_begins(weights); });
+  }
+
   void set_step(std::int64_t step) {
     const auto lock = locked();
     first_step_ = step - steps_ended_;
@@ -264,6 +269,7 @@ Session::~Session() {
 
 void Session::step() { state_->step(/*is_by_hand=*/true); }
 void Session::optimizer_stepped() { state_->step(/*is_by_hand=*/false); }
+void Session::update_begins(std::span<const at::Tensor> weights) { state_->update_begins(weights); }
 void Session::set_step(std::int64_t step) { state_->set_step(step); }
 void Session::pause() { state_->pause(); }
 void Session::resume() { state_->resume(); }

@@ -9,6 +9,7 @@ namespace freebench {
 
 using intercept::Call;
 using intercept::Interest;
+using Takes = intercept::Replay::Takes;
 
 /// One call of the program's, and the listener for the kernels within it.
 struct ShadowPipeline::Frame final : Listener {
@@ -38,6 +39,7 @@ struct ShadowPipeline::Frame final : Listener {
   Selection selection;
   std::shared_ptr<Outcome> outcome = std::make_shared<Outcome>();  // the queue may have to finish it
   std::unique_ptr<intercept::Replay> for_derivative;
+  const at::Tensor* leaf = nullptr;  // whose gradient it sets
   bool hears_only_copies = false;
   bool has_looked_within = false;
   bool is_on_subclass = false;
@@ -67,7 +69,7 @@ void ShadowPipeline::check(Call& call) {
 
 void ShadowPipeline::select(Frame& frame, const Call& call) {
   Selection& selection = frame.selection;
-  shadow_.call_begins();
+  frame.leaf = shadow_.call_begins(call);
   if (frame.op.writes) derivatives_.saver.before_write(call);
   selector_.select_kernels(frame.op, [&] { return shadow_.updates_chosen_weight(call); }, selection);
   if (!selection.skip && !selection.only_weights)
@@ -142,7 +144,8 @@ void ShadowPipeline::proceed(Frame& frame, Call& call, Listener* inner, Kernel* 
 }
 
 void ShadowPipeline::gather_twins(Frame& frame, const Call& call, Kernel& kernel) {
-  intercept::Replay& replay = kernel.replay.emplace(call, /*takes_float8=*/!type_.traits.substitutes);
+  intercept::Replay& replay =
+      kernel.replay.emplace(call, type_.traits.substitutes ? Takes::kComplex : Takes::kComplexAndFloat8);
   kernel.checked.replay = &replay;
   kernel.skip = replay.skip_reason();
   if (kernel.skip) return;
@@ -193,7 +196,7 @@ void ShadowPipeline::name_nodes(Frame& frame, const Call& call) {
   const Operator& op = frame.op;
   Label& label = frame.selection.label;
   const bool made_nodes = intercept::next_node().sequence != frame.selection.first_node;
-  shadow_.call_ends(call, made_nodes, frame.has_looked_within && frame.has_run_twice);
+  shadow_.call_ends(call, frame.leaf, made_nodes, frame.has_looked_within && frame.has_run_twice);
   if (label.place == nullptr && made_nodes) context_->locator.name(label = context_->locator.label(op), op);
   if (label.place != nullptr && label.stage == Stage::kForward) context_->locator.claim_nodes(label, op);
   if (!frame.has_run_twice && frame.is_on_subclass && !op.skip && !frame.outcome->has_skip())
@@ -218,6 +221,7 @@ void ShadowPipeline::made_nodes(const Operator& op) noexcept {
 Interest ShadowPipeline::interest_in(const Operator& op) {
   const bool is_selected = context_->step_is_selected;
   if (is_selected && (collectives_.need(op) || op.skip == Skip::kCollective)) return Interest::kCall;
+  if (is_selected && selector_.has_selected() && context_->leaves.note(op)) return Interest::kCall;
   // Until a call is selected there are no twins to look after, and no backward takes its name.
   const bool has_twins = type_.traits.substitutes || selector_.has_selected();
   std::optional<Skip> skip;
@@ -267,6 +271,11 @@ void ShadowPipeline::begin_step(std::int64_t step, bool is_selected, bool is_on_
     Pipeline::begin_step(step, is_selected, is_on_rank);
     selector_.begin_step();
   });
+}
+
+void ShadowPipeline::update_begins(std::span<const at::Tensor> weights) {
+  if (context_->step_is_selected && selector_.has_selected() && !intercept::is_capturing())
+    shadow_.exclusively([&] { handler_->update_begins(weights); });
 }
 
 void ShadowPipeline::finish_step() {

@@ -23,6 +23,8 @@ class ShadowPipeline final : public Pipeline {
       const intercept::BackwardCheck::Function& function) override;
 
   void begin_step(std::int64_t step, bool is_selected, bool is_on_rank) override;
+  void update_begins(std::span<const at::Tensor> weights) override;
+
   /// Twins that are substituted must be looked after in every step.
   [[nodiscard]] bool needs_step() const override {
     return type_.traits.substitutes || Pipeline::needs_step();

@@ -13,7 +13,8 @@ namespace freebench::compare {
 std::int64_t Reduction::capacity(std::int64_t bytes) const {
   constexpr std::int64_t kLeastBytes = 16 << 20;
   constexpr std::int64_t kExactInFloat32 = 1 << 24;
-  const std::int64_t elements = std::min(std::max(bytes, kLeastBytes), scratch_bytes) / bytes_per_element;
+  const std::int64_t elements =
+      std::min(std::max({bytes, kLeastBytes, job_bytes / 2}), scratch_bytes) / bytes_per_element;
   return std::clamp(elements, block, kExactInFloat32) / block * block;
 }
 

@@ -11,6 +11,9 @@ const std::string kReplay = "a replay of the step";
 constexpr std::int64_t kMostReplays = 32;
 constexpr std::int64_t kSpareKernels = 10'000;
 
+/// The other ranks wait meanwhile, and NCCL ends a job after ten minutes of that.
+constexpr std::chrono::minutes kLongestInJob(1);
+
 /// A replay that cannot be made is no call that was skipped: the sink's note says so.
 struct FailuresOnly final : SkipCounter {
   explicit FailuresOnly(SkipCounter& counter) : counter(counter) {}
@@ -40,6 +43,7 @@ std::optional<std::vector<Replayed>> Inquiry::replay(std::span<const Sink* const
     for (const Sink::Part& part : sinks[i]->parts) parts.emplace_back(i, &part);
   }
   if (parts.empty() || kernels_left_ <= 0 || interrupt::kept) return std::nullopt;
+  if (std::chrono::steady_clock::now() - start_ > kLongestInJob && context_.host->rank()) return std::nullopt;
   std::vector<Replayed> outcomes(sinks.size());
   FailuresOnly failures(context_.report);
   const bool is_made = attempt(failures, kReplay, [&] {

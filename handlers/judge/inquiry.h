@@ -55,6 +55,7 @@ class Inquiry {
   const grad::Tape* tape_;
   std::optional<grad::Storages> parameters_;
   std::int64_t kernels_left_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
 }  // namespace freebench::handlers

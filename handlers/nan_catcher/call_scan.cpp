@@ -14,8 +14,8 @@ class CallScan {
   CallScan(NanCatcher& catcher, intercept::Call& call, Outcome& outcome)
       : catcher_(catcher), context_(catcher.context_), call_(call), op_(call.op()), outcome_(outcome) {}
 
-  /// Returns whether an optimizer is about to write for the first time since backward.
-  bool begin() {
+  /// Returns what an optimizer is about to write for the first time since backward.
+  std::optional<NanCatcher::Update> begin() {
     first_node_ = intercept::next_node().sequence;
     is_in_backward_ = intercept::running_node().has_value();
     label() = {.op = op_.name,
@@ -34,15 +34,17 @@ class CallScan {
     auto& counts = catcher_.counts_;
     if (counts.size() <= op_.id) counts.resize(op_.id + 1);
     label().ordinal = counts[op_.id].at(static_cast<std::size_t>(label().stage))++;
-    if (op_.skip == Skip::kCollective || only_keeps_books(op_)) return false;
+    if (op_.skip == Skip::kCollective || only_keeps_books(op_)) return std::nullopt;
     is_delivery_ = delivers();
-    if (is_delivery_) return false;
+    if (is_delivery_) return std::nullopt;
     bool is_update = false;
+    bool writes_weight = false;
     for (Operand& each : operands_) {
       if (!each.is_weight && !each.is_written && !is_on_device_) continue;
       ScannedStorages::Entry& entry = storages()[each.tensor];
       entry.is_weight = entry.is_weight || each.is_weight;
       is_update = is_update || (each.is_written && !entry.is_gradient);
+      writes_weight = writes_weight || (each.is_written && entry.is_weight);
       // The host's memory may be written by anybody, and is read here for the last time before it leaves.
       const bool leaves_host = is_on_device_ && each.tensor.is_cpu();
       if (each.is_read && (is_on_device_ || each.is_written)) {
@@ -50,8 +52,11 @@ class CallScan {
         add_input(each, entry, leaves_host || (!storages().is_known(entry) && !is_saved));
       }
     }
-    return is_update && !is_in_backward_ && !c10::GradMode::is_enabled() &&
-           std::exchange(catcher_.awaits_update_, false);
+    if (!is_update || is_in_backward_ || c10::GradMode::is_enabled()) return std::nullopt;
+    if (writes_weight && std::exchange(catcher_.awaits_weights_, false))
+      return NanCatcher::Update::kOfWeights;
+    return std::exchange(catcher_.awaits_update_, false) ? std::optional(NanCatcher::Update::kOfState)
+                                                         : std::nullopt;
   }
 
   void end() {
@@ -165,6 +170,7 @@ class CallScan {
     const at::Tensor& tensor = operand.tensor;
     operand.is_added = true;
     rules::ScannedTensor scanned{.storage = entry.state, .source = storages().source_of(entry)};
+    if (scanned.source == rules::NanSource::kUninitialised) scanned.allocation = entry.allocation;
     // How Python hands over a number that is assigned to an element.
     if (scanned.source == rules::NanSource::kBatch && tensor.is_cpu() &&
         tensor.storage().nbytes() == tensor.itemsize() && tensor.dim() == 0)
@@ -216,6 +222,11 @@ class CallScan {
     if (!is_in_backward_ || claims) claimed = next;
   }
 
+  [[nodiscard]] bool is_seed() const {
+    return is_in_backward_ && !operands_.empty() &&
+           std::ranges::all_of(operands_, [](const Operand& each) { return each.tensor.numel() == 1; });
+  }
+
   bool may_be_loss(const at::Tensor& result) {
     return has_parameter_ && c10::GradMode::is_enabled() && label().stage == Stage::kForward &&
            result.numel() == 1;
@@ -239,6 +250,7 @@ class CallScan {
       rules::ScannedTensor scanned{.storage = entry.state,
                                    .values = values[i],
                                    .is_result = true,
+                                   .is_seed = is_seed(),
                                    .may_be_loss = may_be_loss(results[i]),
                                    .source = has_constant_       ? NanSource::kConstant
                                              : has_unread_input_ ? NanSource::kUnscanned
@@ -292,11 +304,12 @@ class CallScan {
 
   void end_uninitialised(const Results& results) {
     outcome_.skipped(Skip::kFactory);
+    if (!results.empty()) locate();
     const std::scoped_lock lock(catcher_.mutex_);
     for (const at::Tensor& each : results) {
       ScannedStorages::Entry& entry = storages()[each];
       entry.source = rules::NanSource::kUninitialised;
-      storages().know(entry);
+      entry.allocation = std::make_shared<const Label>(label());
     }
   }
 
@@ -371,9 +384,10 @@ class CallScan {
 void NanCatcher::scan(intercept::Call& call, c10::function_ref<void()> proceed, Outcome& outcome) {
   const std::string& name = *call.op().name;
   CallScan scan(*this, call, outcome);
-  bool is_update = false;
-  const bool has_begun = attempt(outcome, name, [&] { is_update = scan.begin(); });
-  if (is_update && context_.options.stop_on_nan && attempt(outcome, name, [&] { before_update(); }))
+  std::optional<Update> update;
+  const bool has_begun = attempt(outcome, name, [&] { update = scan.begin(); });
+  if (update && context_.options.stop_on_nan &&
+      attempt(outcome, name, [&] { before_update(update == Update::kOfWeights); }))
     stop_if_caught();
   proceed();
   if (!has_begun || !attempt(outcome, name, [&] { scan.end(); })) lose_track();

@@ -67,7 +67,7 @@ void NanCatcher::backward_ended() {
   }
   add_reach(gradients, rules::Reach::kGradient);
   log_.then([this] { log_.origins.backward_ran(); });
-  has_backward_ = awaits_update_ = true;
+  has_backward_ = awaits_update_ = awaits_weights_ = true;
   batch_place_ = nullptr;
 }
 
@@ -108,7 +108,23 @@ void NanCatcher::lose_track() {
   storages_.lose_track();
 }
 
-void NanCatcher::before_update() {
+void NanCatcher::look_for_discards() {
+  if (const std::scoped_lock lock(mutex_); !log_.is_behind() && !log_.origins.asks_for_discards()) return;
+  const std::vector<at::Tensor> leaves = context_.leaves.alive();
+  std::vector<std::shared_ptr<rules::StorageState>> states;
+  const std::scoped_lock lock(mutex_);
+  for (const at::Tensor& leaf : leaves) {
+    const at::Tensor& gradient = leaf.unsafeGetTensorImpl()->grad();
+    if (gradient.defined()) states.push_back(gradient.has_storage() ? storages_[gradient].state : nullptr);
+  }
+  log_.then([&origins = log_.origins, states = std::move(states), has_leaves = !leaves.empty()] {
+    origins.were_discarded(
+        has_leaves && std::ranges::all_of(states, [](const auto& each) { return each && !each->origin; }));
+  });
+}
+
+void NanCatcher::before_update(bool is_of_weights) {
+  if (is_of_weights) look_for_discards();
   static const Operator op = intercept::named_operator("c10d.collective");
   std::vector<at::Tensor> received;
   {
@@ -134,6 +150,7 @@ void NanCatcher::stop_if_caught() {
 
 void NanCatcher::end_step(bool is_checked, bool waits) {
   const intercept::InternalOpsGuard internal;
+  look_for_discards();
   std::shared_ptr<Batch> batch;  // its tensors may need Python's lock to go
   std::unique_lock lock(mutex_);
   if (!made_in_backward_.empty()) backward_ended();
@@ -152,7 +169,7 @@ void NanCatcher::end_step(bool is_checked, bool waits) {
   received_.clear();
   batch.swap(batch_);
   batch_place_ = nullptr;
-  awaits_update_ = false;
+  awaits_update_ = awaits_weights_ = false;
   const ScanLog::Work work = log_.take_work();
   lock.unlock();
   for (const auto& each : work) attempt(context_.report, "catch_nan", each);

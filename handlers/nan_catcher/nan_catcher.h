@@ -48,7 +48,11 @@ class NanCatcher {
   void add_reach(const std::vector<std::shared_ptr<rules::StorageState>>& storages, rules::Reach what);
   /// A call that is only said to happen here, for tensors that may never have been scanned.
   void scan_as_inputs(std::span<const at::Tensor> tensors, const Operator& op, rules::Reach what);
-  void before_update();
+  enum class Update : std::uint8_t { kOfState, kOfWeights };
+  void before_update(bool is_of_weights);
+
+  /// See NanOrigins::were_discarded. The lock is not held.
+  void look_for_discards();
 
   /// Whether a forward pass has begun a batch, and no backward has followed.
   bool has_open_batch();
@@ -67,6 +71,7 @@ class NanCatcher {
   const Place* batch_place_ = nullptr;  // of its first call; null if the next call begins another
   bool has_backward_ = false;           // in this step
   bool awaits_update_ = false;
+  bool awaits_weights_ = false;
 };
 
 /// FSDP's operators are never run again, but they do write values.

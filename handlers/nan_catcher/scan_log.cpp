@@ -42,6 +42,7 @@ std::shared_ptr<NanOrigin> ScanLog::take(Event& event) {
   // A loss scaler brings the gradients near the limit on purpose.
   const bool may_grow = call.label.stage == Stage::kForward || !origins.has_scaler();
   for (const rules::ScannedTensor& each : call.tensors) {
+    if (each.is_seed && each.values) origins.seed_became(each.values->above);
     if (!each.is_result || !each.values || !may_grow || each.precision->is_quantized()) continue;
     const double largest = rules::largest_of(*each.values, *each.precision);
     range_used_ = std::max(range_used_, largest / each.precision->largest);

@@ -12,7 +12,8 @@ struct ScannedStorage {
   std::shared_ptr<rules::StorageState> state = std::make_shared<rules::StorageState>();
   /// Of what it may hold that no scanned call has written.
   rules::NanSource source = rules::NanSource::kBatch;
-  std::int64_t known_in = -1;  ///< the stretch in which all of it was scanned
+  std::shared_ptr<const Label> allocation;  ///< while that is uninitialised memory
+  std::int64_t known_in = -1;               ///< the stretch in which all of it was scanned
   std::int64_t seen_in = -1;
   bool is_weight = false;
   bool is_gradient = false;

@@ -1,5 +1,6 @@
 #include "handlers/twin_check/detours.h"
 
+#include "handlers/samples.h"
 #include "intercept/graph.h"
 #include "intercept/tensors.h"
 
@@ -58,6 +59,34 @@ void Detours::is_taken_as_exact(const at::Tensor& tensor) {
 void Detours::was_written_unseen() {
   accuracy_.stays_lower_bound(kUnseenKernels);
   context_.report.unseen(is_in_model() ? kUnseenKernels : unseen::kOutsideModel);
+}
+
+void Detours::update_begins(std::span<const at::Tensor> weights, perturb::Shadow& shadow) {
+  constexpr std::size_t kMostWeights = 16;
+  for (const at::Tensor& weight : weights) {
+    if (intercept::skip_reason(weight) || !weight.is_contiguous() || before_update_.size() == kMostWeights)
+      continue;
+    before_update_.emplace_back(intercept::WeakTensor(weight.getIntrusivePtr()),
+                                sample_of(weight, context_.queue.readout()));
+    shadow.unwritten_weights.push_back(intercept::storage_of(weight));
+  }
+}
+
+void Detours::end_update(const perturb::Shadow& shadow) {
+  std::vector<std::array<compare::Lazy<rules::Sample>, 2>> samples;
+  for (const auto& [weak, before] : std::exchange(before_update_, {})) {
+    const at::Tensor weight(weak.lock());
+    if (weight.defined() && !intercept::skip_reason(weight) &&
+        std::ranges::count(shadow.unwritten_weights, intercept::storage_of(weight)) > 0)
+      samples.push_back({before, sample_of(weight, context_.queue.readout())});
+  }
+  static const std::string work = "an optimizer's step";
+  context_.queue.then(work, [this, samples = std::move(samples)] {
+    const auto is_same = [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+    if (std::ranges::any_of(
+            samples, [&](const auto& each) { return !std::ranges::equal(*each[0], *each[1], is_same); }))
+      context_.report.unseen(unseen::kUpdates);
+  });
 }
 
 void Detours::end_step() {

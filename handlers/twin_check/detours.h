@@ -19,6 +19,12 @@ class Detours {
   /// A kernel reads a floating tensor that has no twin.
   void is_taken_as_exact(const at::Tensor& tensor);
   void was_written_unseen();
+  /// See Session::update_begins.
+  void update_begins(std::span<const at::Tensor> weights, perturb::Shadow& shadow);
+
+  /// Before the step's last read from a device.
+  void end_update(const perturb::Shadow& shadow);
+
   void end_step();
 
  private:
@@ -29,6 +35,7 @@ class Detours {
   std::set<std::int64_t> sizes_read_;
   std::set<std::size_t> values_read_;  // hashes, of those on the host
   bool has_read_in_model_ = false;
+  std::vector<std::pair<intercept::WeakTensor, compare::Lazy<rules::Sample>>> before_update_;
 };
 
 }  // namespace freebench::handlers

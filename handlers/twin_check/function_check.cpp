@@ -28,6 +28,7 @@ FunctionCheck::FunctionCheck(Context& context, perturb::Shadow& shadow, Flag fla
       op_(op),
       names_(function.input_names),
       needs_gradient_(function.needs_gradient),
+      has_own_buffer_(function.has_own_buffer),
       is_within_custom_call_(function.is_within_custom_call) {
   for (const at::Tensor& input : function.inputs) call_.inputs.push_back(pin(input));
 }
@@ -38,7 +39,9 @@ void FunctionCheck::check_operand(const at::Tensor& tensor) {
   precision_ = coarser(precision_, compare::find_precision(tensor.scalar_type()));
 }
 
-grad::Access FunctionCheck::pin(const at::Tensor& tensor) {
+grad::Access FunctionCheck::pin(const at::Tensor& given) {
+  if (given.defined() && given.is_conj()) throw Skipped{Skip::kComplex};
+  const at::Tensor tensor = given.defined() && given.is_complex() ? intercept::plain_values(given) : given;
   if (!is_measurable(tensor)) return {};
   check_operand(tensor);
   return tape_.pin(tensor, shadow_);
@@ -121,13 +124,15 @@ void FunctionCheck::custom_call_ended() {
     guarded(Progress::kForward, [&] { take_outputs(); });
 }
 
-at::Tensor FunctionCheck::wide_value(const at::Tensor& tensor) {
+at::Tensor FunctionCheck::wide_value(const at::Tensor& given) {
+  const at::Tensor tensor = intercept::plain_values(given);
   if (!is_measurable(tensor)) return {};
   const perturb::TwinRef twin = shadow_.twins.find(tensor);
   call_.roundoff = std::max(
       call_.roundoff, compare::precision_of(shadow_.wider(tensor.device(), tensor.scalar_type())).roundoff);
-  return (twin ? twin->view_for(tensor, tensor.device()) : tensor)
-      .to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+  const at::Tensor wide = (twin ? twin->view_for(tensor, tensor.device()) : tensor)
+                              .to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+  return intercept::plain_values(intercept::Appearance(given).given_to(wide).resolve_conj().resolve_neg());
 }
 
 void FunctionCheck::backward_begins(std::span<const at::Tensor> cotangents) {
@@ -173,9 +178,10 @@ void FunctionCheck::backward_ended(std::span<const at::Tensor> gradients) {
     for (std::size_t i = 0; i < gradients.size(); ++i) {
       const auto& input = call_.inputs[i];
       const bool was_computed = gradients[i].defined() && shadow_.twins.peek(gradients[i]) != nullptr;
-      if (input.buffer && !was_computed &&
-          std::ranges::count(updated_sizes_, c10::multiply_integers(input.sizes)) > 0)
-        went_elsewhere_.push_back(i);
+      if (!input.buffer || was_computed) continue;
+      const bool was_added = std::ranges::count(updated_sizes_, c10::multiply_integers(input.sizes)) > 0;
+      if (was_added || has_own_buffer_[i]) went_elsewhere_.push_back(i);
+      if (!was_added && has_own_buffer_[i]) shadow_.observer->on_gap(perturb::Gap::kWrittenUnseen);
     }
     judge();
     stage_ = Progress::kEnded;

@@ -38,11 +38,11 @@ class FunctionCheck final : public intercept::BackwardCheck {
   enum class Progress : std::uint8_t { kForward, kWaiting, kBackward, kEnded };
 
   void guarded(Progress expected, c10::function_ref<void()> work);
-  grad::Access pin(const at::Tensor& tensor);
+  grad::Access pin(const at::Tensor& given);
   void check_operand(const at::Tensor& tensor);
   void check_operands(const intercept::Replay& replay);
   void take_outputs();
-  at::Tensor wide_value(const at::Tensor& tensor);
+  at::Tensor wide_value(const at::Tensor& given);
   void judge();
 
   Context& context_;
@@ -52,6 +52,7 @@ class FunctionCheck final : public intercept::BackwardCheck {
   const Operator& op_;
   std::vector<std::string> names_;
   std::vector<bool> needs_gradient_;
+  std::vector<bool> has_own_buffer_;
   bool is_within_custom_call_;
   grad::Tape tape_{grad::Tape::Use::kFunction};
   const Precision* precision_ = nullptr;  // the coarsest on the tape

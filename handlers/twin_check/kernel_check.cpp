@@ -64,7 +64,10 @@ KernelCheck::KernelCheck(TwinCheck& check, CheckedCall& checked, perturb::TwinRu
   if (may_update && !operands.empty()) errors_.rate = rate_of(replay_);
   check.judge_.tape.will_run(checked, run_);
   if (check.substitutes_) substitute_constants();
-  if (check.context_.queue.defers()) return;
+  if (check.context_.queue.defers()) {
+    keep_uninitialised();
+    return;
+  }
   check_axis();
   if (check.judge_.tape.get() != nullptr) constants_ = check.judge_.constants.suspects_in(checked, run_);
   prepare_probes();
@@ -80,6 +83,16 @@ void KernelCheck::check_axis() {
   if (!run_.quantization) return;
   if (const auto verdict = rules::assess_axis(run_.quantization->error_of_wrong_axis()))
     check_.flag(checked_.label, replay_.op(), *checked_.precision, *verdict);
+}
+
+/// Of all the copies that a sampled call makes, a step that defers needs only these.
+void KernelCheck::keep_uninitialised() {
+  if (!replay_.op().is(Family::kOpaque) || replay_.op().is(Family::kOverwrites)) return;
+  for (const Operand& operand : replay_.operands()) {
+    is_uninitialised_.push_back(operand.is_written() && operand.tensor.itemsize() > 1 &&
+                                check_.shadow_.empty_tensors.is_uninitialised(operand.tensor));
+    repeat_.push_back(is_uninitialised_.back() ? intercept::copy_of(operand.tensor) : at::Tensor());
+  }
 }
 
 void KernelCheck::prepare_probes() {
@@ -266,9 +279,10 @@ void KernelCheck::leave_out_unwritten(ResultPair& pair) const {
   };
   const at::Tensor unwritten = is_as_before(pair.actual).logical_and_(is_as_before(pair.reference));
   // If it seems to have written nothing, its result has the memory of an earlier and equal one.
-  if (unwritten.all().item<bool>()) return;
+  unwritten.logical_and_(unwritten.all().logical_not_());
   pair.measured =
-      compare::measure(pair.actual.masked_fill(unwritten, 0), pair.reference.masked_fill(unwritten, 0));
+      compare::measure(pair.actual.masked_fill(unwritten, 0), pair.reference.masked_fill(unwritten, 0), {},
+                       check_.context_.queue.readout());
 }
 
 void KernelCheck::judge_now(ResultPair& pair) {
@@ -310,7 +324,8 @@ compare::Lazy<Measurement> KernelCheck::judge() {
   errors_.operands.measure_ahead(*readout, [&](std::size_t i) { return errors_.inputs()[i].has_state(); });
   std::vector<std::pair<KernelErrors::Result, std::shared_ptr<rules::ErrorState>>> results;
   for (const std::span<ResultPair> list : lists) {
-    for (const ResultPair& pair : list) {
+    for (ResultPair& pair : list) {
+      leave_out_unwritten(pair);
       if (pair.twin) results.emplace_back(observe(pair), state_of(*pair.twin));
     }
   }

@@ -15,6 +15,7 @@ class KernelCheck {
   compare::Lazy<Measurement> judge();
 
  private:
+  void keep_uninitialised();
   void prepare_probes();
   void probe_with_noise(std::vector<at::Tensor>& twins);
   void check_repeat(const at::Tensor& result);

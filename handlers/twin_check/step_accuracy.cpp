@@ -5,7 +5,6 @@
 #include "compare/checksums.h"
 #include "compare/measures.h"
 #include "compare/precision.h"
-#include "handlers/samples.h"
 #include "handlers/twin_check/error_states.h"
 #include "rules/runs.h"
 
@@ -14,6 +13,8 @@ namespace {
 
 const std::string kAccuracy = "the step's accuracy";
 constexpr std::size_t kMostShares = 200;  // for one step in a report
+
+}  // namespace
 
 std::vector<ErrorShare> listed(const std::vector<rules::SiteShare>& sites) {
   std::vector<ErrorShare> shares;
@@ -25,22 +26,16 @@ std::vector<ErrorShare> listed(const std::vector<rules::SiteShare>& sites) {
   return shares;
 }
 
-/// A gradient of no known parameter goes by its position in its backward pass.
-std::string lasting_name(const std::string& name, std::size_t position) {
-  return name.empty() ? std::to_string(position) : name;
-}
-
 void add_to(rules::StepError& error, const rules::ErrorState& state) {
   if (state.status != rules::ErrorState::Status::kTracked) return;
   error.add(state.is_wrongly_infinite() ? HUGE_VAL : state.absolute, state.norm, state.rest_error);
 }
 
-}  // namespace
-
 void StepAccuracy::ran(const perturb::CheckedCall& checked, const perturb::TwinRun& run) {
   if (checked.pairs.empty()) return;
   step_.wide = coarser(step_.wide, &compare::precision_of(run.dtype));
   step_.precision = coarser(step_.precision, checked.precision);
+  note_backward(checked);
   if (checked.label.stage == Stage::kBackward) return end_forward();
   const bool is_rehearsal = intercept::current_source() != nullptr && !checked.op->is(Family::kOpaque);
   if (!intercept::running_node() && !is_rehearsal && !checked.op->is(Family::kSavedResult))
@@ -137,119 +132,6 @@ void StepAccuracy::stays_lower_bound(std::string_view why) {
   if (context_.queue.may_defer()) lasting_gaps_.insert(why);
 }
 
-void StepAccuracy::measure(const perturb::TwinRef& twin, const void* parameter, std::string name) {
-  const c10::Storage storage(twin->real.lock());
-  const at::Tensor real =
-      storage && twin->values.defined() ? compare::flat_view(storage, twin->real_dtype) : at::Tensor();
-  if (!real.defined() || shadow_.twins.find(real) != twin) {  // it has been summed over the ranks since
-    return context_.queue.then(kAccuracy, [this, state = state_of(*twin)] { add_to(step_.unnamed, *state); });
-  }
-  if (compare::find_precision(real.scalar_type()) == nullptr) return;
-  const at::Tensor wide = twin->values.read();
-  compare::Readout* const readout = context_.queue.readout();
-  context_.queue.then(
-      kAccuracy, [this, parameter,
-                  gradient = Gradient{.name = std::move(name),
-                                      .twin = twin,
-                                      .real_sample = sample_of(real, readout),
-                                      .wide_sample = sample_of(wide, readout)},
-                  measured = compare::measure(real, wide, {}, readout), state = state_of(*twin)]() mutable {
-        if (state->status == rules::ErrorState::Status::kLost)
-          return void(step_.gaps.insert("twins that lost their tensors"));
-        const Distance distance = measured->distance.of_whole();
-        const NonFinite& counts = distance.non_finite;
-        const bool is_finite = mismatches(counts) + counts.shared_nan + counts.shared_infinite == 0;
-        gradient.distance = distance;
-        if (!is_finite) gradient.distance.error = HUGE_VAL;
-        gradient.is_zero =
-            is_finite &&
-            (distance.reference == 0 ||
-             (state->wide != nullptr && rules::is_exactly_zero(distance, *state->precision, *state->wide)));
-        step_.is_quantized = step_.is_quantized || state->explained > 0;
-        step_.of_this_pass.emplace_back(gradient).state = state;
-        if (parameter != nullptr) return void(step_.parameters[parameter] = gradient);
-        step_.unnamed.add(gradient.distance);
-        std::optional<Gradient>& worst = step_.worst_unnamed;
-        if (!gradient.is_zero && (!worst || gradient.error() > worst->error())) worst = gradient;
-      });
-  // Or all residues would be restored at once.
-  if (readout != nullptr && twin->values.was_residue()) readout->make_copies();
-}
-
-void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
-  if (gradients.empty() || step_.precision == nullptr || shadow_.context.substitutes) return;
-  has_seen_backward_ = true;
-  const bool accumulates = std::exchange(step_.has_run_backward, true);
-  context_.queue.then(kAccuracy, [this] { step_.gaps.merge(new_gaps_); });
-  std::unordered_map<const c10::StorageImpl*, perturb::TwinRef> by_storage;
-  for (const perturb::TwinRef& twin : gradients) {
-    if (twin->values.defined()) by_storage.emplace(twin->real._unsafe_get_target(), twin);
-  }
-  std::vector<perturb::TwinRef> measured;
-  context_.host->for_each_parameter(
-      [&](const std::string& module, std::string_view name, const at::Tensor& weight) {
-        const at::Tensor& gradient = weight.unsafeGetTensorImpl()->grad();
-        const auto entry = by_storage.extract(gradient.defined() ? intercept::storage_of(gradient) : nullptr);
-        if (!entry) return;
-        measure(measured.emplace_back(entry.mapped()), weight.unsafeGetTensorImpl(),
-                (module.empty() ? "" : module + '.').append(name));
-      });
-  if (measured.empty()) {
-    // What comes back of gradients that were sent is exact as far as this rank knows, and would dilute them.
-    const bool were_sent = by_storage.size() < gradients.size();
-    if (were_sent && accumulates)
-      context_.queue.then(kAccuracy,
-                          [this] { step_.gaps.insert("the sum of sharded gradients over backward passes"); });
-    for (const perturb::TwinRef& twin : gradients) {
-      if (!were_sent || !twin->values.defined()) measure(measured.emplace_back(twin), nullptr, "");
-    }
-  }
-  context_.queue.then(kAccuracy, [this] { judge_gradients(); });
-}
-
-void StepAccuracy::judge_gradients() {
-  std::vector<Distance> distances;
-  std::ranges::transform(step_.of_this_pass, std::back_inserter(distances), &Gradient::distance);
-  const double typical = rules::typical_size(distances);
-  std::vector<Sink> parts;
-  std::vector<std::string> names;
-  step_.of_last_pass = std::exchange(step_.of_this_pass, {});
-  for (std::size_t position = 0; Gradient& each : step_.of_last_pass) {
-    std::optional<Sink> part = judge_.gradient(*std::exchange(each.state, nullptr), each.twin.lock().get());
-    const std::string name = lasting_name(each.name, position++);
-    if (!part) continue;
-    names.push_back(name);
-    std::tie(part->parameter, part->distance, part->norm) =
-        std::tie(each.name, each.distance.error, each.distance.reference);
-    part->error = each.distance.relative();
-    // One that underflows matters however small it is.
-    part->is_judged =
-        !each.is_zero && (each.distance.subnormal > 0 || !rules::is_next_to_nothing(each.distance, typical));
-    parts.push_back(std::move(*part));
-  }
-  if (!std::isfinite(whole_gradient().squares)) parts.clear();
-  if (!parts.empty() && forecast_.lacks_blame()) blame_bias(parts, names);
-  take(judge_.judge_gradients(std::move(parts)));
-}
-
-void StepAccuracy::blame_bias(std::vector<Sink> parts, std::span<const std::string> names) {
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    for (Sink::Part& part : parts[i].parts) part.bias = forecast_.direction_of(names[i]);
-  }
-  if (const auto shares = judge_.blame_bias(whole_of(parts))) forecast_.blame(listed(*shares));
-}
-
-std::vector<rules::SampledGradient> StepAccuracy::sampled_gradients() const {
-  std::vector<rules::SampledGradient> sampled;
-  const auto add = [&](const Gradient& each) {
-    sampled.push_back(
-        {lasting_name(each.name, sampled.size()), each.distance, *each.real_sample, *each.wide_sample});
-  };
-  std::ranges::for_each(step_.parameters | std::views::values, add);
-  if (sampled.empty()) std::ranges::for_each(step_.of_last_pass, add);
-  return sampled;
-}
-
 void StepAccuracy::take(Explained explained) {
   // An earlier backward pass stands for this one only if it was about as wrong.
   const double earlier = step_.explained.error;
@@ -322,6 +204,10 @@ void StepAccuracy::end_step() {
 }
 
 void StepAccuracy::report(std::optional<double> lost_update) {
+  std::erase_if(names_,
+                [](const auto& each) { return each.second.first.expired() || each.second.second.empty(); });
+  if (step_.sums_passes && step_.adds_in_16_bits)
+    step_.gaps.insert("the sum of sharded gradients over backward passes");
   if (step_.precision != nullptr) {
     Accuracy made = entry();
     if (made.gradient_error) {

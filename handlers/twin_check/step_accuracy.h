@@ -4,11 +4,18 @@
 #include <set>
 
 #include "handlers/judge/judge.h"
+#include "rules/gradient_sum.h"
 #include "rules/harm.h"
 #include "rules/pending_findings.h"
 #include "rules/step_error.h"
 
 namespace freebench::handlers {
+
+/// Adds a twin's error, unless the twin is no guide.
+void add_to(rules::StepError& error, const rules::ErrorState& state);
+
+/// The largest, for a report.
+std::vector<ErrorShare> listed(const std::vector<rules::SiteShare>& sites);
 
 /// Use it within Shadow::exclusively.
 class StepAccuracy {
@@ -25,6 +32,9 @@ class StepAccuracy {
   void stays_lower_bound(std::string_view why);
   /// If it is infinite, that is a finding wherever it comes from.
   void is_root(perturb::Twin& loss);
+  /// See their namesakes in TwinObserver.
+  void gradient_arrived(const at::Tensor& leaf);
+  void gradient_handed_over(const perturb::TwinRef& twin, bool is_in_hook);
   void gradients_done(std::span<const perturb::TwinRef> gradients);
   /// Once the queue is flushed.
   void end_step();
@@ -42,6 +52,11 @@ class StepAccuracy {
     std::shared_ptr<const rules::ErrorState> state;
     compare::Lazy<rules::Sample> real_sample;
     compare::Lazy<rules::Sample> wide_sample;
+    const void* parameter = nullptr;
+    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage;
+    bool is_handed_over = false;
+    std::vector<Sink::Part> parts;          // of one that is, for the replays
+    std::optional<rules::GradientSum> sum;  // over the passes that have handed it over
 
     [[nodiscard]] std::optional<double> error() const { return rules::step_error({&distance, 1}).relative(); }
   };
@@ -63,6 +78,10 @@ class StepAccuracy {
     Explained explained;
     const Precision* wide = nullptr;
     std::map<const Place*, std::shared_ptr<const rules::ErrorState>> non_finite_losses;  // by their origin
+    std::unordered_set<const void*> handed_over;  // the parameters, in this pass
+    bool has_handed_over = false;
+    bool sums_passes = false;      // of gradients that were handed over
+    bool adds_in_16_bits = false;  // since the first was
     bool has_run_backward = false;
     bool is_quantized = false;
   };
@@ -72,7 +91,13 @@ class StepAccuracy {
   void note_if_not_finite(std::shared_ptr<const rules::ErrorState> loss);
   void measure_rest_of_output();
   void end_forward();
-  void measure(const perturb::TwinRef& twin, const void* parameter, std::string name);
+  void note_backward(const perturb::CheckedCall& checked);
+  [[nodiscard]] const std::string* name_of_leaf(const c10::TensorImpl* leaf) const;
+
+  /// `part` is null for all of the storage.
+  void measure(const perturb::TwinRef& twin, Gradient gradient, const perturb::LeafGradient* part = nullptr);
+  void enter(Gradient gradient, const Distance& distance, const rules::ErrorState& state);
+  void add_earlier_passes(Gradient& now, const Gradient& before);
   [[nodiscard]] Error whole_gradient() const;
   void judge_gradients();
   void blame_bias(std::vector<Sink> parts, std::span<const std::string> names);
@@ -86,6 +111,9 @@ class StepAccuracy {
   rules::PendingFindings& pending_;
   SinkJudge& judge_;
   Step step_;
+
+  /// A stack may show a parameter only while it is in use. The name is empty for a leaf that is none.
+  std::unordered_map<const c10::TensorImpl*, std::pair<intercept::WeakTensor, std::string>> names_;
   rules::HarmForecast forecast_;
   double last_floor_ = 0;
   Latest loss_;

@@ -181,6 +181,30 @@ void TwinCheck::gradients_done(std::span<const perturb::TwinRef> gradients) {
   compare::Readout::together(context_.queue.readout(), [&] { accuracy_.gradients_done(gradients); });
 }
 
+void TwinCheck::gradient_handed_over(const perturb::TwinRef& gradient, bool is_in_hook) {
+  compare::Readout::together(context_.queue.readout(),
+                             [&] { accuracy_.gradient_handed_over(gradient, is_in_hook); });
+}
+
+void TwinCheck::gradient_sent(perturb::Twin& gradient) {
+  if (!gradient.is_handed_over) return add_sink(gradient, Reach::kGradient);
+  // It has been judged, but may have overflowed since.
+  context_.queue.then(kWork,
+                      [this, state = state_of(gradient)] { pending_.reach(*state, Reach::kGradient); });
+}
+
+void TwinCheck::look_for_discards() {
+  if (!pending_.origins.asks_for_discards()) return;
+  const auto is_finite = [](const at::Tensor& each) {
+    return !each.defined() || each.numel() == 0 || intercept::skip_reason(each) == Skip::kNoData ||
+           (!intercept::skip_reason(each) && each.isfinite().all().item<bool>());
+  };
+  const std::vector<at::Tensor> leaves = context_.leaves.alive();
+  pending_.origins.were_discarded(!leaves.empty() && std::ranges::all_of(leaves, [&](const at::Tensor& leaf) {
+    return is_finite(leaf.unsafeGetTensorImpl()->grad()) && is_finite(leaf);
+  }));
+}
+
 void TwinCheck::dropped(std::int64_t twins) {
   context_.report.dropped_twins(twins);
   if (twins > 0) accuracy_.is_lower_bound("twins that were dropped for lack of memory");
@@ -255,6 +279,7 @@ void TwinCheck::end_step() {
     compare::Readout::together(readout, [&] {
       written = shadow_.samples.end_step();
       sampled = sample_state(shadow_.twins, readout);
+      detours_.end_update(shadow_);
     });
   }
   context_.queue.flush();
@@ -269,6 +294,7 @@ void TwinCheck::end_step() {
   });
   detours_.end_step();
   sampler_.end_step();
+  look_for_discards();
   pending_.flush();
   if (!substitutes_) accuracy_.report(lost_update);
 }

@@ -20,6 +20,9 @@ class TwinCheck final : public TwinHandler {
   std::shared_ptr<intercept::BackwardCheck> check_backward(
       const Label& label, const Operator& op, const intercept::BackwardCheck::Function& function) override;
   void passed(const intercept::Call& call) override;
+  void update_begins(std::span<const at::Tensor> weights) override {
+    if (!substitutes_) detours_.update_begins(weights, shadow_);
+  }
   void end_step() override;
 
  private:
@@ -42,7 +45,9 @@ class TwinCheck final : public TwinHandler {
 
   void is_read(const at::Tensor& tensor, perturb::Twin* twin) override;
   void is_measured(perturb::Twin& twin, bool if_magnitude) override;
-  void gradient_sent(perturb::Twin& gradient) override { add_sink(gradient, rules::Reach::kGradient); }
+  void gradient_arrived(const at::Tensor& leaf) override { accuracy_.gradient_arrived(leaf); }
+  void gradient_handed_over(const perturb::TwinRef& gradient, bool is_in_hook) override;
+  void gradient_sent(perturb::Twin& gradient) override;
   void escapes(perturb::Twin& twin) override;
   void gradients_done(std::span<const perturb::TwinRef> gradients) override;
   void gradients_summed_over_ranks() override;
@@ -61,6 +66,7 @@ class TwinCheck final : public TwinHandler {
   void lose_track();
   void add_sink(perturb::Twin& twin, rules::Reach reach);
   void add_kept_tensors();
+  void look_for_discards();
   /// Lets an opaque call say where within it the fault lies.
   void explain(const rules::Cause& cause, Label& label, Verdict& verdict);
 

@@ -42,6 +42,10 @@ class FREEBENCH_API Session {
   /// Ends the current step too, but only in a program that never calls step().
   void optimizer_stepped();
 
+  /// Before an optimizer's step, with a few of its weights. If they change and no operator writes them, the
+  /// update is counted as unseen.
+  void update_begins(std::span<const at::Tensor> weights);
+
   /// Gives the current step another number, as in a run that resumes from a checkpoint.
   void set_step(std::int64_t step);
 

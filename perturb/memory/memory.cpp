@@ -30,11 +30,13 @@ thread_local Memory* memory_in_use = nullptr;
 Memory::Scope::Scope(Memory& memory)
     : pool_(memory.host.get()),
       outer_(std::exchange(memory_in_use, &memory)),
-      outer_scratch_(std::exchange(compare::scratch_bytes, memory.scratch_)) {}
+      outer_scratch_(std::exchange(compare::scratch_bytes, memory.scratch_)),
+      outer_job_(std::exchange(compare::job_bytes, memory.job_)) {}
 
 Memory::Scope::~Scope() {
   memory_in_use = outer_;
   compare::scratch_bytes = outer_scratch_;
+  compare::job_bytes = outer_job_;
 }
 
 Memory& Memory::current() {
@@ -64,6 +66,7 @@ void Memory::adapt(at::Device device) {
   if (cap_ > 0) side.limit = std::min(side.limit, cap_);
   use_.limit = std::max(use_.limit, side.limit);
   compare::scratch_bytes = scratch_ = side.limit / kScratchShare;
+  compare::job_bytes = job_ = side.job_peak;
   keep_within(side, side.limit / kWaitingShare);
 }
 

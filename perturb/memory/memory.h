@@ -30,6 +30,7 @@ class Memory {
     PoolGuard pool_;
     Memory* outer_;
     std::int64_t outer_scratch_;
+    std::int64_t outer_job_;
   };
 
   /// `cap` is in bytes. With 0 it is chosen by what the job leaves free.
@@ -109,6 +110,7 @@ class Memory {
   std::atomic<bool> has_device_ = false;
   std::uint64_t clock_ = 0;
   const Precision* coarsest_ = nullptr;  // of this step
+  std::int64_t job_ = 0;
   std::int64_t scratch_ = INT64_MAX;
   std::int64_t most_pinned_ = 0;
   std::shared_ptr<std::atomic<std::int64_t>> pinned_ = std::make_shared<std::atomic<std::int64_t>>();

@@ -4,7 +4,9 @@
 #include <ATen/ops/zeros_like.h>
 
 #include <map>
+#include <numbers>
 
+#include "common/precision.h"
 #include "common/skip.h"
 #include "intercept/references.h"
 #include "perturb/references/attention.h"
@@ -12,14 +14,17 @@
 namespace freebench::perturb {
 namespace {
 
-/// By torch's name for it, or by that of the package flash_attn.
+/// By torch's name for it, or by that of a package.
 c10::IValue argument(const ReferenceCall& call, std::string_view name) {
-  static const std::map<std::string_view, std::string_view> others{
+  static const std::multimap<std::string_view, std::string_view> others{
       {"query", "q"},          {"key", "k"},
       {"value", "v"},          {"scale", "softmax_scale"},
-      {"is_causal", "causal"}, {"logsumexp", "softmax_lse"}};
-  const auto other = others.find(name);
-  return call[other == others.end() || call.schema.argumentIndexWithName(name) ? name : other->second];
+      {"is_causal", "causal"}, {"logsumexp", "softmax_lse"},
+      {"logsumexp", "lse"}};
+  for (auto [other, end] = others.equal_range(name); other != end; ++other) {
+    if (call.schema.argumentIndexWithName(other->second)) return call[other->second];
+  }
+  return call[name];
 }
 
 /// The first of these arguments that the operator has, and that holds something.
@@ -40,13 +45,17 @@ at::Tensor tensor_given(const ReferenceCall& call, std::initializer_list<const c
 class FusedAttention {
  public:
   explicit FusedAttention(const ReferenceCall& call) : call_(call), name_(call.schema.name()) {
-    if (call["dropout_p"].toDouble() > 0) throw Skipped{Skip::kOtherDraws};
-    if (!given(call, {"seqused_k", "seqlen_k", "alibi_slopes", "block_table", "grad_logsumexp"}).isNone())
-      throw Skipped{Skip::kNoKernel};
-    if (call["softcap"].toOptional<double>() > 0 || !given(call, {"leftpad_k"}).isNone())
+    if (call["dropout_p"].toOptional<double>() > 0) throw Skipped{Skip::kOtherDraws};
+    const bool has_other_features =
+        !given(call, {"seqused_k", "seqused_q", "sequed_k", "sequed_q", "seqlen_k", "alibi_slopes",
+                      "block_table", "page_table", "grad_logsumexp", "grad_lse", "leftpad_k", "k_new", "qv",
+                      "out_", "kv_batch_idx", "rotary_cos"})
+             .isNone();
+    if (has_other_features || call["softcap"].toOptional<double>() > 0 ||
+        call["attention_chunk"].toOptional<std::int64_t>() > 0)
       throw Skipped{Skip::kNoKernel};
     const bool is_inner = !name_.starts_with("aten::_scaled_dot");
-    const at::Tensor query_starts = tensor_given(call, {"cum_seq_q", "cu_seqlens_q"});
+    const at::Tensor query_starts = tensor_given(call, {"cum_seq_q", "cu_seq_q", "cu_seqlens_q"});
     is_packed_ = is_inner && query_starts.defined();
     has_heads_second_ = !is_packed_ && (!is_inner || is_a("cudnn"));
     if (!is_packed_) {
@@ -55,7 +64,9 @@ class FusedAttention {
       return;
     }
     const at::Tensor starts =
-        at::cat({query_starts, tensor_given(call, {"cum_seq_k", "cu_seqlens_k"})}).cpu().to(at::kLong);
+        at::cat({query_starts, tensor_given(call, {"cum_seq_k", "cu_seq_k", "cu_seqlens_k"})})
+            .cpu()
+            .to(at::kLong);
     const auto* queries = starts.const_data_ptr<std::int64_t>();
     const auto* keys = queries + query_starts.numel();
     for (std::int64_t i = 0; i + 1 < query_starts.numel(); ++i)
@@ -73,7 +84,9 @@ class FusedAttention {
       outputs.push_back(output);
       if (log_sums.defined()) log_sums_of(log_sums, part).copy_(own_log_sums.detach());
     }
-    return {laid_out_as(outputs, "query"), log_sums};
+    if (!call_.schema.is_mutable()) return {laid_out_as(outputs, "query"), log_sums};
+    call_["out"].toTensor().copy_(laid_out_as(outputs, "query"));
+    return {log_sums};
   }
 
   [[nodiscard]] std::vector<c10::IValue> backward() const {
@@ -94,7 +107,7 @@ class FusedAttention {
     std::vector<c10::IValue> results{laid_out_as(gradients[0], "query"), laid_out_as(gradients[1], "key"),
                                      laid_out_as(gradients[2], "value")};
     if (with_bias) results.emplace_back(gradients[3][0]);
-    if (!name_.starts_with("flash_attn::")) return results;
+    if (!name_.starts_with("flash_attn")) return results;
     for (std::size_t i = 0; const char* name : {"dq", "dk", "dv"}) {
       if (const at::Tensor out = tensor_given(call_, {name}); out.defined()) out.copy_(results[i].toTensor());
       ++i;
@@ -130,6 +143,23 @@ class FusedAttention {
         .unsqueeze(0);
   }
 
+  /// float8 operands come with a scale for each batch entry and each head of the keys.
+  [[nodiscard]] at::Tensor scaled_back(const at::Tensor& levels, const char* name, const Part& part) const {
+    const at::Tensor scales = tensor_given(call_, {name});
+    if (!scales.defined()) return levels;
+    const at::Tensor own = is_packed_ ? scales.narrow(0, &part - parts_.data(), 1) : scales;
+    return levels.unflatten(1, {own.size(1), -1})
+        .mul(own.reshape({own.size(0), own.size(1), 1, 1, 1}))
+        .flatten(1, 2);
+  }
+
+  /// The memory-efficient kernel multiplies by log2(e) in float32, where the least numbers become -inf.
+  [[nodiscard]] at::Tensor bias() const {
+    const at::Tensor given = tensor_given(call_, {"attn_bias", "bias"});
+    if (!given.defined() || !is_a("efficient")) return given;
+    return given.masked_fill(given.lt(-kFloat32.largest / std::numbers::log2e), -HUGE_VAL);
+  }
+
   [[nodiscard]] Attention attention_of(const Part& part) const {
     const auto keys = [&](const char* name) {
       return heads_second(argument(call_, name).toTensor()).slice(2, part.first_key, part.last_key);
@@ -139,17 +169,24 @@ class FusedAttention {
       return value >= least ? value : std::nullopt;
     };
     Attention made{
-        .query =
+        .query = scaled_back(
             heads_second(argument(call_, "query").toTensor()).slice(2, part.first_query, part.last_query),
-        .key = keys("key"),
-        .value = keys("value"),
-        .bias = tensor_given(call_, {"attn_bias", "bias"}),
-        .is_from_the_end = is_a("flash") || number("custom_mask_type", 2),
+            "q_descale", part),
+        .key = scaled_back(keys("key"), "k_descale", part),
+        .value = scaled_back(keys("value"), "v_descale", part),
+        .bias = bias(),
+        .is_from_the_end = is_a("flash") || is_a("varlen") || number("custom_mask_type", 2),
         .left = number("window_size_left", 0),
         .right = number("window_size_right", 0)};
     if (is_packed_ && made.bias.defined()) throw Skipped{Skip::kNoKernel};
     made.scale = argument(call_, "scale").toOptional<double>().value_or(1 / std::sqrt(made.query.size(-1)));
-    if (const auto window = number("window_size", 1)) made.left = *window - 1;
+    if (const c10::IValue window = call_["window_size"]; window.isList()) {
+      const std::vector<std::int64_t> sides = window.toIntVector();
+      if (sides.at(0) >= 0) made.left = sides[0];
+      if (sides.at(1) >= 0) made.right = sides[1];
+    } else if (const auto size = number("window_size", 1)) {
+      made.left = *size - 1;
+    }
     if (argument(call_, "is_causal").toOptional<bool>().value_or(false) || number("custom_mask_type", 1))
       made.right = 0;
     return made;
@@ -166,7 +203,10 @@ const bool kAttention = intercept::add_reference(
     {"aten::_scaled_dot_product_flash_attention", "aten::_scaled_dot_product_efficient_attention",
      "aten::_scaled_dot_product_cudnn_attention", "aten::_scaled_dot_product_fused_attention_overrideable",
      "aten::_flash_attention_forward", "aten::_efficient_attention_forward", "aten::_cudnn_attention_forward",
-     "flash_attn::_flash_attn_forward", "flash_attn::_flash_attn_varlen_forward"},
+     "flash_attn::_flash_attn_forward", "flash_attn::_flash_attn_varlen_forward",
+     "flash_attn_3::_flash_attn_forward", "torch_attn::_varlen_attn", "torch_attn::_varlen_attn_out",
+     "aten::_flash_attention_forward_no_dropout_inplace",
+     "aten::_cudnn_attention_forward_no_dropout_inplace"},
     [](const ReferenceCall& call) { return FusedAttention(call).forward(); });
 
 const bool kAttentionBackward = intercept::add_reference(
@@ -175,7 +215,8 @@ const bool kAttentionBackward = intercept::add_reference(
      "aten::_scaled_dot_product_cudnn_attention_backward",
      "aten::_scaled_dot_product_fused_attention_overrideable_backward", "aten::_flash_attention_backward",
      "aten::_efficient_attention_backward", "aten::_cudnn_attention_backward",
-     "flash_attn::_flash_attn_backward", "flash_attn::_flash_attn_varlen_backward"},
+     "flash_attn::_flash_attn_backward", "flash_attn::_flash_attn_varlen_backward",
+     "flash_attn_3::_flash_attn_backward", "torch_attn::_varlen_attn_backward"},
     [](const ReferenceCall& call) { return FusedAttention(call).backward(); });
 
 }  // namespace

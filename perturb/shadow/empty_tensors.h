@@ -12,14 +12,16 @@
 
 namespace freebench::perturb {
 
-/// It keeps the last few, and waits for a device.
+/// It keeps the last few.
 class EmptyTensors {
  public:
-  void add(const at::Tensor& tensor, bool is_uninitialised) {
+  /// Unless it `may_wait` for a device, it will not notice a kernel that bypasses the dispatcher.
+  void add(const at::Tensor& tensor, bool is_uninitialised, bool may_wait) {
     constexpr std::size_t kMost = 32;
     if (entries_.size() == kMost) entries_.pop_front();
     entries_.push_back({tensor.storage().getWeakStorageImpl(), version_of(tensor), is_uninitialised});
-    entries_.back().checksum.renew(compare::flat_view(tensor.storage(), tensor.scalar_type()), nullptr);
+    if (may_wait)
+      entries_.back().checksum.renew(compare::flat_view(tensor.storage(), tensor.scalar_type()), nullptr);
   }
   void is_written(const at::Tensor& tensor) {
     if (!entries_.empty()) std::erase_if(entries_, [&](const Entry& each) { return each.is_of(tensor); });
@@ -48,7 +50,7 @@ class EmptyTensors {
     }
     [[nodiscard]] bool has_changed(const at::Tensor& tensor) const {
       const at::Tensor flat = compare::flat_view(tensor.storage(), tensor.scalar_type());
-      return checksum.differs_from(flat);
+      return !checksum.is_open() && checksum.differs_from(flat);
     }
   };
 

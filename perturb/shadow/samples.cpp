@@ -35,7 +35,7 @@ bool lies_in_large_storage(const at::Tensor& tensor) {
 
 bool works_by_value(const intercept::Replay& replay) {
   const Operator& op = replay.op();
-  if (!op.is_pointwise || op.custom || op.draws) return false;
+  if (!op.is_pointwise || op.custom || op.draws || !replay.is_plain()) return false;
   const std::optional<int> format = op.schema->argumentIndexWithName("memory_format");
   return !format || replay.arguments()[*format].isNone() ||
          replay.arguments()[*format].toMemoryFormat() == at::MemoryFormat::Preserve;
@@ -99,7 +99,8 @@ at::Tensor Samples::stand_in_for(const intercept::Operand& operand) {
   Twins& twins = shadow_.twins;
   if (const auto owner = shadow_.owners.find(intercept::storage_of(tensor)); owner != shadow_.owners.end())
     shadow_.owners.try_emplace(intercept::storage_of(entry.stand_in), owner->second);
-  if (const TwinRef whole = twins.peek(entry.stand_in) == nullptr ? twins.find(tensor) : nullptr) {
+  const TwinRef whole = twins.peek(entry.stand_in) == nullptr ? twins.find(tensor) : nullptr;
+  if (whole && !whole->is_handed_over) {
     const at::Tensor values = sampled_view(whole->view_for(tensor)).reshape({-1});
     const TwinRef sample = twins.put(entry.stand_in, values, values.scalar_type(), /*may_adopt=*/false);
     sample->is_state = whole->is_state;
@@ -114,22 +115,39 @@ at::Tensor Samples::stand_in_for(const intercept::Operand& operand) {
   return entry.stand_in;
 }
 
-Samples::Taken Samples::replace_operands(CheckedCall& checked) {
-  intercept::Replay& replay = *checked.replay;
-  if (!is_after_backward_ || !is_on) return {};
+bool Samples::stores_gradient(const intercept::Replay& replay) const {
+  const auto is_handed_over = [&](const intercept::Operand& each) {
+    const Twin* twin = shadow_.twins.peek(each.tensor);
+    return twin != nullptr && twin->is_handed_over && !each.is_written();
+  };
+  const auto is_range = [](const intercept::Operand& each) {
+    return each.is_written() && lies_in_large_storage(each.tensor) &&
+           each.tensor.nbytes() < each.tensor.storage().nbytes();
+  };
+  return std::ranges::any_of(replay.operands(), is_range) &&
+         std::ranges::any_of(replay.operands(), is_handed_over) && works_by_value(replay);
+}
+
+bool Samples::is_part_of_update(const CheckedCall& checked) {
+  const intercept::Replay& replay = *checked.replay;
   if (replay.records_graph()) is_after_backward_ = false;
   if (!is_after_backward_ || intercept::running_node() ||
-      (checked.label.place != nullptr && checked.label.place->is_in_module)) {
-    is_updating_ = false;
-    return {};
-  }
+      (checked.label.place != nullptr && checked.label.place->is_in_module))
+    return is_updating_ = false;
+  const auto operands = replay.operands();
+  if (std::ranges::none_of(operands, lies_in_large_storage, &intercept::Operand::tensor) ||
+      !works_by_value(replay))
+    return false;
+  return is_updating_ = is_updating_ || std::ranges::any_of(operands, [&](const auto& each) {
+                          return begins_update(each.tensor);
+                        });
+}
+
+Samples::Taken Samples::replace_operands(CheckedCall& checked) {
+  intercept::Replay& replay = *checked.replay;
+  if (!is_on || (!is_part_of_update(checked) && !stores_gradient(replay))) return {};
   const auto operands = replay.operands();
   const auto is_large = [](const intercept::Operand& each) { return lies_in_large_storage(each.tensor); };
-  if (std::ranges::none_of(operands, is_large) || !works_by_value(replay)) return {};
-  is_updating_ = is_updating_ ||
-                 std::ranges::any_of(operands, [&](const auto& each) { return begins_update(each.tensor); });
-  if (!is_updating_) return {};
-
   Taken taken{.originals = std::vector<at::Tensor>(operands.size())};
   for (const auto& item : items_of(replay)) {
     at::Tensor& layout = taken.layouts.emplace_back();
@@ -150,7 +168,7 @@ Samples::Taken Samples::replace_operands(CheckedCall& checked) {
   for (std::size_t i = 0; i < operands.size(); ++i) {
     if (!taken.originals[i].defined() || !operands[i].is_written()) continue;
     shadow_.twins.drop(taken.originals[i]);
-    shadow_.empty_tensors.is_written(taken.originals[i]);
+    shadow_.is_written(taken.originals[i], /*is_sampled=*/true);
     drop_twins_within(taken.originals[i], &entries_.at(range_of(taken.originals[i])));
   }
   return taken;

@@ -1,7 +1,8 @@
 // Note [An update is checked on a sample]
 // An optimizer works value by value, on several times the model's size. For such calls a small tensor stands
 // in for each large one: it holds the program's own values from fixed positions, and it alone has a twin. A
-// range of a flat buffer gets one too. Everything else takes a stand-in for an ordinary tensor.
+// range of a flat buffer gets one too, also when a gradient that was handed over is stored there. Everything
+// else takes a stand-in for an ordinary tensor.
 #pragma once
 
 #include <map>
@@ -59,6 +60,8 @@ class Samples {
   };
 
   static Range range_of(const at::Tensor& tensor);
+  [[nodiscard]] bool stores_gradient(const intercept::Replay& replay) const;
+  bool is_part_of_update(const CheckedCall& checked);
   [[nodiscard]] bool begins_update(const at::Tensor& tensor) const;
   Entry& copy_from(const at::Tensor& tensor);
   at::Tensor stand_in_for(const intercept::Operand& operand);

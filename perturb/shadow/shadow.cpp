@@ -193,29 +193,10 @@ bool Shadow::updates_chosen_weight(const Call& call) {
   return found;
 }
 
-void Shadow::call_begins() {
-  // Backward is over when the thread that built its graph goes on, whatever other threads do meanwhile.
-  if (intercept::running_node()) {
-    in_backward_ = true;
-  } else if (in_backward_ && graph_thread_ == std::this_thread::get_id() && in_backward_.exchange(false)) {
-    exclusively([&] { end_backward(); });
-  }
-}
-
-void Shadow::call_ends(const Call& call, bool made_nodes, bool looked_within) {
-  if (made_nodes && !intercept::running_node()) graph_thread_ = std::this_thread::get_id();
-  if (!looked_within) return;
-  const auto lock = lock_unblocking_host(mutex_, context.host);
-  for (const c10::IValue& result : call.values()) {
-    intercept::for_each_tensor(result, [&](const at::Tensor& each) {
-      if (Twin* twin = twins.peek(each)) twin->is_internal = false;
-    });
-  }
-}
-
 void Shadow::on_call(const Call& call) {
   if (const std::optional<std::size_t> found = call.op().found_inf;
       found && call.values()[*found].isTensor() && call.values()[*found - 1].isTensor()) {
+    scaler_has_checked_ = true;
     exclusively([&] {
       observer->scaler_checked(
           call.values()[*found].toTensor().gt(0).logical_and(call.values()[*found - 1].toTensor().gt(1)));
@@ -241,9 +222,10 @@ void Shadow::on_call(const Call& call) {
   });
 }
 
-void Shadow::is_written(const at::Tensor& tensor) {
+void Shadow::is_written(const at::Tensor& tensor, bool is_sampled) {
   empty_tensors.is_written(tensor);
-  samples.forget(tensor);
+  std::erase(unwritten_weights, intercept::storage_of(tensor));
+  if (!is_sampled) samples.forget(tensor);
 }
 
 void Shadow::bypass(const Argument& argument, const at::Tensor& tensor, bool escapes) {
@@ -272,12 +254,12 @@ std::function<void()> Shadow::after_factory(const Call& call) {
   }
   const bool is_uninitialised = call.op().is(Family::kUninitialised);
   if ((is_uninitialised || call.op().skip == Skip::kFactory) && !call.op().writes &&
-      !context.queue.defers() && !context.substitutes) {
+      (is_uninitialised || !context.queue.defers()) && !context.substitutes) {
     return [this, &call, is_uninitialised] {
       if (!call.values()[0].isTensor()) return;
       const at::Tensor& made = call.values()[0].toTensor();
       if (made.is_floating_point() && !intercept::skip_reason(made) && made.numel() > 0)
-        exclusively([&] { empty_tensors.add(made, is_uninitialised); });
+        exclusively([&] { empty_tensors.add(made, is_uninitialised, /*may_wait=*/!context.queue.defers()); });
     };
   }
   return nullptr;
@@ -302,6 +284,7 @@ std::function<void()> Shadow::on_skipped(const Call& call, Skip reason) {
     if (call.op().is(Family::kScalerUpdates)) observer->scaler_updated();
   });
   if (!call.op().is(Family::kScalerChecks)) return nullptr;
+  scaler_has_checked_ = true;
   return [this, found = call.values()[1].toTensor(), inverse_scale = call.values()[2].toTensor()] {
     exclusively([&] { observer->scaler_checked(found.gt(0).logical_and(inverse_scale.lt(1))); });
   };
@@ -324,43 +307,6 @@ void Shadow::forget(std::span<const at::Tensor> tensors) {
   });
 }
 
-void Shadow::send(const at::Tensor& tensor) {
-  Twin* twin = twins.peek(tensor);
-  if (twin == nullptr) return;
-  if (!twin->is_gradient) {
-    if (tensor.numel() > 1) observer->on_gap(Gap::kSent);
-    return observer->escapes(*twin);
-  }
-  observer->gradient_sent(*twin);
-  sent_gradients_.push_back(std::make_shared<Twin>(Twin{.real = twin->real, .state = twin->state}));
-}
-
-void Shadow::on_transfer(const intercept::Transfer& transfer) {
-  exclusively([&] {
-    for (const at::Tensor& tensor : transfer.sent) send(tensor);
-    for (const at::Tensor& tensor : transfer.received) {
-      twins.drop(tensor);
-      is_written(tensor);
-    }
-    if (transfer.sums && in_backward_) observer->gradients_summed_over_ranks();
-  });
-}
-
-void Shadow::end_backward() {
-  turn_to(nullptr);
-  std::vector<TwinRef> gradients = std::exchange(sent_gradients_, {});
-  for (const std::weak_ptr<Twin>& each : std::exchange(made_in_backward, {})) {
-    const TwinRef twin = each.lock();
-    if (!twin || !std::exchange(twin->is_gradient, false)) continue;
-    if (!twin->real.expired()) gradients.push_back(twin);
-  }
-  if (packed_values.has_lost_some()) observer->on_gap(Gap::kLevelsLost);
-  observer->gradients_done(gradients);
-  if (context.substitutes || keeps_gradients) return;
-  for (const TwinRef& twin : gradients) twins.park(*twin);
-  samples.backward_ended();
-}
-
 void Shadow::end_step(c10::function_ref<void()> judge) {
   context.queue.join_streams();
   if (in_backward_.exchange(false) || !sent_gradients_.empty()) end_backward();
@@ -368,6 +314,8 @@ void Shadow::end_step(c10::function_ref<void()> judge) {
   packed_values.clear();
   judge();
   owners.clear();
+ is_between_passes_ = false;
+  unwritten_weights.clear();
   empty_tensors.clear();
   context.substitutes ? twins.tidy() : twins.start_afresh();
   memory.end_step(/*is_last_for_now=*/!context.options.steps.empty() || context.options.budget.value > 0);
@@ -377,8 +325,9 @@ at::Tensor Shadow::wide_value(const at::Tensor& tensor) {
   at::Tensor value;
   exclusively([&] {
     twins.may_wait = true;
-    const TwinRef twin = intercept::skip_reason(tensor) ? nullptr : twins.find(tensor);
-    const at::Tensor wide = twin ? twin->view_for(tensor) : tensor;
+    const at::Tensor plain = intercept::plain_values(tensor);
+    const TwinRef twin = intercept::skip_reason(plain) ? nullptr : twins.find(plain);
+    const at::Tensor wide = twin ? intercept::Appearance(tensor).given_to(twin->view_for(plain)) : tensor;
     const PoolGuard for_program(nullptr);
     value = wide.to(tensor.device(), wide.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   });

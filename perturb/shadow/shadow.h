@@ -63,7 +63,13 @@ class TwinObserver {
   /// A backward pass has given these. They start afresh, so the optimizer answers for its own arithmetic
   /// alone.
   virtual void gradients_done(std::span<const TwinRef> /*gradients*/) {}
-  /// Before that, one goes to other ranks, and loses its twin.
+  /// Before that, autograd has given a leaf its gradient.
+  virtual void gradient_arrived(const at::Tensor& /*leaf*/) {}
+
+  /// Or the program is about to use those in `of_leaves`. `is_in_hook`: a leaf's own hook does.
+  virtual void gradient_handed_over(const TwinRef& /*gradient*/, bool /*is_in_hook*/) {}
+
+  /// Or one goes to other ranks, and loses its twin.
   virtual void gradient_sent(Twin& /*gradient*/) {}
   virtual void gradients_summed_over_ranks() {}
   /// `skips` is true if the loss scaler has found an overflow while it scales up.
@@ -104,8 +110,9 @@ class Shadow {
   bool updates_chosen_weight(const intercept::Call& call);
 
   /// Around each call of the program's.
-  void call_begins();
-  void call_ends(const intercept::Call& call, bool made_nodes, bool looked_within);
+  /// The first returns the leaf whose gradient the call sets, or null, for the second.
+  const at::Tensor* call_begins(const intercept::Call& call);
+  void call_ends(const intercept::Call& call, const at::Tensor* leaf, bool made_nodes, bool looked_within);
   /// Before each call and each kernel.
   void on_call(const intercept::Call& call);
   /// Before one that runs only once. It may return work for after it.
@@ -122,8 +129,8 @@ class Shadow {
 
   /// What `dtype` is widened to. Unless the options say, that is one step wider.
   [[nodiscard]] at::ScalarType wider(at::Device device, at::ScalarType dtype) const;
-  /// By other than a sampled call.
-  void is_written(const at::Tensor& tensor);
+  /// An operator writes it. Unless that is a sampled call, its samples are over.
+  void is_written(const at::Tensor& tensor, bool is_sampled = false);
   /// Leaves an operand out of a second run.
   void bypass(const Argument& argument, const at::Tensor& tensor, bool escapes);
 
@@ -143,8 +150,11 @@ class Shadow {
   Memory memory;
   Twins twins;
   Samples samples{*this};
-  EmptyTensors empty_tensors;  ///< in a step that does not defer
-  PackedValues packed_values;  ///< likewise
+  EmptyTensors empty_tensors;
+  PackedValues packed_values;  ///< in a step that does not defer
+
+  /// Of some weights that an optimizer has begun to update: those that no operator has written since.
+  std::vector<const c10::StorageImpl*> unwritten_weights;
   /// Where forward used each weight in this step: its update is made elsewhere, by the optimizer.
   std::unordered_map<const c10::StorageImpl*, const Place*> owners;
   std::vector<std::weak_ptr<Twin>> made_in_backward;  ///< so that its end need not look at every twin
@@ -159,6 +169,8 @@ class Shadow {
  private:
   std::function<void()> after_factory(const intercept::Call& call);
   void send(const at::Tensor& tensor);
+  void hand_over(const intercept::Call& call, bool is_in_hook);
+  void note_gradient(const at::Tensor& leaf, const at::Tensor& gradient);
   void end_backward();
   void give_way_on_host(Need need, std::int64_t bytes);
 
@@ -169,6 +181,10 @@ class Shadow {
   bool has_warned_of_disk_ = false;
   const Place* place_ = nullptr;  // of the kernel in progress
   std::unordered_set<const Place*> after_hidden_writes_;
+  std::pair<const c10::TensorImpl*, std::weak_ptr<Twin>> last_gradient_;  // with its leaf
+  std::atomic<bool> has_gradients_of_leaves_ = false;
+  std::atomic<bool> is_between_passes_ = false;  // of this step
+ std::atomic<bool> scaler_has_checked_ = false;
   std::atomic<bool> in_backward_ = false;
   std::atomic<std::thread::id> graph_thread_ = std::this_thread::get_id();  // the last to add to the graph
 };

@@ -21,10 +21,6 @@ bool is_choice(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kBool;
 }
 
-bool is_weight(const at::Tensor& tensor) {
-  return tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf();
-}
-
 /// Quantised values are as good as 16 bits to whoever chooses a wider dtype.
 at::ScalarType dtype_of_values(const at::Tensor& tensor) {
   if (compare::find_precision(tensor.scalar_type()) != nullptr) return tensor.scalar_type();
@@ -54,9 +50,10 @@ std::optional<at::ScalarType> TwinRun::floating_dtype() const {
 std::optional<at::ScalarType> TwinRun::dtype_argument() const {
   for (std::size_t i = 0; i < replay_.arguments().size(); ++i) {
     const c10::IValue& value = replay_.arguments()[i];
-    if (replay_.op().arguments[i].is_dtype && value.isInt() &&
-        compare::find_precision(value.toScalarType()) != nullptr)
-      return value.toScalarType();
+    if (!replay_.op().arguments[i].is_dtype || !value.isInt()) continue;
+    if (const at::ScalarType own = c10::toRealValueType(value.toScalarType());
+        compare::find_precision(own) != nullptr)
+      return own;
   }
   return std::nullopt;
 }
@@ -68,11 +65,13 @@ at::ScalarType TwinRun::dtype_of_call(at::ScalarType coarsest) const {
   if (op.is(Family::kOpaque)) return shadow_.wider(device, coarsest);
   if (intercept::always_allows_tf32(op, device)) return shadow_.wider(device, at::kFloat);
   if (replay_.hidden_precision() == &kTFloat32) return shadow_.wider(device, at::kHalf);
+  // A custom operator's other tensors, such as scales, may have one dtype that its kernels insist on.
+  if (op.custom && dtype_argument()) return shadow_.wider(device, dtype_argument().value_or(coarsest));
   at::ScalarType own = coarsest;
   for (const Operand& operand : replay_.operands()) {
     if (!is_floating(operand.tensor)) continue;
-    const bool decides =
-        op.is(Family::kFirstOperandDecides) || (operand.is_written() && !op.is(Family::kListwise));
+    const bool decides = op.is(Family::kFirstOperandDecides) || (op.custom && operand.tensor.dim() > 0) ||
+                         (operand.is_written() && !op.is(Family::kListwise));
     if (decides) return shadow_.wider(device, dtype_of_values(operand.tensor));
     if (operand.tensor.dim() > 0) own = c10::promoteTypes(own, dtype_of_values(operand.tensor));
   }
@@ -132,7 +131,7 @@ void TwinRun::gather_operand(std::size_t index) {
     shadow_.observer->on_gap(Gap::kWrittenUnseen);
   if (!twin && replay_.records_graph() && !operand.required_grad && shadow_.samples.is_sampled(real))
     shadow_.observer->on_gap(Gap::kSampled);
-  const bool uses_weight = operand.required_grad && !is_backward() && is_weight(real);
+  const bool uses_weight = operand.required_grad && !is_backward() && operand.is_leaf;
   if (uses_weight && replay_.records_graph())
     shadow_.owners.try_emplace(intercept::storage_of(real), checked_.label.place);
   input.had_twin = twin != nullptr;
@@ -173,7 +172,7 @@ std::optional<Skip> TwinRun::gather() {
   shadow_.turn_to(checked_.label.place);
   sampled_ = shadow_.samples.replace_operands(checked_);
   const auto operands = replay_.operands();
-  if (!shadow_.context.substitutes && !shadow_.quantizes_twins) {
+  if (!shadow_.context.substitutes && !shadow_.quantizes_twins && replay_.is_plain()) {
     shadow_.follow_packing(checked_);
     quantization.emplace(shadow_.twins, checked_);
   }
@@ -255,6 +254,16 @@ void TwinRun::store(ResultPair& pair) {
   const bool is_gradient = is_backward() && real.is_floating_point() && real.itemsize() > 1;
   if (is_gradient && !twin->is_gradient) shadow_.made_in_backward.push_back(twin);
   twin->is_gradient = is_gradient;
+  const auto reads = [&](const auto& is_so) {
+    return std::ranges::any_of(inputs, [&](const Input& each) {
+      return each.had_twin && !each.is_overwritten && is_so(*each.twin);
+    });
+  };
+  twin->is_handed_over = (pair.written && twin->is_handed_over && real.numel() < twin->values.numel()) ||
+                         reads([](const Twin& each) { return each.is_handed_over; });
+  twin->is_only_cast = (replay_.op().is(Family::kCasts) || replay_.op().is(Family::kOverwrites)) &&
+                       (!pair.written || !inputs[*pair.written].had_twin || twin->is_only_cast) &&
+                       !reads([](const Twin& each) { return !each.is_only_cast; });
   twin->is_in_graph = twin->is_in_graph || replay_.records_graph();
   twin->is_loss = !is_backward() && real.numel() == 1 &&
                   (real.requires_grad() || replay_.op().is(Family::kMakesLoss)) && !twin->is_state;

@@ -7,6 +7,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "compare/deferred_queue.h"
+#include "intercept/leaves.h"
 #include "intercept/tensors.h"
 #include "perturb/memory/held.h"
 #include "perturb/shadow/lineage.h"
@@ -17,6 +18,14 @@ struct ErrorState;
 }
 
 namespace freebench::perturb {
+
+/// A leaf's gradient, and where it lies in its storage.
+struct LeafGradient {
+  intercept::WeakTensor leaf;
+  at::DimVector sizes;
+  at::DimVector strides;
+  std::int64_t offset = 0;
+};
 
 struct Twin {
   c10::weak_intrusive_ptr<c10::StorageImpl> real;
@@ -33,6 +42,10 @@ struct Twin {
   bool is_loss = false;
   bool is_in_graph = false;  ///< so autograd may be all that holds it
   int refreshes = 0;         ///< how often a part was written behind the dispatcher's back
+  bool is_handed_over =
+      false;  ///< see Note [A gradient is judged when it is handed over]; or made from one that is
+  bool is_only_cast = false;            ///< a copy of exact values, in another dtype
+  std::vector<LeafGradient> of_leaves;  ///< what autograd has put here, and nothing has used yet
   Lineage lineage;
 
   [[nodiscard]] bool holds_levels_of_integers() const {
@@ -83,6 +96,9 @@ class Twins {
   void seal(Twin& twin, const Part& part);
   /// Without looking at any values.
   Twin* peek(const at::Tensor& tensor);
+
+  /// For one that peek() has given.
+  [[nodiscard]] TwinRef held(const Twin& twin) const { return twins_.at(twin.real._unsafe_get_target()); }
 
   /// Makes a parked twin one that can be found again.
   void resume(const at::Tensor& tensor);

@@ -291,6 +291,13 @@ PYBIND11_MODULE(_native, module) {
       }))
       .def("step", &Session::step, Unlocked())
       .def("optimizer_stepped", &Session::optimizer_stepped, Unlocked())
+      .def("update_begins",
+           [](Session& session, py::handle weights) {
+             std::vector<at::Tensor> tensors;
+             for (const py::handle each : weights) tensors.push_back(unwrap(each));
+             const py::gil_scoped_release unlocked;
+             session.update_begins(tensors);
+           })
       .def("set_step", &Session::set_step)
       .def("wide_value",
            [](const Session& session, py::handle tensor) { return wrap(session.wide_value(unwrap(tensor))); })

@@ -153,9 +153,10 @@ void bind_opaque(py::module_& module) {
   module.def("run_unseen", &result_of<intercept::run_unseen>);
   module.def("run_ignored", &result_of<intercept::run_ignored>);
   module.def("check_backward", [](std::string name, Source backward, py::handle inputs,
-                                  std::vector<std::string> names, std::vector<bool> needs) {
-    return intercept::check_backward(
-        {std::move(name), std::move(backward), tensors_of(inputs), std::move(names), std::move(needs)});
+                                  std::vector<std::string> names, std::vector<bool> needs,
+                                  std::vector<bool> has_own_buffer) {
+    return intercept::check_backward({std::move(name), std::move(backward), tensors_of(inputs),
+                                      std::move(names), std::move(needs), std::move(has_own_buffer)});
   });
 }
 

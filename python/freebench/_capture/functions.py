@@ -68,7 +68,8 @@ def _begin(described: _Described, context: Any, args: Sequence[Any]) -> native.B
         return None
     names = [described.arguments[i] if i < len(described.arguments) else f"argument {i}" for i in places]
     inputs, wanted = [args[index] for index in places], [needs[index] for index in places]
-    check = native.check_backward(described.name, described.backward, inputs, names, wanted)
+    has_own_buffer = [hasattr(each, "main_grad") for each in inputs]  # the name that Megatron and its heirs agree on
+    check = native.check_backward(described.name, described.backward, inputs, names, wanted, has_own_buffer)
     if check is not None:
         context.register_prehook(lambda cotangents: _unless_compiled(check.backward_begins, cotangents))
         context.register_hook(lambda gradients, _: _unless_compiled(check.backward_ended, gradients))

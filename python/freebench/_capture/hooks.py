@@ -25,13 +25,19 @@ def _unseen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return native.run_ignored(lambda: original(*args, **kwargs))
 
 
+def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _patches.before_compiling()
+    return recompiles.compile_unseen(original, *args, **kwargs)
+
+
 _PATCHES: dict[str, Callable[..., Any]] = {
-    "_compile": recompiles.compile_unseen,
+    "_compile": _compile,
     "FxGraphHashDetails.__init__": graphs.key_by_source_lines,
     "fx_codegen_and_compile": graphs.keep_graph,
     "_compile_fx_inner": _unseen,
     "CompiledFxGraph.__call__": regions.call_region,
     "BackwardCFunction.__init__": functions.before_forward,
+    "CUDAGraphTreeManager.run": regions.run_unchecked,
     "CUDAGraph.replay": regions.count_replay,
     "Autotuner._bench": _unseen,
     "InterpretedFunction.run": launches.launch,
@@ -46,6 +52,16 @@ class _Patches:
         self.lock = threading.RLock()
         self._undo = ExitStack()
         self._awaited: set[str] = set()
+        self.keeping_inputs: list[ExitStack] = []
+        """One for each watch that asks for it, until something is compiled."""
+
+    def before_compiling(self) -> None:
+        """Not earlier, since asking for an accelerator starts it, and the program may not have chosen one yet."""
+        waiting, self.keeping_inputs = self.keeping_inputs, []
+        if waiting and not torch.accelerator.is_available():
+            with suppress(ImportError, AttributeError):  # it is then among the missing names
+                config = importlib.import_module(_torch.NAMES["donated_buffer"].module)
+                waiting[0].enter_context(config.patch(donated_buffer=False))
 
     def begin(self) -> None:
         self._undo.enter_context(children_counted())
@@ -78,10 +94,9 @@ def opaque_code_watched(keeps_inputs: bool = False) -> Iterator[None]:
             _patches.begin()
     try:
         with ExitStack() as stack:
-            if keeps_inputs and not torch.accelerator.is_available():
-                with suppress(ImportError, AttributeError):  # it is then among the missing names
-                    config = importlib.import_module(_torch.NAMES["donated_buffer"].module)
-                    stack.enter_context(config.patch(donated_buffer=False))
+            if keeps_inputs:
+                _patches.keeping_inputs.append(stack)
+                stack.callback(lambda: stack in _patches.keeping_inputs and _patches.keeping_inputs.remove(stack))
             yield
     finally:
         with _patches.lock:

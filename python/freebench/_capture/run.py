@@ -40,7 +40,7 @@ from .monitor import GradientMonitor
 from .msprobe.host import MsprobeHost
 from .processes import before_exec
 from .scope import threads_watched
-from .steps import on_step_end
+from .steps import on_step_end, on_update
 
 
 def _read_when_saved(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -76,6 +76,7 @@ class Run:
         self._leaving.enter_context(self._capturing())
         if self._is_users:
             self._step_hooks = self._leaving.enter_context(on_step_end(session.optimizer_stepped))
+            self._leaving.enter_context(on_update(session.update_begins))
         if self._options.leaves_steps_out and self._host.may_unhook():
             self._until_compile = self._leaving.enter_context(ExitStack())
             self._until_compile.enter_context(patched(torch, "compile", self._before_compile))

@@ -1,16 +1,21 @@
 """Tells where the iterations of a training loop end, from its optimizers."""
 
+import functools
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+import wrapt
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from freebench._core import _torch
+from freebench._core.failures import counting_failure
 from freebench._core.patches import patched
 
 _STEP = (_torch.find("Optimizer.profile_hook_step") or (lambda step: step))(lambda: None).__code__
@@ -38,10 +43,8 @@ class _Iterations:
         self._waiting: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # they have stepped in this iteration
         self._last: Callable[[], Optimizer | None] = lambda: None  # the one that ends an iteration
         self._is_last_new = False
-        self.updates = 0
 
     def stepped(self, optimizer: Optimizer) -> None:
-        self.updates += 1
         last, is_new = self._last(), optimizer not in self._known
         self._known.add(optimizer)
         if is_new and last is not None and _weights(optimizer).isdisjoint(_weights(last)):
@@ -59,22 +62,108 @@ class _Iterations:
             self._waiting.add(optimizer)
 
 
-def on_step_end(end: Callable[[], None]) -> ExitStack:
-    """Calls `end` after each iteration, also one whose update a GradScaler skips, until the result is closed."""
-    iterations = _Iterations(end)
+class _Turns:
+    """One optimizer may be given one group of weights after another, and be stepped for each, as under ZeRO."""
 
-    def after_update(optimizer: Optimizer, *_: object) -> None:
-        if not is_within_another_optimizer():
-            iterations.stepped(optimizer)
+    def __init__(self) -> None:
+        self._next_node: object = None
+        self._done: set[int] = set()
+        self._expected = 0
+        self._turns = 0
+        self._has_ended = True
 
-    def scaler_step(original: Callable[..., Any], scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        before = iterations.updates
-        result = original(scaler, optimizer, *args, **kwargs)
-        if iterations.updates == before and isinstance(optimizer, Optimizer):
-            after_update(optimizer)
+    def iterations_ended_by(self, optimizer: Optimizer) -> int:
+        weights, next_node = _weights(optimizer), (_torch.find("_get_sequence_nr") or object)()
+        was_cut_short = False
+        if next_node != self._next_node or not weights or not weights.isdisjoint(self._done):
+            was_cut_short = not self._has_ended
+            self._expected, self._turns, self._done, self._has_ended = self._turns, 0, set(), False
+        self._next_node, self._turns = next_node, self._turns + 1
+        self._done |= weights
+        ends = not self._has_ended and self._turns >= self._expected
+        self._has_ended |= ends
+        return was_cut_short + ends
+
+
+_WRAPPERS: dict[str, dict[str, Callable[..., Any]]] = {
+    "torch.amp.grad_scaler": {"GradScaler.step": lambda _, optimizer, *__, **___: optimizer},
+    "deepspeed.runtime.engine": {"DeepSpeedEngine._take_model_step": lambda engine, *_, **__: engine.optimizer},
+    "megatron.core.optimizer.optimizer": dict.fromkeys(
+        ("ChainedOptimizer.step", "MixedPrecisionOptimizer.step", "FP32Optimizer.step"), lambda own, *_, **__: own
+    ),
+}
+"""Each makes one update, whether it steps several optimizers or, after an overflow, none. With the optimizer of a call."""
+
+
+class _Steps:
+    def __init__(self, end: Callable[[], None]) -> None:
+        self.hooks = ExitStack()
+        self._iterations = _Iterations(end)
+        self._turns: weakref.WeakKeyDictionary[Optimizer, _Turns] = weakref.WeakKeyDictionary()
+        self._thread = threading.local()
+
+    def after_update(self, optimizer: Optimizer, *_given: object) -> None:
+        if not getattr(self._thread, "is_within_wrapper", False) and not is_within_another_optimizer():
+            for _ in range(self._turns.setdefault(optimizer, _Turns()).iterations_ended_by(optimizer)):
+                self._iterations.stepped(optimizer)
+
+    def _around(self, optimizer_of: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if getattr(self._thread, "is_within_wrapper", False):
+            return original(*args, **kwargs)
+        self._thread.is_within_wrapper = True
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            self._thread.is_within_wrapper = False
+        if hasattr(optimizer := optimizer_of(*args, **kwargs), "param_groups"):
+            self.after_update(optimizer)
         return result
 
-    hooks, not_compiled = ExitStack(), _torch.find("_disable_dynamo") or torch.compiler.disable
-    hooks.enter_context(register_optimizer_step_post_hook(not_compiled(after_update)))
-    hooks.enter_context(patched(torch.amp.GradScaler, "step", scaler_step))
+    def patch(self, module: ModuleType) -> None:
+        for name, optimizer_of in _WRAPPERS[module.__name__].items():
+            owner, method = name.split(".")
+            if hasattr(getattr(module, owner, None), method):
+                around = functools.partial(self._around, optimizer_of)
+                self.hooks.enter_context(patched(getattr(module, owner), method, around))
+
+
+_active: list[_Steps] = []
+_awaited: set[str] = set()
+
+
+def _on_import(module: ModuleType) -> None:
+    for steps in _active:
+        steps.patch(module)
+
+
+def _not_compiled(hook: Callable[..., None]) -> Any:
+    return (_torch.find("_disable_dynamo") or torch.compiler.disable)(lambda *given: hook(*given))
+
+
+def on_step_end(end: Callable[[], None]) -> ExitStack:
+    """Calls `end` after each iteration, also one whose update a loss scaler skips, until the result is closed."""
+    steps = _Steps(end)
+    _active.append(steps)
+    steps.hooks.callback(_active.remove, steps)
+    steps.hooks.enter_context(register_optimizer_step_post_hook(_not_compiled(steps.after_update)))
+    for name in _WRAPPERS:
+        if name in sys.modules:
+            steps.patch(sys.modules[name])
+        elif name not in _awaited:
+            _awaited.add(name)
+            wrapt.register_post_import_hook(_on_import, name)
+    return steps.hooks
+
+
+def on_update(begin: Callable[[list[torch.Tensor]], None]) -> ExitStack:
+    """Calls `begin` before each step of an optimizer, with the first and the last weight that has a gradient."""
+
+    def before_update(optimizer: Optimizer, *_: object) -> None:
+        weights = []
+        with counting_failure("steps of optimizers"):
+            weights = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+        begin([getattr(each, "_local_tensor", each) for each in weights[:1] + weights[1:][-1:]])
+
+    hooks = ExitStack()
+    hooks.enter_context(register_optimizer_step_pre_hook(_not_compiled(before_update)))
     return hooks

@@ -17,7 +17,8 @@ bool fits(const std::string& name, const char* glob) {
 }
 
 bool is_tf32(at::Float32Op kind) {
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, kind) == at::Float32Precision::TF32;
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, kind) == at::Float32Precision::TF32 &&
+         std::getenv("NVIDIA_TF32_OVERRIDE") == nullptr;
 }
 
 /// Its mask depends on the dtype, and it takes no generator.
@@ -99,9 +100,12 @@ TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
 
 void apply_quirks(const c10::FunctionSchema& schema, std::span<c10::IValue> arguments) {
   const std::string& name = schema.name();
-  const bool rounds = (fits(name, "aten::?(add|b|baddb)mm") && is_tf32(at::Float32Op::MATMUL) &&
-                       !at::NoTF32Guard::should_disable_tf32()) ||
-                      (fits(name, "aten::convolution*") && is_tf32(at::Float32Op::CONV));
+  // A product with a bias goes to cuBLASLt, which ignores the guard before torch 2.16.
+  const bool is_guarded = at::NoTF32Guard::should_disable_tf32() &&
+                          !(name == "aten::addmm" && arguments[0].toTensor().dim() == 1);
+  const bool rounds =
+      (fits(name, "aten::?(add|b|baddb)mm") && is_tf32(at::Float32Op::MATMUL) && !is_guarded) ||
+      (fits(name, "aten::convolution*") && is_tf32(at::Float32Op::CONV));
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const c10::Argument& argument = schema.arguments()[i];
     const at::Tensor first = arguments[i].isTensor() ? arguments[i].toTensor()

@@ -103,6 +103,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   // NOLINTNEXTLINE(*-override): not in every torch
   [[nodiscard]] bool isStreamCapturing(const c10::Stream& /*stream*/) const {
+    count("capture_queries");
     return number("capturing") != 0;
   }
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*device*/,

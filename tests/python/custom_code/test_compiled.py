@@ -165,3 +165,28 @@ def test_a_fault_of_the_compiler_is_narrowed_to_its_node_and_written_as_a_script
     assert "freebench" not in script.read_text()
     eager, compiled = (float(line.split()[-1]) for line in python(script).stdout.splitlines())
     assert eager < 1e-6 < 0.01 < compiled
+
+
+def test_a_cuda_graphs_warm_up_makes_no_twin_and_a_mode_sees_no_rehearsal(monkeypatch):
+    class Seen(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **kwargs or {})
+
+    def under_mode(compiled, inputs):
+        with Seen():
+            return call(compiled, inputs)
+
+    x, seen = torch.randn(32, 32).bfloat16(), []
+    product, graph = torch.compile(lambda x: (x @ x).sin()), torch._inductor.output_code.CompiledFxGraph
+    with freebench.watch() as run:
+        product(x)
+        before, call = run.coverage.checked, graph.__call__
+        with monkeypatch.context() as patches:
+            patches.setattr(graph, "__call__", under_mode)
+            product(x)
+        assert (run.coverage.checked > before, torch.ops.aten.sin.default in seen) == (True, False)
+        before = run.coverage.checked
+        monkeypatch.setattr("freebench._capture.compiled.regions._is_cuda_graph", lambda _: True)
+        product(x)
+    assert (run.coverage.checked, run.coverage.unseen) == (before, {"compiled regions that are CUDA graphs": 1})

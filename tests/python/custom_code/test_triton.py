@@ -202,3 +202,34 @@ def test_widened_kernels_compile_for_sm_90(monkeypatch):
     assert result.returncode == 0, result.stderr
     arithmetic = [set(re.findall(r"(?:add|mul|fma)[.\w]*\.(t?f\d\d)", each)) for each in result.stdout.split("NEXT")]
     assert arithmetic == [{"f64"}, {"f64"}, {"f32"}, {"f32"}]
+
+
+@pytest.mark.parametrize(("name", "count"), [("assembly_kernel", None), ("shadowing_kernel", 1)])
+def test_assembly_is_not_widened_and_a_local_name_is_no_function(name, count):
+    with freebench.watch() as run:
+        getattr(kernels, name)[(1,)](rows()[0].clone(), 64)
+    assert (checked(run).get(f"triton.{name}") or None, run.coverage.failed) == (count, {})
+    assert run.coverage.skipped.get("no kernel") == (None if count else 1)
+
+
+def test_a_wide_kernel_that_lacks_shared_memory_runs_with_one_stage(monkeypatch):
+    run_kernel = type(kernels.norm_kernel).run
+
+    def with_little_memory(self, *args, **kwargs):
+        if self is not kernels.norm_kernel and kwargs.get("num_stages") != 1:
+            raise triton.OutOfResources(229_888, 166_912, "shared memory")
+        return run_kernel(self, *args, **kwargs)
+
+    monkeypatch.setattr(type(kernels.norm_kernel), "run", with_little_memory)
+    with freebench.watch() as run:
+        kernels.norm(rows())
+    assert checked(run) == {"triton.norm_kernel": 1}
+
+
+def test_in_a_job_the_search_for_the_line_keeps_to_its_time(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setattr("freebench._core.opaque.Deadline.SECONDS_IN_JOB", 0)
+    with freebench.watch() as run:
+        _kept = kernels.norm(rows(200), tl.float16)
+    (finding,) = run.findings
+    assert "no time to look for the line" in finding.evidence

@@ -183,3 +183,114 @@ def test_packed_sequences_that_are_too_long_for_one_block_of_scores():
     mask = torch.block_diag(torch.ones(60, 60), torch.ones(940, 940)).tril().bool()
     exact = exact_attention(*(each.transpose(0, 1)[None] for each in tensors), mask)
     torch.testing.assert_close(got, [each[0].transpose(0, 1) for each in exact])
+
+
+def test_a_row_that_is_masked_by_the_least_number_is_empty_for_the_efficient_kernel():
+    tensors, bias = [torch.randn(1, 2, 8, 8).bfloat16() for _ in range(4)], torch.zeros(1, 2, 8, 8).bfloat16()
+    bias[:, :, 0] = bias[..., 7] = torch.finfo(torch.bfloat16).min
+    name = "_scaled_dot_product_efficient_attention"
+    got = attention_twins(name, name + "_backward", *tensors, attn_bias=bias)
+    torch.testing.assert_close(got, exact_attention(*tensors, bias == 0))
+
+
+def test_float8_attention_has_its_scales():
+    levels = [torch.randn(2, heads, 6, 8).to(torch.float8_e4m3fn) for heads in (4, 2, 2)]
+    scales, op = torch.rand(3, 2, 2).unbind(), aten._scaled_dot_product_flash_attention.quantized
+    results = (torch.zeros(2, 4, 6, 8).bfloat16(), torch.zeros(2, 4, 6), None, None, 0, 0, None, None, None)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(op, lambda *_, **__: tuple(torch.zeros(0) if x is None else x for x in results), "CPU")
+        (got,) = twins_of(lambda: op(*levels, *scales, scale=0.2)[:1])
+    values = [
+        x.double() * s.repeat_interleave(x.shape[1] // 2, 1)[..., None, None]
+        for x, s in zip(levels, scales, strict=True)
+    ]
+    torch.testing.assert_close(got, exact_attention(*values, got, None)[0])
+
+
+def packed_attention():
+    """Operands for two sequences, where they start, and the exact results with a window of three keys."""
+    tensors, starts = [torch.randn(20, 2, 8).half() for _ in range(4)], torch.tensor([0, 6, 20], dtype=torch.int32)
+    mask = torch.block_diag(torch.ones(6, 6), torch.ones(14, 14)).tril().triu(-2).bool()
+    exact = exact_attention(*(each.transpose(0, 1)[None] for each in tensors), mask)
+    return tensors, starts, [each[0].transpose(0, 1) for each in exact]
+
+
+def test_torchs_attention_over_packed_sequences():
+    varlen = pytest.importorskip("torch.nn.attention.varlen")
+    (*given, cotangent), starts, exact = packed_attention()
+
+    def forward(query, *_, **__):
+        return torch.zeros_like(query), torch.zeros(2, 20), torch.zeros(2, dtype=torch.uint64)
+
+    def both():
+        settings = {"scale": 0.2, "window_size": [2, 0]}
+        output, log_sums, state = varlen._varlen_attn(*given, starts, starts, 14, 14, True, **settings)
+        known = (output, log_sums, starts, starts, 14, 14, True, state)
+        return [output, *varlen._varlen_attn_backward(cotangent, *given, *known, **settings)]
+
+    def into_own():
+        output = torch.zeros_like(cotangent)
+        varlen._varlen_attn_out(output, *given, starts, starts, 14, 14, True, scale=0.2, window_size=[2, 0])
+        return [output]
+
+    with torch.library._scoped_library("torch_attn", "IMPL") as library:
+        library.impl("_varlen_attn", forward, "CPU")
+        library.impl("_varlen_attn_out", lambda *_, **__: torch.zeros(2, 20), "CPU")
+        library.impl("_varlen_attn_backward", lambda *_, **__: tuple(map(torch.zeros_like, given)), "CPU")
+        torch.testing.assert_close([*twins_of(both), *twins_of(into_own)], [*exact, exact[0]])
+
+
+@contextlib.contextmanager
+def flash_attention_3(forward, backward):
+    """The arguments of its two operators that matter here."""
+    shared = "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, float? softmax_scale, bool {}, int window_size_left"
+    with torch.library._scoped_library("flash_attn_3", "FRAGMENT") as library:
+        library.define(
+            f"_flash_attn_forward(Tensor q, Tensor k, Tensor v, {shared.format('causal')}) -> (Tensor, Tensor)"
+        )
+        library.define(
+            "_flash_attn_backward(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor softmax_lse, "
+            f"Tensor(a!)? dq, Tensor(b!)? dk, Tensor(c!)? dv, {shared.format('is_causal')}) -> Tensor"
+        )
+        library.impl("_flash_attn_forward", forward, "CPU")
+        library.impl("_flash_attn_backward", backward, "CPU")
+        yield torch.ops.flash_attn_3
+
+
+def test_flash_attention_3():
+    (*given, cotangent), starts, exact = packed_attention()
+
+    def both():
+        results, gradients = (
+            ops._flash_attn_forward(*given, starts, starts, 0.2, True, 2),
+            [*map(torch.zeros_like, given)],
+        )
+        ops._flash_attn_backward(cotangent, *given, *results, *gradients, starts, starts, 0.2, True, 2)
+        return [results[0], *gradients]
+
+    with flash_attention_3(
+        lambda q, *_: (torch.zeros_like(q), torch.zeros(2, 20)), lambda *_: torch.zeros(2, 128)
+    ) as ops:
+        torch.testing.assert_close(twins_of(both), exact)
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_the_backward_around_a_fused_attention_is_held_to_its_slope(factor):
+    class Attention(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x, *(results := ops._flash_attn_forward(x, x, x, None, None, 0.2, False, -1)))
+            return results[0]
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            x, *results = ctx.saved_tensors
+            gradients = [torch.zeros_like(x) for _ in range(3)]
+            ops._flash_attn_backward(cotangent, x, x, x, *results, *gradients, None, None, 0.2, False, -1)
+            return factor * sum(gradients)
+
+    stand_ins = (lambda q, *_: (torch.zeros_like(q), torch.zeros(1, 2, 6)), lambda *_: torch.zeros(1))
+    with flash_attention_3(*stand_ins) as ops, freebench.watch() as run:
+        Attention.apply(torch.randn(1, 6, 2, 8, requires_grad=True)).backward(torch.randn(1, 6, 2, 8))
+    assert ("wrong_gradient" in {each.kind for each in run.findings}) == (factor != 1)
+    assert "other shape" not in run.coverage.skipped

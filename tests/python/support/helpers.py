@@ -3,6 +3,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import socket
 import subprocess
 import sys
 import tempfile
@@ -44,6 +45,15 @@ def python(*arguments, **options):
     return subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False, **options
     )
+
+
+def torchrun(ranks, *arguments, env=None, timeout=900, **options):
+    """With gloo on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        launch = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    environment = (env or os.environ) | {"GLOO_SOCKET_IFNAME": "lo"}
+    return python("-m", "torch.distributed.run", *launch, *arguments, env=environment, timeout=timeout, **options)
 
 
 def _as_main(arguments, environment, folder):

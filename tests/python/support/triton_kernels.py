@@ -96,3 +96,17 @@ def scale_kernel(x_ptr, count, BLOCK: tl.constexpr):
 def dropout_kernel(x_ptr, y_ptr, seed, N: tl.constexpr):
     places = tl.arange(0, N)
     tl.store(y_ptr + places, tl.where(tl.rand(seed, places) < 0.5, tl.load(x_ptr + places) * 2, 0.0))
+
+
+@triton.jit
+def assembly_kernel(x_ptr, N: tl.constexpr):
+    x = tl.load(x_ptr + tl.arange(0, N))
+    if N < 0:  # the interpreter cannot run it
+        x = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    tl.store(x_ptr + tl.arange(0, N), x)
+
+
+@triton.jit
+def shadowing_kernel(x_ptr, N: tl.constexpr):
+    mean_square = tl.load(x_ptr + tl.arange(0, N))
+    tl.store(x_ptr + tl.arange(0, N), mean_square * 0.3)

@@ -1,14 +1,12 @@
 """Two ranks under torchrun, with gloo on loopback. The job itself asserts that watched runs are bit-identical."""
 
 import json
-import os
-import socket
 
 import freebench
 import pytest
 import torch
 from distributed_job import Block
-from helpers import ROOT, command, line_of, python, read_report, scalars_in
+from helpers import ROOT, command, line_of, read_report, scalars_in, torchrun
 
 pytestmark = pytest.mark.xdist_group("job")  # so that it runs once
 WRAPPERS = ["ddp", "ddp_in_bfloat16", "fsdp", "tensor_parallel"]
@@ -16,13 +14,8 @@ WRAPPERS = ["ddp", "ddp_in_bfloat16", "fsdp", "tensor_parallel"]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     folder = tmp_path_factory.mktemp("job")
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    result = python(*launch, ROOT / "tests/python/support/distributed_job.py", cwd=folder, env=environment, timeout=600)
+    result = torchrun(2, ROOT / "tests/python/support/distributed_job.py", cwd=folder)
     assert result.returncode == 0, result.stderr[-6000:]
     return folder
 

@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 
 from freebench._core import _torch
-from freebench._core.opaque import Explain, Explanation, source_at
+from freebench._core.opaque import Explain, Explanation, deadline, source_at
 from freebench._core.reproducer_scripts import packed, write_script
 from freebench._core.scratch import scratch_folder
 from freebench._engine import native
@@ -24,7 +24,6 @@ from freebench._engine import native
 from .eager import IMPORTS, function_of, source_of, widening
 from .graphs import Statement
 
-_SECONDS = 600
 _SCRIPT = """\
 # Compiled, this is further from float64 than it is eagerly. It needs torch ({version}) and safetensors.
 {imports}
@@ -76,7 +75,12 @@ def later(statements: Sequence[Statement], values: dict[str, Any], result: str) 
             (folder / "task.json").write_text(json.dumps(task))
             environment = {key: each for key, each in os.environ.items() if key != "FREEBENCH_RUN"}
             command = [sys.executable, "-m", __name__, str(folder)]
-            subprocess.run(command, env=environment, capture_output=True, timeout=_SECONDS, check=True)
+            try:
+                subprocess.run(
+                    command, env=environment, capture_output=True, timeout=deadline.seconds_left(), check=True
+                )
+            except subprocess.TimeoutExpired as error:
+                raise TimeoutError from error
             fewest = [Statement(*each) for each in json.loads((folder / "fewest.json").read_text())]
         if not fewest:
             return Explanation(evidence="It does not show when its graph is compiled by itself.")
@@ -86,7 +90,7 @@ def later(statements: Sequence[Statement], values: dict[str, Any], result: str) 
         has_script = script is not None and script.exists()
         return Explanation(source_at(blamed.frames), f"It shows in {shown}, compiled alone.", has_script=has_script)
 
-    return explain
+    return deadline.bounding(explain)
 
 
 class _Search:

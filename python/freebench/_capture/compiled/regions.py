@@ -9,6 +9,7 @@ import torch
 
 from freebench._core import _torch
 from freebench._core.failures import counting_failure, unseen
+from freebench._core.nests import items_in
 from freebench._core.opaque import WIDE, Explain, source_at
 from freebench._engine import native
 
@@ -45,7 +46,12 @@ class Region:
 
     def run(self, inputs: Sequence[Any], draws: Draws, **options: Any) -> list[Any]:
         try:
-            with _torch.require("DisableTorchFunction")(), torch.no_grad(), _torch.require("_DisableAutocast")():
+            with (
+                _torch.require("DisableTorchFunction")(),
+                torch.no_grad(),
+                _torch.require("_DisableAutocast")(),
+                _torch.require("_disable_current_modes")(),
+            ):
                 values = [*inputs, *self.graph["constants"].values()]
                 return self._function(*values, draws=draws, **{"at": lambda _: None, **options})
         finally:
@@ -199,6 +205,16 @@ def _scanned(compiled: Any, run: Compiled, inputs: list[Any]) -> Any:
     return made[0]
 
 
+def run_unchecked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Whatever is allocated while a CUDA graph warms up lies in the graph's pool, and torch raises if it stays."""
+    if not native.is_listening():
+        return original(*args, **kwargs)
+    outputs = native.run_unseen(lambda: original(*args, **kwargs))
+    with counting_failure("compiled regions"):
+        native.forget_values([each for each in items_in(outputs) if isinstance(each, torch.Tensor)])
+    return outputs
+
+
 def call_region(original: Callable[..., Any], compiled: Any, inputs: list[Any]) -> Any:
     """The program gets the compiled results, from one real call."""
     mode, call = native.opaque_mode(), None
@@ -211,7 +227,7 @@ def call_region(original: Callable[..., Any], compiled: Any, inputs: list[Any]) 
                 is_whole = mode == native.Mode.WHOLE
                 call = _Whole(region, again, inputs) if is_whole else _Rehearsal(region, inputs, Draws())
     if call is None:
-        return original(compiled, inputs)
+        return run_unchecked(original, compiled, inputs)
     if isinstance(call, _Rehearsal):
         outputs = native.run_unseen(lambda: original(compiled, inputs))
         with counting_failure("compiled regions"):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from freebench._core.opaque import WIDE, Explanation, Symptom, source_at
+from freebench._core.opaque import WIDE, Explanation, Symptom, deadline, source_at
 from freebench._engine import native
 
 from .kernel_source import Function, called_name
@@ -27,6 +27,7 @@ class LineSearch:
         self._exact = self._result(widened_kernel(kernel, bits), bits)
 
     def _result(self, jitted: Any, bits: int = 0) -> torch.Tensor:
+        deadline.check()
         own = [x.to(WIDE[bits] if bits and x.is_floating_point() else x.dtype, copy=True) for x in self._tensors]
         self._start(jitted, own, bits)
         return own[self._index]

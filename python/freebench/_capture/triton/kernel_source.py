@@ -28,6 +28,8 @@ class Function:
         assert isinstance(tree, ast.FunctionDef)
         self.tree, tree.decorator_list = tree, []
         self.parameters = [each.arg for each in tree.args.args]
+        stored = (each for each in ast.walk(tree) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
+        self._locals = {*self.parameters, *(each.id for each in stored)}
         self.names = jitted.fn.__globals__ | dict(inspect.getclosurevars(jitted.fn).nonlocals)
 
     def frame(self, line: int | None = None) -> Frame:
@@ -38,7 +40,7 @@ class Function:
         if isinstance(node, ast.Attribute):
             owner = self.value_of(node.value)
             return getattr(owner, node.attr, None) if inspect.ismodule(owner) else None
-        return self.names.get(node.id) if isinstance(node, ast.Name) and node.id not in self.parameters else None
+        return self.names.get(node.id) if isinstance(node, ast.Name) and node.id not in self._locals else None
 
     def callee(self, node: ast.expr) -> "Function | None":
         """Unless it is Triton's own."""
@@ -65,6 +67,11 @@ class Function:
     def communicates(self) -> bool:
         """Or reaches memory that is not among its arguments."""
         return any(word in self.text for word in _COMMUNICATES)
+
+    @property
+    def depends_on_bits(self) -> bool:
+        """So that it cannot be widened. Assembly with operands of another size may abort the compiler's process."""
+        return "bitcast=True" in self.text or "inline_asm_elementwise" in self.text
 
     def _carried(self, node: ast.AST, sources: dict[str, set[str]]) -> set[str]:
         """The parameters of which an expression may hold an address."""

@@ -11,7 +11,7 @@ import torch
 
 from freebench._core.failures import counting_failure
 from freebench._core.nests import items_in, map_items
-from freebench._core.opaque import Explain, Explanation, source_at
+from freebench._core.opaque import Explain, Explanation, deadline, source_at
 from freebench._core.reproducer_scripts import write_script
 from freebench._engine import native
 
@@ -70,14 +70,18 @@ class Launch:
         def given(value: Any) -> Any:
             return value.of(buffers) if isinstance(value, Part) else wide_dtype(value, bits)
 
-        self._run(jitted, **{name: map_items(given, value) for name, value in self.arguments.items()})
+        arguments = {name: map_items(given, value) for name, value in self.arguments.items()}
+        try:
+            self._run(jitted, **arguments)
+        except sys.modules["triton"].OutOfResources:  # each stage of a pipeline holds its wider blocks in shared memory
+            self._run(jitted, **arguments | {"num_stages": 1})
 
     def run(self, tensors: list[torch.Tensor], bits: int) -> list[torch.Tensor] | str:
         if not bits:
             self._start(self.kernel.jitted, tensors)
             return []
         self._bits = bits
-        if (self.kernel, bits) in _refused or "bitcast=True" in self.kernel.text:
+        if (self.kernel, bits) in _refused or self.kernel.depends_on_bits:
             return "no kernel"
         try:
             self._start(widened_kernel(self.kernel, bits), tensors, bits)
@@ -118,7 +122,7 @@ class Launch:
             found = search.magnifier(came_in) if came_in else search.fault(self._pointers_to(result))
             return dataclasses.replace(found, has_script=has_script)
 
-        return explain
+        return deadline.bounding(explain)
 
 
 def launch(original: Callable[..., Any], jitted: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from freebench._core.messages import warn
 from freebench._core.options import Path
 from freebench._core.scratch import scratch_folder
 from freebench._engine import native
@@ -41,8 +42,18 @@ class Plan:
 
     def module_filter(self, module: torch.nn.Module, path: str) -> bool:
         """Whether it is a Linear that the plan lowers. torchao takes this as `module_filter_fn` or `filter_fn`."""
-        is_named = any(PlannedModule(name)._paths_among([path]) == [path] for name, _ in self.lowered)
-        return is_named and isinstance(module, torch.nn.Linear)
+        formats = [to for name, to in self.lowered if PlannedModule(name)._paths_among([path]) == [path]]
+        if not formats or not isinstance(module, torch.nn.Linear):
+            return False
+        if any("float8" in each or "fp8" in each for each in formats) and any(
+            size % 16 for size in module.weight.shape
+        ):
+            warn(
+                f"plan: {path or 'the model'} is left as it is, since a GPU's float8 products need sizes that are "
+                f"multiples of 16, and it has {module.in_features} inputs and {module.out_features} outputs"
+            )
+            return False
+        return True
 
     @staticmethod
     def load(file: Path) -> "Plan":

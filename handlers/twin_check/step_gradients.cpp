@@ -27,8 +27,10 @@ std::string lasting_name(const std::string& name, std::size_t position) {
 
 void StepAccuracy::note_backward(const perturb::CheckedCall& checked) {
   const perturb::ResultPair& first = checked.pairs.front();
-  const bool is_models = checked.label.stage == Stage::kBackward || (checked.label.place != nullptr && checked.label.place->is_in_module);
-  if (step_.has_handed_over && first.written && (first.twin->is_state || !is_models) && checked.op->is(Family::kAdds))
+  const bool is_models = checked.label.stage == Stage::kBackward ||
+                         (checked.label.place != nullptr && checked.label.place->is_in_module);
+  if (step_.has_handed_over && first.written && (first.twin->is_state || !is_models) &&
+      checked.op->is(Family::kAdds))
     step_.adds_in_16_bits = step_.adds_in_16_bits || first.actual.itemsize() == 2;
   const auto is_number = [](const intercept::Operand& each) { return each.tensor.numel() == 1; };
   if (checked.label.stage == Stage::kBackward && first.actual.numel() == 1 &&

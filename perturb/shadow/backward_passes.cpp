@@ -15,19 +15,20 @@ namespace {
 /// Once a leaf has its gradient, the hooks of its node may take that and go on with other work.
 thread_local const at::Tensor* leaf_in_hooks = nullptr;
 
-enum class Role : std::uint8_t { kBeforeGradient, kSetsGradient, kAfterGradient };
+enum class NodePhase : std::uint8_t { kBeforeGradient, kSetsGradient, kAfterGradient };
 
-/// Of a call within a leaf's node. Hooks on the leaf itself run first, and may make calls like autograd's own.
-Role role_of(const intercept::Call& call, const at::Tensor& leaf) {
+/// Of a call within a leaf's node. Hooks on the leaf itself run first, and may make calls like autograd's
+/// own.
+NodePhase phase_of(const intercept::Call& call, const at::Tensor& leaf) {
   const at::Tensor& gradient = leaf.unsafeGetTensorImpl()->grad();
   const bool has_early_hooks = intercept::has_hooks(leaf);
   const bool adds = call.op().is(Family::kAdds);
   const bool sets = call.op().is(Family::kSetsGradient) &&
                     (gradient.defined() ? adds && call.values()[0].toTensor().is_same(gradient) : !adds);
-  if (leaf_in_hooks == &leaf && !(has_early_hooks && sets && adds)) return Role::kAfterGradient;
+  if (leaf_in_hooks == &leaf && !(has_early_hooks && sets && adds)) return NodePhase::kAfterGradient;
   if (has_early_hooks ? !sets && gradient.defined() : sets) leaf_in_hooks = &leaf;
-  if (sets) return Role::kSetsGradient;
-  return gradient.defined() ? Role::kAfterGradient : Role::kBeforeGradient;
+  if (sets) return NodePhase::kSetsGradient;
+  return gradient.defined() ? NodePhase::kAfterGradient : NodePhase::kBeforeGradient;
 }
 
 }  // namespace
@@ -43,8 +44,9 @@ const at::Tensor* Shadow::call_begins(const intercept::Call& call) {
   const at::Tensor* leaf = node && node->accumulates ? intercept::accumulating_leaf() : nullptr;
   if (leaf != leaf_in_hooks) leaf_in_hooks = nullptr;
   if (context.substitutes) return nullptr;
-  if (const Role role = leaf != nullptr ? role_of(call, *leaf) : Role::kAfterGradient; role != Role::kAfterGradient)
-    return role == Role::kSetsGradient ? leaf : nullptr;
+  if (const NodePhase phase = leaf != nullptr ? phase_of(call, *leaf) : NodePhase::kAfterGradient;
+      part != NodePhase::kAfterGradient)
+    return phase == NodePhase::kSetsGradient ? leaf : nullptr;
   const bool is_autograds_own = node && !node->is_custom && !node->accumulates;
   if (has_gradients_of_leaves_ && !is_autograds_own && call.op().skip != Skip::kView)
     exclusively([&] { hand_over(call, leaf != nullptr); });
@@ -85,8 +87,8 @@ void Shadow::call_ends(const intercept::Call& call, const at::Tensor* leaf, bool
                        bool looked_within) {
   if (made_nodes && !intercept::running_node()) {
     graph_thread_ = std::this_thread::get_id();
- is_between_passes_ = false;
- // Not every scaler says when its step is over.
+    is_between_passes_ = false;
+    // Not every scaler says when its step is over.
     if (scaler_has_checked_.exchange(false)) exclusively([&] { observer->scaler_updated(); });
   }
   if (leaf != nullptr) exclusively([&] { note_gradient(*leaf, call.values()[0].toTensor()); });
@@ -135,7 +137,7 @@ void Shadow::end_backward() {
   observer->gradients_done(gradients);
   for (const TwinRef& twin : gradients) twin->of_leaves.clear();
   has_gradients_of_leaves_ = false;
- is_between_passes_ = true;
+  is_between_passes_ = true;
   if (context.substitutes || keeps_gradients) return;
   for (const TwinRef& twin : gradients) twins.park(*twin);
   samples.backward_ended();

@@ -314,7 +314,7 @@ void Shadow::end_step(c10::function_ref<void()> judge) {
   packed_values.clear();
   judge();
   owners.clear();
- is_between_passes_ = false;
+  is_between_passes_ = false;
   unwritten_weights.clear();
   empty_tensors.clear();
   context.substitutes ? twins.tidy() : twins.start_afresh();

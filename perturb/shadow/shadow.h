@@ -184,7 +184,7 @@ class Shadow {
   std::pair<const c10::TensorImpl*, std::weak_ptr<Twin>> last_gradient_;  // with its leaf
   std::atomic<bool> has_gradients_of_leaves_ = false;
   std::atomic<bool> is_between_passes_ = false;  // of this step
- std::atomic<bool> scaler_has_checked_ = false;
+  std::atomic<bool> scaler_has_checked_ = false;
   std::atomic<bool> in_backward_ = false;
   std::atomic<std::thread::id> graph_thread_ = std::this_thread::get_id();  // the last to add to the graph
 };

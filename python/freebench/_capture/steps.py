@@ -92,7 +92,7 @@ _WRAPPERS: dict[str, dict[str, Callable[..., Any]]] = {
         ("ChainedOptimizer.step", "MixedPrecisionOptimizer.step", "FP32Optimizer.step"), lambda own, *_, **__: own
     ),
 }
-"""Each makes one update, whether it steps several optimizers or, after an overflow, none. With the optimizer of a call."""
+"""Each makes one update, whether it steps several optimizers or none. The function gives the optimizer of a call."""
 
 
 class _Steps:

@@ -1,4 +1,4 @@
-"""The fault cases on an accelerator, and what a checked step costs there. On the simulated one, that is its launches."""
+"""The fault cases on an accelerator, and what a checked step costs there: on the simulated one, in launches."""
 
 import argparse
 import contextlib

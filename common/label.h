@@ -27,6 +27,9 @@ struct Place {
 /// Stands for the layer in what catch_nan finds.
 inline constexpr std::string_view kScanLayer = "catch_nan";
 
+/// That of a finding between two traces, which names no call.
+inline constexpr std::string_view kTraceLayer = "trace";
+
 struct Label {
   const std::string* op = nullptr;  ///< such as "aten.linear"; interned for the life of the process
   std::int64_t ordinal = 0;         ///< how many calls of it came before in this step and stage

@@ -20,14 +20,14 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kLedgerHead = "# The files that freebench wrote here. Format 1.";
 
-struct Fingerprint {
+struct Stamp {
   std::uintmax_t size = 0;
   std::uint32_t checksum = 0;
 
-  bool operator==(const Fingerprint&) const = default;
+  bool operator==(const Stamp&) const = default;
 };
 
-Fingerprint fingerprint_of(const fs::path& file) {
+Stamp stamp_of(const fs::path& file) {
   std::ifstream stream(file, std::ios::binary);
   boost::crc_32_type checksum;
   std::uintmax_t size = 0;
@@ -39,9 +39,9 @@ Fingerprint fingerprint_of(const fs::path& file) {
 }
 
 /// A link is the user's, wherever it leads.
-bool holds(const fs::path& file, const Fingerprint& fingerprint) {
-  return fs::is_regular_file(fs::symlink_status(file)) && fs::file_size(file) == fingerprint.size &&
-         fingerprint_of(file) == fingerprint;
+bool holds(const fs::path& file, const Stamp& stamp) {
+  return fs::is_regular_file(fs::symlink_status(file)) && fs::file_size(file) == stamp.size &&
+         stamp_of(file) == stamp;
 }
 
 bool is_taken(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
@@ -52,7 +52,7 @@ class Ledger {
   struct Entry {
     std::string name;
     std::string wanted;  ///< the name without its number
-    Fingerprint fingerprint;
+    Stamp stamp;
   };
 
   Ledger(const fs::path& file, bool will_change)
@@ -61,7 +61,7 @@ class Ledger {
     std::ifstream stream(file_, std::ios::binary);
     std::string head;
     if (std::getline(stream, head) && head != kLedgerHead) return;  // nothing is then known to be ours
-    for (Entry each; stream >> each.fingerprint.size >> each.fingerprint.checksum >> std::quoted(each.name) >>
+    for (Entry each; stream >> each.stamp.size >> each.stamp.checksum >> std::quoted(each.name) >>
                      std::quoted(each.wanted);)
       entries_.push_back(each);
   }
@@ -76,9 +76,8 @@ class Ledger {
     return found == entries_.end() ? nullptr : &*found;
   }
   [[nodiscard]] bool owns(const fs::path& file) const {
-    return std::ranges::any_of(entries_, [&](const Entry& each) {
-      return each.name == file.filename() && holds(file, each.fingerprint);
-    });
+    return std::ranges::any_of(
+        entries_, [&](const Entry& each) { return each.name == file.filename() && holds(file, each.stamp); });
   }
 
   void add(Entry entry) { entries_.push_back(std::move(entry)); }
@@ -90,9 +89,9 @@ class Ledger {
     if (entries_.empty()) return void(fs::remove(file_));
     std::ostringstream text;
     text << kLedgerHead << '\n';
-    for (const auto& [name, wanted, fingerprint] : entries_) {
-      text << fingerprint.size << ' ' << fingerprint.checksum << ' ' << std::quoted(name) << ' '
-           << std::quoted(wanted) << '\n';
+    for (const auto& [name, wanted, stamp] : entries_) {
+      text << stamp.size << ' ' << stamp.checksum << ' ' << std::quoted(name) << ' ' << std::quoted(wanted)
+           << '\n';
     }
     std::fstream stream(file_, std::ios::binary | std::ios::in | std::ios::out);
     if (!(stream << text.str() << std::flush)) throw std::system_error(errno, std::generic_category(), file_);
@@ -125,7 +124,7 @@ fs::path write_own(const fs::path& file, std::string_view content) {
 }
 
 fs::path keep_own(const fs::path& draft, const fs::path& file) try {
-  const Fingerprint made = fingerprint_of(draft);
+  const Stamp made = stamp_of(draft);
   Ledger ledger(file, /*will_change=*/true);
   fs::path target = file;
   for (int number = 1; is_taken(target) && !ledger.owns(target) && !holds(target, made); ++number)
@@ -157,7 +156,7 @@ std::vector<fs::path> own_versions(const fs::path& file) {
   const Ledger ledger(file, /*will_change=*/false);
   std::vector<fs::path> found;
   for (const Ledger::Entry& each : ledger.entries()) {
-    if (each.wanted == file.filename() && holds(ledger.path_of(each), each.fingerprint))
+    if (each.wanted == file.filename() && holds(ledger.path_of(each), each.stamp))
       found.push_back(ledger.path_of(each));
   }
   return found;
@@ -168,7 +167,7 @@ bool is_in_ledger(const fs::path& file) { return Ledger(file, /*will_change=*/fa
 void adopt(const fs::path& file) {
   Ledger ledger(file, /*will_change=*/true);
   ledger.forget(file);
-  ledger.add({file.filename(), file.filename(), fingerprint_of(file)});
+  ledger.add({file.filename(), file.filename(), stamp_of(file)});
   ledger.save();
 }
 
@@ -189,7 +188,7 @@ void move_own(const fs::path& from, const fs::path& to) {
   Ledger source(from, /*will_change=*/true);
   Ledger target(to, /*will_change=*/true);
   if (const Ledger::Entry* entry = source.find(from))
-    target.add({to.filename(), entry->wanted, entry->fingerprint});
+    target.add({to.filename(), entry->wanted, entry->stamp});
   target.save();
   source.forget(from);
   source.save();

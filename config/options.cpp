@@ -46,6 +46,8 @@ constexpr auto kOptions = boost::hana::make_tuple(
           "known findings, which become notes, such as model.py:42 or 'op=softmax kind=rounding'"),
     field("explain", &Options::explain,
           "split the error of every checked step among the lines that cause it"),
+    field("trace", &Options::trace,
+          "keep what `freebench same` compares another run with; twins then cross collectives"),
     field("twin_dtype", &Options::twin_dtype, "the dtype of the shadow's twins",
           [] { return Names{"auto", "float32", "float64"}; }),
     field("twin_memory", &Options::twin_memory,
@@ -107,6 +109,24 @@ void check_recording(const Options& options) {
   if (!options.between.empty() && options.between.size() != 2)
     refuse("between", "expected two names, such as aten.linear.2,aten.gelu.5, got " +
                           std::to_string(options.between.size()));
+}
+
+/// Every rank must follow all of the same steps.
+void check_tracing(const Options& options) {
+  const Options plain;
+  for (const auto& [name, is_set] : {std::pair{"handler", options.handler != plain.handler},
+                                     {"perturb", options.perturb != plain.perturb},
+                                     {"stage", options.stage != plain.stage},
+                                     {"budget", options.budget.value > 0},
+                                     {"ranks", !options.ranks.empty()},
+                                     {"ops", !options.ops.empty()},
+                                     {"modules", !options.modules.empty()},
+                                     {"lines", !options.lines.empty()},
+                                     {"plan", !options.plan.empty()}}) {
+    if (options.trace && is_set)
+      refuse(name,
+             "a trace follows whole steps, on every rank; leave it out, and choose the steps with `steps`");
+  }
 }
 
 /// The one place that refuses a layer, a handler and options which do not go together.
@@ -180,6 +200,7 @@ void validate(const Options& options) {
   check_each<Suppression>("ignore", options.ignore);
   check_each<SourceLines>("lines", options.lines);
   check_recording(options);
+  check_tracing(options);
   check_combinations(options);
   registered::check_environment();
 }

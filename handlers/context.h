@@ -11,6 +11,7 @@
 #include "handlers/reproducers.h"
 #include "intercept/leaves.h"
 #include "intercept/locator.h"
+#include "intercept/trace_host.h"
 #include "report/report_builder.h"
 
 namespace freebench::handlers {
@@ -34,6 +35,8 @@ class Context {
   const std::shared_ptr<Host> host;
   intercept::Locator locator;
   intercept::Leaves leaves;
+  std::shared_ptr<intercept::TraceHost>
+      trace_host;  ///< null unless the front traces; set before the first call
   ReportBuilder report;
   OutputFolder output;
   compare::DeferredQueue queue;  ///< whatever needs a measurement goes through it, to stay in order

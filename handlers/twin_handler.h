@@ -21,6 +21,15 @@ class TwinHandler : public Handler, protected perturb::TwinObserver {
   virtual Judge before(CheckedCall& checked, perturb::TwinRun& run) = 0;
   /// A call has run only once, or a custom operator's has ended.
   virtual void passed(const intercept::Call& /*call*/) {}
+  /// Under a trace, before a collective starts. Null if no twin is to come of it.
+  virtual intercept::Collectives::OnArrival cross(const intercept::Transfer& /*transfer*/,
+                                                  const Label& /*label*/) {
+    return nullptr;
+  }
+
+  /// Likewise before end_step(), and outside Shadow::exclusively.
+  virtual void trace_step() {}
+
   /// See Session::update_begins.
   virtual void update_begins(std::span<const at::Tensor> /*weights*/) {}
 

@@ -91,6 +91,15 @@ void Collectives::before_use(const Call& call) {
   });
 }
 
+void Collectives::before_use(std::span<const at::Tensor> used) {
+  const auto is_used = [&](const at::Tensor& result) {
+    return std::ranges::any_of(used, [&](const at::Tensor& each) { return overlap(each, result); });
+  };
+  complete(
+      [&](const PendingTransfer& pending) { return std::ranges::any_of(pending.transfer.received, is_used); },
+      /*is_used=*/true);
+}
+
 void Collectives::poll() {
   complete([](const PendingTransfer& pending) { return pending.has_finished && pending.has_finished(); },
            /*is_used=*/false);

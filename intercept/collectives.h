@@ -1,7 +1,7 @@
 // Note [Collectives are only looked at]
 // A collective never runs twice, nothing waits for one, and freebench starts none: so ranks may check
 // different calls. What one has received is read when the program first uses it, by when the program itself
-// has waited; or when the step ends, if it has finished by then.
+// has waited; or when the step ends, if it has finished by then. Only a trace does more; see trace_host.h.
 #pragma once
 
 #include <atomic>
@@ -32,6 +32,9 @@ class Collectives final : private Listener {
   /// Whether before_use() must precede calls of this operator.
   [[nodiscard]] bool need(const Operator& op) const { return are_awaited_ && op.skip != Skip::kView; }
   void before_use(const Call& call);
+
+  /// The same for a use that is no call.
+  void before_use(std::span<const at::Tensor> used);
 
   /// Reads what has arrived by now.
   void poll();

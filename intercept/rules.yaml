@@ -12,6 +12,9 @@ only_receives: ["c10d::recv*"]
 # Those that combine the ranks' values, with a result on every rank.
 reductions: ["c10d::@(allreduce*|*reduce_scatter*)"]
 
+# These only call other operators, which a trace follows.
+wraps_kernels: ["*c10d_functional*::*", "_dtensor::*", "fsdp::*"]
+
 # How a backend may put a result into place while the program waits for it.
 delivers: ["aten::copy_"]
 

@@ -30,14 +30,19 @@ Transfer::Transfer(const Call& call) : op(&call.op()) {
       if (name.starts_with("output") || (name == "tensors" && !op->is(Family::kOnlySends)))
         received.push_back(tensor);
     });
-    if (const auto group = object_of<c10d::ProcessGroup>(value, "ProcessGroup")) {
-      rank = group->getRank();
-      ranks = group->getSize();
-    } else if (const auto reduction = object_of<c10d::ReduceOp>(value, "ReduceOp");
-               reduction && op->is(Family::kReductions)) {
-      averages = reduction->op_ == c10d::ReduceOp::AVG;
-      sums = averages || reduction->op_ == c10d::ReduceOp::SUM;
+    if (const auto among = object_of<c10d::ProcessGroup>(value, "ProcessGroup")) {
+      rank = among->getRank();
+      ranks = among->getSize();
+      group = reinterpret_cast<std::int64_t>(among.get());
+    } else if (const auto combines = object_of<c10d::ReduceOp>(value, "ReduceOp")) {
+      reduction = combines->op_;
+      averages = op->is(Family::kReductions) && reduction == c10d::ReduceOp::AVG;
+      sums = averages || (op->is(Family::kReductions) && reduction == c10d::ReduceOp::SUM);
     }
+    if (name == "root_rank" || name == "src" || name == "dst") other = static_cast<int>(value.toInt());
+    if (name == "tag") tag = static_cast<int>(value.toInt());
+    if (name.ends_with("_split_sizes"))
+      (name.starts_with("input") ? sent_rows : received_rows) = value.toIntVector();
   }
 }
 

@@ -24,6 +24,13 @@ struct Transfer {
   int ranks = 1;
   bool sums = false;
   bool averages = false;
+
+  std::int64_t group = 0;  ///< its address
+  int other = -1;          ///< the root, the source or the target; -1 for any source
+  int tag = 0;
+  int reduction = 0;                    ///< a c10d::ReduceOp::RedOpType
+  std::vector<std::int64_t> sent_rows;  ///< for each rank, where one tensor is split unevenly; like the next
+  std::vector<std::int64_t> received_rows;
 };
 
 /// After the real call: a function that tells, without waiting, whether the transfer has finished.

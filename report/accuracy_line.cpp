@@ -52,6 +52,7 @@ std::string agreement_line(const Agreement& agreement) {
   const auto size = [](double share) {
     return std::isinf(share) ? "infinitely far" : share < 1e-4 ? brief(share) : percent(share);
   };
+  if (verdict == "unknown") return "it cannot be told whether the two compute the same";
   if (verdict == "identical") return "identical: the results have the same bits";
   if (verdict == "isolated" && distance == 0)
     return "isolated: other values leave the result's bits as they are";

@@ -92,6 +92,7 @@ std::vector<fs::path> files_of_process(const fs::path& root, const std::string& 
   }
   add(own_versions(folder / "report.json"));
   for (const auto& [name, text] : kCompanions) add(own_versions(folder / name));
+  for (const fs::path& step : entries_of(folder / "trace", "step+([0-9]).json.gz")) add(own_versions(step));
   for (const fs::path& step : entries_of(root, "step+([0-9])")) {
     const fs::path of_rank = step / ("rank" + rank);
     remove_drafts(of_rank / "dump_tensor_data");

@@ -47,7 +47,9 @@ std::vector<std::vector<const Finding*>> by_line(const std::vector<Finding>& fin
 
 std::string title_of(const Finding& finding) {
   return shown_line(finding.file, finding.line) + ": " + finding.kind + " (" + finding.severity + ")" +
-         (finding.file.empty() && finding.layer == kScanLayer ? "" : " in " + finding.api) +
+         ((finding.file.empty() && finding.layer == kScanLayer) || finding.layer == kTraceLayer
+              ? ""
+              : " in " + finding.api) +
          (finding.module.empty() ? "" : ", module " + finding.module);
 }
 
@@ -207,6 +209,7 @@ std::string summary(const Report& report) {
   write_findings(out, report.findings, /*has_steps=*/report.agreement.verdict.empty());
   write_ranks(out, report);
 
+  if (!report.agreement.verdict.empty() && coverage.seen == 0) return out.str();  // of two traces
   out << (report.handler == "record" ? "  recorded " : "  checked ") << coverage.checked << " of "
       << counted(coverage.seen, "call");
   if (report.steps > 0) out << " in " << counted(report.steps, "step");

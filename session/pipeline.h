@@ -34,7 +34,9 @@ class Pipeline : public intercept::Listener {
   }
   /// See their namesakes in Session.
   virtual void update_begins(std::span<const at::Tensor> /*weights*/) {}
-  virtual at::Tensor wide_value(const at::Tensor& tensor) { return tensor.detach().clone(); }
+  virtual at::Tensor wide_value(const at::Tensor& tensor, std::optional<at::Device> /*device*/) {
+    return tensor.detach().clone();
+  }
 
  protected:
   /// Runs the real call once, and counts it unless that throws.

@@ -37,7 +37,9 @@ void Selector::select_call(const Operator& op, Selection& selection) {
 
 void Selector::select_kernels(const Operator& op, c10::function_ref<bool()> updates_chosen_weight,
                               Selection& selection) {
-  if (op.skip && !op.is(Family::kComputedFactory)) return;
+  if (op.skip && !op.is(Family::kComputedFactory) &&
+      !(context_.options.trace && op.is(Family::kWrapsKernels)))
+    return;
   Label& named = selection.label = label(op);
   selection.named = context_.locator.name(named, op);
   if (named.stage == Stage::kBackward && !context_.checks(Stage::kBackward))

@@ -39,6 +39,7 @@ class Session::State {
   /// other threads may hold. It must touch none of them.
   [[nodiscard]] bool is_inherited() const { return getpid() != process_; }
   [[nodiscard]] bool is_checking() const { return context_->step_is_selected && !is_inherited(); }
+  [[nodiscard]] SessionContext& context() const { return *context_; }
   [[nodiscard]] std::filesystem::path out() const { return context_->output.root(); }
 
   void step(bool is_by_hand) {
@@ -279,7 +280,8 @@ Report Session::report() const { return state_->report(); }
 Report Session::finish() { return state_->finish(); }
 
 at::Tensor Session::wide_value(const at::Tensor& tensor) const {
-  if (const std::shared_ptr<Pipeline> pipeline = state_->pipeline()) return pipeline->wide_value(tensor);
+  if (const std::shared_ptr<Pipeline> pipeline = state_->pipeline())
+    return pipeline->wide_value(tensor, std::nullopt);
   throw std::logic_error("wide_value: the session has finished, and its twins are gone");
 }
 void Session::begin_module(const ModuleCall& call) {
@@ -299,6 +301,40 @@ void Agreements::isolated(Session& session, Program as_given, std::vector<Progra
                           Program with_own_changed) {
   handlers::isolated(session.state_->tracer(),
                      {std::move(as_given), std::move(with_others_changed), std::move(with_own_changed)});
+}
+
+void Agreements::trace_with(Session& session, std::shared_ptr<intercept::TraceHost> host) {
+  session.state_->context().trace_host = std::move(host);
+}
+
+at::Tensor Agreements::values_of(Session& session, const at::Tensor& tensor, bool is_twin) {
+  const std::shared_ptr<Pipeline> pipeline = session.state_->pipeline();
+  const std::optional<Skip> skip = intercept::skip_reason(tensor);
+  if (!pipeline || (skip && skip != Skip::kComplex && skip != Skip::kFloat8)) return {};
+  const intercept::InternalOpsGuard internal;
+  const at::Tensor values = is_twin ? pipeline->wide_value(tensor, at::kCPU) : tensor.tensor_data().cpu();
+  return intercept::plain_values(values.resolve_conj().resolve_neg())
+      .to(at::kDouble, /*non_blocking=*/false, /*copy=*/!is_twin, at::MemoryFormat::Contiguous)
+      .contiguous();
+}
+
+void Agreements::conclude(Session& session, Agreement agreement, const std::optional<Mismatch>& mismatch) {
+  static const std::string no_call = "result";
+  SessionContext& context = session.state_->context();
+  if (mismatch) {
+    const Verdict verdict{.kind = Kind::kMismatch,
+                          .error = agreement.wide_distance,
+                          .evidence = mismatch->evidence,
+                          .advice = mismatch->advice};
+    const Place* place =
+        context.locator.within(Place(), Source{.file = mismatch->file, .line = mismatch->line});
+    context.report.flag({.op = &no_call,
+                         .step = mismatch->step,
+                         .place = context.locator.within(*place, mismatch->module),
+                         .layer = kTraceLayer},
+                        {&verdict, 1});
+  }
+  context.report.conclude(std::move(agreement));
 }
 
 void watch_this_thread() { intercept::join_listeners(); }

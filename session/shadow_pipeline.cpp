@@ -82,7 +82,12 @@ void ShadowPipeline::route(Frame& frame, Call& call, bool is_internal) {
   const std::optional<Skip> never_run = op.is(Family::kComputedFactory) ? std::nullopt : op.skip;
   collectives_.before_use(call);
   frame.guarded([&] { shadow_.on_call(call); });
-  if (op.skip == Skip::kCollective) {
+  if (context_->options.trace && op.is(Family::kWrapsKernels) && !call.has_subclass() &&
+      context_->step_is_selected) {
+    frame.outcome->skipped(op.skip);
+    frame.has_looked_within = true;
+    call.proceed(&frame);
+  } else if (op.skip == Skip::kCollective) {
     frame.outcome->skipped(Skip::kCollective);
     frame.guarded([&] { handler_->passed(call); });
     collectives_.proceed(call);
@@ -244,7 +249,10 @@ Interest ShadowPipeline::interest_in(const Operator& op) {
 }
 
 void ShadowPipeline::forget_values(std::span<const at::Tensor> tensors) {
-  attempt(context_->report, "a compiled region", [&] { shadow_.forget(tensors); });
+  attempt(context_->report, "a compiled region", [&] {
+    collectives_.before_use(tensors);
+    shadow_.forget(tensors);
+  });
 }
 
 std::shared_ptr<intercept::BackwardCheck> ShadowPipeline::check_backward(
@@ -262,8 +270,19 @@ std::shared_ptr<intercept::BackwardCheck> ShadowPipeline::check_backward(
 
 intercept::Collectives::OnArrival ShadowPipeline::on_transfer(const intercept::Transfer& transfer) {
   auto on_arrival = handler_->check_sum(transfer, [&] { return selector_.select_collective(*transfer.op); });
-  shadow_.on_transfer(transfer);
-  return on_arrival;
+  intercept::Collectives::OnArrival crossing;
+  if (context_->trace_host && context_->step_is_selected) {
+    Label label = context_->locator.label(*transfer.op);
+    label.place = context_->locator.here();
+    label.layer = perturb::kShadow;
+    crossing = handler_->cross(transfer, label);
+  }
+  shadow_.on_transfer(transfer, /*is_followed=*/crossing != nullptr);
+  if (!crossing) return on_arrival;
+  return [on_arrival, crossing](const intercept::Transfer& done, bool has_arrived) {
+    crossing(done, has_arrived);
+    if (on_arrival) on_arrival(done, has_arrived);
+  };
 }
 
 void ShadowPipeline::begin_step(std::int64_t step, bool is_selected, bool is_on_rank) {
@@ -273,12 +292,18 @@ void ShadowPipeline::begin_step(std::int64_t step, bool is_selected, bool is_on_
   });
 }
 
+at::Tensor ShadowPipeline::wide_value(const at::Tensor& tensor, std::optional<at::Device> device) {
+  if (context_->trace_host) collectives_.before_use({&tensor, 1});
+  return shadow_.wide_value(tensor, device.value_or(tensor.device()));
+}
+
 void ShadowPipeline::update_begins(std::span<const at::Tensor> weights) {
   if (context_->step_is_selected && selector_.has_selected() && !intercept::is_capturing())
     shadow_.exclusively([&] { handler_->update_begins(weights); });
 }
 
 void ShadowPipeline::finish_step() {
+  if (context_->trace_host) attempt(context_->report, "the trace", [&] { handler_->trace_step(); });
   derivatives_.end_step();
   shadow_.exclusively([&] {
     shadow_.end_step([&] { handler_->end_step(); });

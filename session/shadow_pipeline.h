@@ -32,7 +32,7 @@ class ShadowPipeline final : public Pipeline {
   [[nodiscard]] bool checks_opaque_code() const override {
     return type_.traits.substitutes || Pipeline::checks_opaque_code();
   }
-  at::Tensor wide_value(const at::Tensor& tensor) override { return shadow_.wide_value(tensor); }
+  at::Tensor wide_value(const at::Tensor& tensor, std::optional<at::Device> device) override;
 
  private:
   struct Frame;

@@ -14,7 +14,7 @@ bool asks_for_checks(const Options& options) {
   const Options plain;
   return options.handler != plain.handler || options.perturb != plain.perturb || options.budget.value > 0 ||
          !options.steps.empty() || !options.ops.empty() || !options.modules.empty() ||
-         !options.lines.empty() || options.explain;
+         !options.lines.empty() || options.explain || options.trace;
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ void StepScheduler::begin_step(bool is_selected, bool is_on_rank) {
   scans_ = always_scans_ ? is_on_rank
                          : is_selected && budget_ && (depth_ != Depth::kNone || budget_->wants_scan());
   if (budget_ && depth_ == Depth::kFull && !stopwatch_) stopwatch_.emplace();
-  context_.queue.defer(has_checked_ && !must_explain_ && !context_.wants_tape &&
+  context_.queue.defer(has_checked_ && !must_explain_ && !context_.wants_tape && !context_.options.trace &&
                        !context_.handler.learns_ratio);
 }
 

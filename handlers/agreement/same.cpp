@@ -13,19 +13,21 @@ const compare::ValueTable& table_of(const Trace& trace) {
 void note_other_bits(Context& context, const Trace& first, const Trace& second, const TracePair& pair,
                      Agreement& agreement) {
   if (!second.other_bits) return;
-  const auto& [position, bits] = *second.other_bits;
+  const auto& [position, bits, depends_on_batch] = *second.other_bits;
   const rules::Kernel& here = second.kernels[position];
   const rules::Kernel& there = first.kernels[bits.call];
   const std::int64_t sampling = table_of(first).sampling();
   const bool is_one_kernel = here.op->name == there.op->name && here.label.op == there.label.op;
-  const std::string evidence =
-      "The first call with other bits for the same values is " + call_of(here) + ", in " +
-      std::to_string(bits.differing) + " of " + std::to_string(bits.paired) +
-      (sampling > 1 ? " (a sample of 1 in " + std::to_string(sampling) + ')' : "") +
-      (is_one_kernel && here.label.place == there.label.place
-           ? ". The first run makes the same call"
-           : ". The first run has them from " + call_of(there)) +
-      (is_one_kernel ? ", so this kernel's bits depend on the shape or the layout." : ".");
+  const std::string evidence = "The first call with other bits for the same values is " + call_of(here) +
+                               ", in " + std::to_string(bits.differing) + " of " +
+                               std::to_string(bits.paired) +
+                               (sampling > 1 ? " (a sample of 1 in " + std::to_string(sampling) + ')' : "") +
+                               (is_one_kernel && here.label.place == there.label.place
+                                    ? ". The first run makes the same call"
+                                    : ". The first run has them from " + call_of(there)) +
+                               (depends_on_batch ? ". Run at both sizes on the same values, this kernel "
+                                                   "gives other bits: it is not batch-invariant."
+                                                 : ".");
   agreement.remarks.push_back(evidence);
   flag_at(context, second, grad::Difference{position},
           {.kind = Kind::kRounding,
@@ -78,7 +80,7 @@ std::optional<TrackingGap> locate(Tracer& tracer, const std::array<const Tracer:
 
 void same(Tracer& tracer, const Tracer::Program& first, const Tracer::Program& second) {
   const Trace a = tracer.trace(first, {.values = compare::ValueTable()});
-  const Trace b = tracer.trace(second, {.beside = &table_of(a)});
+  const Trace b = tracer.trace(second, {.beside = &a});
   std::unique_ptr<TracePair> pair;
   tracer.exclusively([&] { pair = std::make_unique<TracePair>(a, b, /*shares_constants=*/false); });
   const rules::Gap& gap = pair->gap;

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "compare/precision.h"
+#include "handlers/agreement/batch_invariance.h"
 #include "rules/agreement.h"
 
 namespace freebench::handlers {
@@ -80,11 +81,13 @@ Measurement Tracer::note(const CheckedCall& checked, const perturb::TwinRun& run
   Measurement measured{.dtype = precision.name, .roundoff = precision.roundoff};
   if (trace_.tape) trace_.tape->ran(checked, run);
   trace_.kernels.push_back({checked.label, checked.op, checked.named, checked.precision});
+  trace_.shapes.emplace_back(checked.pairs.empty() ? at::IntArrayRef()
+                                                   : checked.pairs.front().actual.sizes());
   note_choices(checked, run);
   for (const ResultPair& pair : checked.pairs) {
     trace_.precision = coarser(trace_.precision, coarser(&precision, pair.own));
     trace_.wide = coarser(trace_.wide, pair.wide);
-    note_values(pair);
+    note_values(checked, run, pair);
     const Distance& distance = pair.measured->distance;
     measured.include(
         measurement_of(distance, distance.relative(), distance.relative(), *pair.own, precision));
@@ -92,13 +95,17 @@ Measurement Tracer::note(const CheckedCall& checked, const perturb::TwinRun& run
   return measured;
 }
 
-void Tracer::note_values(const ResultPair& pair) {
+void Tracer::note_values(const CheckedCall& checked, const perturb::TwinRun& run, const ResultPair& pair) {
   const std::size_t position = trace_.kernels.size() - 1;
   if (trace_.values) trace_.values->add(trace_.keys_of(position, pair.reference), pair.actual, position);
-  if (trace_.beside != nullptr && !trace_.other_bits) {
-    const compare::ValueTable::Bits bits = trace_.beside->compare_bits(pair.reference, pair.actual);
-    if (bits.differing > 0 && rules::is_paired(bits.paired, bits.sampled))
-      trace_.other_bits = {position, bits};
+  if (trace_.beside != nullptr && trace_.beside->values && !trace_.other_bits) {
+    const compare::ValueTable::Bits bits = trace_.beside->values->compare_bits(pair.reference, pair.actual);
+    if (bits.differing > 0 && rules::is_paired(bits.paired, bits.sampled)) {
+      const bool is_one_kernel = trace_.beside->kernels[bits.call].op == checked.op && pair.index == 0;
+      trace_.other_bits = {
+          position, bits,
+          is_one_kernel && depends_on_batch(*checked.replay, run, pair, trace_.beside->shapes[bits.call])};
+    }
   }
   const NonFinite& counts = pair.measured->distance.non_finite;
   if (counts.shared_nan > 0 && !trace_.first_nan) trace_.first_nan = position;

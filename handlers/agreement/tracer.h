@@ -31,17 +31,19 @@ struct Trace {
   struct OtherBits {
     std::size_t position;
     compare::ValueTable::Bits bits;
+    bool depends_on_batch;  ///< the kernel has been run at both sizes, and has shown that
   };
 
   // Each of these is filled if it is there when the run begins.
   std::optional<compare::ValueTable> values;
   std::optional<grad::Tape> tape;  ///< it is given up at the twins' memory limit
   std::optional<grad::Masks> non_finite;
-  const compare::ValueTable* beside = nullptr;  ///< in which to look for `other_bits`
+  const Trace* beside = nullptr;  ///< in whose values to look for `other_bits`
 
   bool is_positional = false;  ///< its values are paired only with those at the same index of the same line
 
   std::vector<rules::Kernel> kernels;
+  std::vector<at::DimVector> shapes;  ///< of the first result of each
   std::vector<Result> results;
   std::vector<TrackingGap> tracking_gaps;
   std::optional<OtherBits> other_bits;
@@ -74,7 +76,7 @@ class Tracer final : public TwinHandler {
   Judge before(CheckedCall& checked, perturb::TwinRun& run) override;
 
  private:
-  void note_values(const ResultPair& pair);
+  void note_values(const CheckedCall& checked, const perturb::TwinRun& run, const ResultPair& pair);
   Measurement note(const CheckedCall& checked, const perturb::TwinRun& run);
   void note_choices(const CheckedCall& checked, const perturb::TwinRun& run);
   void note_tracking_gap(const char* what, double limit);

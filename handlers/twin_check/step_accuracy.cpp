@@ -160,10 +160,19 @@ std::optional<Sink> StepAccuracy::sink_of_output() {
   return sink;
 }
 
+void StepAccuracy::describe(intercept::StepFacts& facts) const {
+  facts.precision = coarser(step_.precision, &kFloat64)->name;
+  facts.wide = coarser(step_.wide, &kFloat64)->name;
+  for (const auto* gaps : {&step_.gaps, &new_gaps_}) {
+    for (const std::string_view each : *gaps) facts.not_followed.emplace(each);
+  }
+  facts.not_followed.erase(kSumOfPasses);
+}
+
 Accuracy StepAccuracy::entry() const {
   Accuracy made{.step = context_.locator.step(),
                 .loss_error = step_.loss.relative(),
-                .gradient_error = whole_gradient().relative(),
+                .gradient_error = step_.error_of_job ? step_.error_of_job : whole_gradient().relative(),
                 .output_error = step_.output.relative(),
                 .from_branches = step_.explained.from_branches,
                 .tolerance = rules::default_tolerance(*step_.precision),
@@ -206,8 +215,10 @@ void StepAccuracy::end_step() {
 void StepAccuracy::report(std::optional<double> lost_update) {
   std::erase_if(names_,
                 [](const auto& each) { return each.second.first.expired() || each.second.second.empty(); });
-  if (step_.sums_passes && step_.adds_in_16_bits)
-    step_.gaps.insert("the sum of sharded gradients over backward passes");
+  if (step_.error_of_job)
+    step_.gaps.erase(kSumOfPasses);
+  else if (step_.sums_passes && step_.adds_in_16_bits)
+    step_.gaps.insert(kSumOfPasses);
   if (step_.precision != nullptr) {
     Accuracy made = entry();
     if (made.gradient_error) {

@@ -36,6 +36,13 @@ class StepAccuracy {
   void gradient_arrived(const at::Tensor& leaf);
   void gradient_handed_over(const perturb::TwinRef& twin, bool is_in_hook);
   void gradients_done(std::span<const perturb::TwinRef> gradients);
+  /// For a trace: what is known so far, and what the front makes of the finished gradients.
+  void describe(intercept::StepFacts& facts) const;
+  void take_error_of_job(std::optional<double> error) {
+    step_.error_of_job = error;
+    step_.gaps.insert(new_gaps_.begin(), new_gaps_.end());
+  }
+
   /// Once the queue is flushed.
   void end_step();
   /// After that, when the step's update has been judged and its findings are in the report.
@@ -43,6 +50,8 @@ class StepAccuracy {
 
  private:
   using Error = rules::StepError;
+
+  static constexpr const char* kSumOfPasses = "the sum of sharded gradients over backward passes";
 
   struct Gradient {
     std::string name;
@@ -79,6 +88,7 @@ class StepAccuracy {
     const Precision* wide = nullptr;
     std::map<const Place*, std::shared_ptr<const rules::ErrorState>> non_finite_losses;  // by their origin
     std::unordered_set<const void*> handed_over;  // the parameters, in this pass
+    std::optional<double> error_of_job;
     bool has_handed_over = false;
     bool sums_passes = false;      // of gradients that were handed over
     bool adds_in_16_bits = false;  // since the first was

@@ -129,7 +129,7 @@ void StepAccuracy::enter(Gradient gradient, const Distance& distance, const rule
 void StepAccuracy::add_earlier_passes(Gradient& now, const Gradient& before) {
   if (now.storage == before.storage) {  // autograd has added to what came back
     if (now.twin.owner_before(before.twin) || before.twin.owner_before(now.twin))
-      step_.gaps.insert("the sum of sharded gradients over backward passes");
+      step_.gaps.insert(kSumOfPasses);
     return;
   }
   rules::GradientSum& sum = now.sum.emplace(before.sum.value_or(rules::GradientSum()));
@@ -178,8 +178,7 @@ void StepAccuracy::gradients_done(std::span<const perturb::TwinRef> gradients) {
     }
   }
   if (!has_parameters && were_sent && accumulates)
-    context_.queue.then(kGradients,
-                        [this] { step_.gaps.insert("the sum of sharded gradients over backward passes"); });
+    context_.queue.then(kGradients, [this] { step_.gaps.insert(kSumOfPasses); });
   for (const perturb::TwinRef& twin : gradients) {
     if (!has_parameters && (!were_sent || !twin->values.defined())) measure(twin, {});
   }

@@ -27,6 +27,7 @@ TwinCheck::TwinCheck(Context& context, perturb::Shadow& shadow)
       updates_(context.locator),
       sampler_(context.options) {
   pending_.leaves_given = context.scans();
+  shadow.keeps_gradients = shadow.keeps_digits = context.options.trace;
 }
 
 TwinHandler::Judge TwinCheck::before(CheckedCall& checked, perturb::TwinRun& run) {
@@ -37,6 +38,7 @@ TwinHandler::Judge TwinCheck::before(CheckedCall& checked, perturb::TwinRun& run
   for (const auto& function : functions_) function->will_run(checked, run);
   return [this, &checked, &run, kernel] {
     for (const auto& function : functions_) function->ran(checked, run);
+    if (context_.trace_host) note_data(checked);
     return kernel->judge();
   };
 }
@@ -61,6 +63,8 @@ std::shared_ptr<intercept::BackwardCheck> TwinCheck::check_backward(
 }
 
 void TwinCheck::passed(const intercept::Call& call) {
+  if (context_.trace_host && call.op().skip == Skip::kRandom && call.values()[0].isTensor())
+    shadow_.exclusively([&] { note_draws(call.values()[0].toTensor()); });
   if (!has_functions_) return;
   std::vector<std::shared_ptr<FunctionCheck>> functions;
   shadow_.exclusively([&] {
@@ -154,6 +158,7 @@ void TwinCheck::is_read(const at::Tensor& tensor, perturb::Twin* twin) {
   // Where a twin has no error, as in a batch that was only copied, nothing is lost with it.
   const ErrorState& known = *state_of(*twin);
   if (tensor.is_floating_point() && (known.absolute > 0 || context_.queue.defers())) detours_.is_read(tensor);
+  facts_.has_reads = facts_.has_reads || (known.absolute > 0 && !twin->is_loss);
   add_sink(*twin, twin->is_loss ? Reach::kLoss : Reach::kRead);
 }
 
@@ -247,7 +252,8 @@ void TwinCheck::add_kept_tensors() {
   shadow_.twins.for_each([&](const perturb::TwinRef& twin) {
     // Levels in a wide dtype that were never scaled back may be coordinates.
     const bool is_value = twin->lineage.role != perturb::Lineage::Role::kLevels || twin->is_quantized();
-    if (!twin->is_internal && !twin->is_gradient && is_value && judge_.is_suspect(*state_of(*twin)))
+    if (!twin->is_internal && !twin->is_gradient && is_value && judge_.is_suspect(*state_of(*twin)) &&
+        (judges_update() || state_of(*twin)->is_wrongly_infinite()))
       kept.push_back(twin);
   });
   // What only autograd holds is no result. Backward has let go of all that.
@@ -286,7 +292,8 @@ void TwinCheck::end_step() {
   add_kept_tensors();
   accuracy_.end_step();
   if (substitutes_) shadow_.twins.for_each([](const perturb::TwinRef& twin) { *state_of(*twin) = {}; });
-  const std::optional<double> lost_update = updates_.end_step(sampled, pending_);
+  const std::optional<double> lost_update =
+      judges_update() ? updates_.end_step(sampled, pending_) : std::nullopt;
   report_non_finite_state(written, shadow_, pending_);
   shadow_.twins.for_each([](const perturb::TwinRef& twin) {
     if (twin->lineage.role != perturb::Lineage::Role::kData)

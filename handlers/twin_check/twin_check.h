@@ -23,6 +23,8 @@ class TwinCheck final : public TwinHandler {
   void update_begins(std::span<const at::Tensor> weights) override {
     if (!substitutes_) detours_.update_begins(weights, shadow_);
   }
+  intercept::Collectives::OnArrival cross(const intercept::Transfer& transfer, const Label& label) override;
+  void trace_step() override;
   void end_step() override;
 
  private:
@@ -66,7 +68,18 @@ class TwinCheck final : public TwinHandler {
   void lose_track();
   void add_sink(perturb::Twin& twin, rules::Reach reach);
   void add_kept_tensors();
+
+  /// Under a trace the update has the twins of the gradients, and so no error of its own to judge.
+  [[nodiscard]] bool judges_update() const { return !shadow_.keeps_gradients || !pending_.has_backward; }
   void look_for_discards();
+
+  // For a trace.
+  intercept::TraceHost::Sent twins_to_send(const intercept::Transfer& transfer,
+                                           std::vector<std::shared_ptr<rules::ErrorState>>& states);
+  void receive(const at::Tensor& real, const at::Tensor& values, const rules::Kernel& kernel,
+               std::span<const std::shared_ptr<rules::ErrorState>> states);
+  void note_data(const CheckedCall& checked);
+  void note_draws(const at::Tensor& drawn);
   /// Lets an opaque call say where within it the fault lies.
   void explain(const rules::Cause& cause, Label& label, Verdict& verdict);
 
@@ -79,6 +92,7 @@ class TwinCheck final : public TwinHandler {
   QuantizerCheck quantizers_;
   perturb::Sampler sampler_;
   rules::OneSidedErrors one_sided_;
+  intercept::StepFacts facts_;
   std::vector<std::shared_ptr<FunctionCheck>> functions_;  // of this step
   std::atomic<bool> has_functions_ = false;
   std::map<std::pair<const std::string*, const Place*>, std::pair<Explanation, std::string>>

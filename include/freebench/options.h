@@ -75,6 +75,7 @@ struct Options {
   Size record_size{std::int64_t{10} << 30};
 
   bool explain = false;  ///< split the error of every checked step among its sites
+  bool trace = false;    ///< keep what another run can be compared with; only the Python front can
 
   bool catch_nan = false;    ///< scan every step's results for NaNs and infinities
   bool stop_on_nan = false;  ///< that, and call Host::stop before the optimizer spoils the weights

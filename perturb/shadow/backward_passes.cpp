@@ -45,7 +45,7 @@ const at::Tensor* Shadow::call_begins(const intercept::Call& call) {
   if (leaf != leaf_in_hooks) leaf_in_hooks = nullptr;
   if (context.substitutes) return nullptr;
   if (const NodePhase phase = leaf != nullptr ? phase_of(call, *leaf) : NodePhase::kAfterGradient;
-      part != NodePhase::kAfterGradient)
+      phase != NodePhase::kAfterGradient)
     return phase == NodePhase::kSetsGradient ? leaf : nullptr;
   const bool is_autograds_own = node && !node->is_custom && !node->accumulates;
   if (has_gradients_of_leaves_ && !is_autograds_own && call.op().skip != Skip::kView)
@@ -114,15 +114,42 @@ void Shadow::send(const at::Tensor& tensor) {
     sent_gradients_.push_back(std::make_shared<Twin>(Twin{.real = twin->real, .state = twin->state}));
 }
 
-void Shadow::on_transfer(const intercept::Transfer& transfer) {
+void Shadow::on_transfer(const intercept::Transfer& transfer, bool is_followed) {
   exclusively([&] {
-    for (const at::Tensor& tensor : transfer.sent) send(tensor);
+    for (const at::Tensor& tensor : transfer.sent) {
+      if (!is_followed) send(tensor);
+    }
     for (const at::Tensor& tensor : transfer.received) {
-      twins.drop(tensor);
+      if (!is_followed || tensor.nbytes() >= tensor.storage().nbytes()) twins.drop(tensor);
       is_written(tensor);
     }
     if (transfer.sums && in_backward_) observer->gradients_summed_over_ranks();
   });
+}
+
+std::function<void()> Shadow::after_unscaling(const intercept::Call& call) {
+  scaler_has_checked_ = true;
+  std::vector<std::pair<at::Tensor, TwinRef>> kept;
+  exclusively([&] {
+    intercept::for_each_operand(call, [&](const Argument& argument, const at::Tensor& each) {
+      const bool is_gradient =
+          &argument == call.op().arguments.data() && keeps_gradients && !intercept::skip_reason(each);
+      const TwinRef twin = is_gradient ? twins.find(each) : nullptr;
+      twin ? void(kept.emplace_back(each, twin)) : bypass(argument, each, /*escapes=*/false);
+    });
+  });
+  return [this, kept = std::move(kept), found = call.values()[1].toTensor(),
+          inverse_scale = call.values()[2].toTensor()] {
+    exclusively([&] {
+      for (const auto& [gradient, twin] : kept) {
+        const at::Tensor wide = twin->view_for(gradient);
+        wide.mul_(inverse_scale.to(wide.device()).reshape({}));
+        twins.seal(*twin, gradient);
+        ++twin->refreshes;
+      }
+      observer->scaler_checked(found.gt(0).logical_and(inverse_scale.lt(1)));
+    });
+  };
 }
 
 void Shadow::end_backward() {

@@ -145,7 +145,8 @@ bool Samples::is_part_of_update(const CheckedCall& checked) {
 
 Samples::Taken Samples::replace_operands(CheckedCall& checked) {
   intercept::Replay& replay = *checked.replay;
-  if (!is_on || (!is_part_of_update(checked) && !stores_gradient(replay))) return {};
+  if (!is_on || shadow_.keeps_gradients || (!is_part_of_update(checked) && !stores_gradient(replay)))
+    return {};
   const auto operands = replay.operands();
   const auto is_large = [](const intercept::Operand& each) { return lies_in_large_storage(each.tensor); };
   Taken taken{.originals = std::vector<at::Tensor>(operands.size())};

@@ -45,7 +45,7 @@ Shadow::Shadow(const Context& given)
       memory(given.options.twin_memory.bytes, given.queue),
       twins(given.queue, given.substitutes),
       tenant_(add_tenant(memory.host, std::bind_front(&Shadow::give_way_on_host, this))) {
-  if (given.options.twin_dtype != "auto")
+  if (given.options.twin_dtype != "auto" || given.options.trace)
     dtype_ = given.options.twin_dtype == "float32" ? at::kFloat : at::kDouble;
   twins.on_checksum = [this](Twin& twin, const compare::Lazy<bool>& is_stale) {
     if (!is_stale.is_ready()) observer->may_be_stale(twin, is_stale);
@@ -204,7 +204,7 @@ void Shadow::on_call(const Call& call) {
   }
   // A collective that is no transfer itself sends copies, which have no twins.
   const bool sends = (call.op().skip == Skip::kCollective || call.op().is(Family::kOnlySends)) &&
-                     !call.op().is(Family::kTransfers);
+                     !call.op().is(Family::kTransfers) && !context.options.trace;
   if (call.op().is(Family::kLiftsLiteral))
     exclusively([&] { observer->is_given(call.values()[0].toTensor()); });
   const bool takes_size = call.op().is(Family::kMagnitudes) && !call.op().is(Family::kAbsolutes);
@@ -267,6 +267,7 @@ std::function<void()> Shadow::after_factory(const Call& call) {
 
 std::function<void()> Shadow::on_skipped(const Call& call, Skip reason) {
   if (std::function<void()> afterwards = after_factory(call)) return afterwards;
+  if (call.op().is(Family::kScalerChecks) && !call.has_subclass()) return after_unscaling(call);
   if (call.op().is(Family::kSamples)) {
     // The positions mean something only in the program's own order, as that of a sort for top-p.
     const std::int64_t count = call.values()[0].toTensor().numel();
@@ -283,11 +284,7 @@ std::function<void()> Shadow::on_skipped(const Call& call, Skip reason) {
     if (escapes) observer->on_gap(Gap::kUnchecked);
     if (call.op().is(Family::kScalerUpdates)) observer->scaler_updated();
   });
-  if (!call.op().is(Family::kScalerChecks)) return nullptr;
-  scaler_has_checked_ = true;
-  return [this, found = call.values()[1].toTensor(), inverse_scale = call.values()[2].toTensor()] {
-    exclusively([&] { observer->scaler_checked(found.gt(0).logical_and(inverse_scale.lt(1))); });
-  };
+  return nullptr;
 }
 
 void Shadow::on_rerun_failed(const intercept::Replay& replay) {
@@ -321,7 +318,7 @@ void Shadow::end_step(c10::function_ref<void()> judge) {
   memory.end_step(/*is_last_for_now=*/!context.options.steps.empty() || context.options.budget.value > 0);
 }
 
-at::Tensor Shadow::wide_value(const at::Tensor& tensor) {
+at::Tensor Shadow::wide_value(const at::Tensor& tensor, at::Device device) {
   at::Tensor value;
   exclusively([&] {
     twins.may_wait = true;
@@ -329,7 +326,7 @@ at::Tensor Shadow::wide_value(const at::Tensor& tensor) {
     const TwinRef twin = intercept::skip_reason(plain) ? nullptr : twins.find(plain);
     const at::Tensor wide = twin ? intercept::Appearance(tensor).given_to(twin->view_for(plain)) : tensor;
     const PoolGuard for_program(nullptr);
-    value = wide.to(tensor.device(), wide.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+    value = wide.to(device, wide.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   });
   return value;
 }

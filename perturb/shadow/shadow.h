@@ -119,13 +119,15 @@ class Shadow {
   std::function<void()> on_skipped(const intercept::Call& call, Skip reason);
   /// After one whose second run came to nothing.
   void on_rerun_failed(const intercept::Replay& replay);
-  void on_transfer(const intercept::Transfer& transfer);
+
+  /// With `is_followed`, its results will get twins when they arrive.
+  void on_transfer(const intercept::Transfer& transfer, bool is_followed);
   /// These have new values, from code that it has not seen.
   void forget(std::span<const at::Tensor> tensors);
   /// Starts all twins afresh, so that errors do not pile up over the steps; unless results are substituted.
   /// `judge` is the handler's end of the step.
   void end_step(c10::function_ref<void()> judge);
-  at::Tensor wide_value(const at::Tensor& tensor);
+  at::Tensor wide_value(const at::Tensor& tensor, at::Device device);
 
   /// What `dtype` is widened to. Unless the options say, that is one step wider.
   [[nodiscard]] at::ScalarType wider(at::Device device, at::ScalarType dtype) const;
@@ -168,6 +170,7 @@ class Shadow {
 
  private:
   std::function<void()> after_factory(const intercept::Call& call);
+  std::function<void()> after_unscaling(const intercept::Call& call);
   void send(const at::Tensor& tensor);
   void hand_over(const intercept::Call& call, bool is_in_hook);
   void note_gradient(const at::Tensor& leaf, const at::Tensor& gradient);

@@ -120,6 +120,10 @@ void TwinRun::gather_operand(std::size_t index) {
       is_widened(index) ? c10::promoteTypes(dtype_of_values(real), dtype) : real.scalar_type();
   const at::Device side = replay_.wide_side(real.device());
   if (operand.argument->use == Use::kOut) {
+    // Afterwards, the real call's writing would pass for a hidden one, and spoil the twins of its neighbours.
+    if (is_floating(real) && real.numel() > 0 && real.nbytes() < real.storage().nbytes())
+      twin = shadow_.twins.find(real);
+    if (twin) written_.push_back(twin->values.on(side));
     wide.push_back(real.new_empty(real.sizes(), real.options().dtype(own).device(side)));
     return;
   }

@@ -153,6 +153,17 @@ TwinRef Twins::put(const at::Tensor& tensor, const at::Tensor& values, at::Scala
   return twin;
 }
 
+TwinRef Twins::replace(const at::Tensor& tensor, const at::Tensor& values, at::ScalarType dtype) {
+  Twin* known = peek(tensor);
+  if (known != nullptr && known->real_dtype == tensor.scalar_type() &&
+      known->values.numel() == elements_of_storage(tensor) && !known->checksum.has_gaps())
+    seal(*known, tensor);  // or put() would copy whole blocks, over the twins of its neighbours
+  TwinRef twin = put(tensor, values, dtype, /*may_adopt=*/false);
+  seal(*twin, tensor);
+  ++twin->refreshes;  // no tape knows these values
+  return twin;
+}
+
 void Twins::erase(const c10::StorageImpl* storage) {
   const auto found = twins_.find(storage);
   if (found == twins_.end()) return;

@@ -115,6 +115,9 @@ class Twins {
   /// Makes `values` the twin of `tensor`. It takes their memory if `may_adopt` and the layout allows.
   TwinRef put(const at::Tensor& tensor, const at::Tensor& values, at::ScalarType dtype, bool may_adopt);
 
+  /// The same where the tensor has just been written behind the dispatcher's back. It seals the twin.
+  TwinRef replace(const at::Tensor& tensor, const at::Tensor& values, at::ScalarType dtype);
+
   /// For a tensor without a twin, as a weight is: itself in `dtype`, for one call.
   at::Tensor wide_copy(const at::Tensor& tensor, at::ScalarType dtype, at::Device side);
 

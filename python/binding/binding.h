@@ -41,6 +41,7 @@ void end_module(Session& session, pybind11::handle outputs);
 void save(Session& session, const std::string& name, pybind11::handle value, bool with_gradients);
 
 void bind_agreement(pybind11::module_& module);
+void bind_tracing(pybind11::module_& module);
 void bind_files(pybind11::module_& module);
 void bind_scope(pybind11::module_& module);
 void bind_lowering(pybind11::module_& module);

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
+import numpy
 import torch
+from numpy.typing import NDArray
 
 from ._capture.host import Host
 from ._capture.trials.trial import Outcome
@@ -22,6 +24,7 @@ class _Settable:
 class Options(_Settable):
     perturb: str
     eager: bool
+    trace: bool
     catches_nan: bool
     handler: str
     level: str
@@ -196,6 +199,25 @@ def check_backward(
     has_own_buffer: Sequence[bool],
     /,
 ) -> BackwardCheck | None: ...
+
+FINGERPRINT_SIZE: int
+
+def trace_with(session: Session, tracer: object, /) -> None: ...
+def values_of(session: Session, tensor: torch.Tensor, is_twin: bool, /) -> NDArray[numpy.float64] | None: ...
+def sketch(
+    values: NDArray[Any], keys: NDArray[Any] | None, whole: list[int], offsets: list[int], /
+) -> dict[str, Any]: ...
+def fingerprint(values: NDArray[Any], row_length: int, /) -> tuple[list[int], float, float]: ...
+def limits_of_agreement(program: str, wide: str, /) -> tuple[float, float, float]: ...
+def conclude(
+    session: Session,
+    verdict: str,
+    distance: float,
+    wide_distance: float,
+    remarks: list[str],
+    mismatch: tuple[str, int, str, int, str, str] | None,
+    /,
+) -> None: ...
 def is_jump(before: float, after: float, /) -> bool: ...
 def same(
     session: Session, first: Callable[[], list[torch.Tensor]], second: Callable[[], list[torch.Tensor]]

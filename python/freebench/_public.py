@@ -5,6 +5,7 @@ from ._capture.layers import register_layer
 from ._capture.monitor import GradientMonitor
 from ._capture.references import register_reference
 from ._capture.run import Run, watch
+from ._capture.tracing.tracer import keep
 from ._core.messages import FreebenchWarning
 from ._core.plans.casts import apply
 from ._core.plans.plan import Plan, PlannedModule
@@ -14,6 +15,7 @@ from ._tools.advise.advise import advise
 from ._tools.advise.result import Advice
 from ._tools.agreement.agreement import Agreement, isolated, same
 from ._tools.agreement.causal import invariances
+from ._tools.agreement.tokens import TokenGap
 from ._tools.check import check
 from ._tools.rescue.rescue import rescue
 from ._tools.rescue.result import Rescue
@@ -34,6 +36,7 @@ __all__ = [
     "Rescue",
     "Run",
     "Similarities",
+    "TokenGap",
     "__version__",
     "advise",
     "apply",
@@ -41,6 +44,7 @@ __all__ = [
     "compare_gradients",
     "invariances",
     "isolated",
+    "keep",
     "register_layer",
     "register_reference",
     "rescue",

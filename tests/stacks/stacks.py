@@ -75,6 +75,7 @@ def one_device_autocast(model, dtype, watch):
 def zero(model, dtype, watch, stage, passes=1, scale_power=10):
     import deepspeed
 
+    deepspeed.comm.torch.build_shm_op = lambda: None  # gloo will do, and needs no minutes of compiling
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it asks for a CPU on which that is quick
     config = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": passes, "gradient_clipping": 1.0}
     config |= {"zero_optimization": {"stage": stage, "reduce_bucket_size": 50_000, "allgather_bucket_size": 50_000}}

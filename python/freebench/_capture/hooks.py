@@ -21,7 +21,7 @@ from .triton import launches
 
 
 def _unseen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For compilers and tuners: their calls are not the program's, and they choose by timings."""
+    """For the trials of compilers, tuners and pipelines. They choose by timings, or run on uninitialised memory."""
     return native.run_ignored(lambda: original(*args, **kwargs))
 
 
@@ -39,6 +39,8 @@ _PATCHES: dict[str, Callable[..., Any]] = {
     "BackwardCFunction.__init__": functions.before_forward,
     "CUDAGraphTreeManager.run": regions.run_unchecked,
     "CUDAGraph.replay": regions.count_replay,
+    "PipelineScheduleSingle._initialize_stage": _unseen,
+    "PipelineScheduleMulti._initialize_stages": _unseen,
     "Autotuner._bench": _unseen,
     "InterpretedFunction.run": launches.launch,
     "JITFunction.run": launches.launch,
@@ -54,6 +56,9 @@ class _Patches:
         self._awaited: set[str] = set()
         self.keeping_inputs: list[ExitStack] = []
         """One for each watch that asks for it, until something is compiled."""
+
+    def stop_waiting(self, stack: ExitStack) -> None:
+        self.keeping_inputs = [each for each in self.keeping_inputs if each is not stack]
 
     def before_compiling(self) -> None:
         """Not earlier, since asking for an accelerator starts it, and the program may not have chosen one yet."""
@@ -96,7 +101,7 @@ def opaque_code_watched(keeps_inputs: bool = False) -> Iterator[None]:
         with ExitStack() as stack:
             if keeps_inputs:
                 _patches.keeping_inputs.append(stack)
-                stack.callback(lambda: stack in _patches.keeping_inputs and _patches.keeping_inputs.remove(stack))
+                stack.callback(_patches.stop_waiting, stack)
             yield
     finally:
         with _patches.lock:

@@ -35,7 +35,7 @@ def plain(value: object, around: tuple[int, ...] = ()) -> object:
 
 
 @contextmanager
-def _no_warning_of_global_hooks() -> Iterator[None]:
+def no_warning_of_global_hooks() -> Iterator[None]:
     """A compiled module warns of them, which ends a program that takes warnings for errors.
 
     `catch_warnings` would also undo the filters that the program sets meanwhile.
@@ -64,7 +64,7 @@ class ModuleHooks:
                 self._begin(module, "", arguments, sys._getframe(1).f_locals.get("kwargs", {}))
 
         hooks = ExitStack()
-        hooks.enter_context(_no_warning_of_global_hooks())
+        hooks.enter_context(no_warning_of_global_hooks())
         hooks.enter_context(register_module_forward_pre_hook(before))
         hooks.enter_context(register_module_forward_hook(self._end, always_call=True))
         return hooks

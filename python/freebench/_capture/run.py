@@ -41,6 +41,7 @@ from .msprobe.host import MsprobeHost
 from .processes import before_exec
 from .scope import threads_watched
 from .steps import on_step_end, on_update
+from .tracing.tracer import Tracer
 
 
 def _read_when_saved(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +98,11 @@ class Run:
             session = self._entered = native.Session(self._options, self._host)
             self._leaving = opened.pop_all()
 
+        if options.trace:
+            tracer = Tracer(session, self._host.models)
+            native.trace_with(session, tracer)
+            self._leaving.callback(tracer.close)
+            self._leaving.enter_context(tracer.hooks())
         self._host.models.clear()  # named by now; a run that is kept must not keep the model alive
         self._host.missing_names()
         self._leaving.callback(session.finish)

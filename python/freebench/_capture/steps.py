@@ -136,7 +136,7 @@ def _on_import(module: ModuleType) -> None:
         steps.patch(module)
 
 
-def _not_compiled(hook: Callable[..., None]) -> Any:
+def not_compiled(hook: Callable[..., None]) -> Any:
     return (_torch.find("_disable_dynamo") or torch.compiler.disable)(lambda *given: hook(*given))
 
 
@@ -145,7 +145,7 @@ def on_step_end(end: Callable[[], None]) -> ExitStack:
     steps = _Steps(end)
     _active.append(steps)
     steps.hooks.callback(_active.remove, steps)
-    steps.hooks.enter_context(register_optimizer_step_post_hook(_not_compiled(steps.after_update)))
+    steps.hooks.enter_context(register_optimizer_step_post_hook(not_compiled(steps.after_update)))
     for name in _WRAPPERS:
         if name in sys.modules:
             steps.patch(sys.modules[name])
@@ -165,5 +165,5 @@ def on_update(begin: Callable[[list[torch.Tensor]], None]) -> ExitStack:
         begin([getattr(each, "_local_tensor", each) for each in weights[:1] + weights[1:][-1:]])
 
     hooks = ExitStack()
-    hooks.enter_context(register_optimizer_step_pre_hook(_not_compiled(before_update)))
+    hooks.enter_context(register_optimizer_step_pre_hook(not_compiled(before_update)))
     return hooks

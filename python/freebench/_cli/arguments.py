@@ -11,7 +11,7 @@ from freebench._tools.agreement import CHECKS
 Parser = argparse.ArgumentParser
 
 _OPTION_GROUPS = {
-    "where the results go": "out quiet tensorboard reproducer_size",
+    "where the results go": "out quiet tensorboard reproducer_size trace",
     "what to check": "steps ops modules lines stage ranks eager",
     "to leave it on": "catch_nan stop_on_nan budget",
     "what counts as a finding": "tolerance ignore explain criterion limits",
@@ -152,6 +152,14 @@ def _compare(parser: Parser) -> None:
     )
 
 
+def _same(parser: Parser) -> None:
+    parser.add_argument(
+        "first", metavar="A", type=pathlib.Path, help="the `out` of a run with --trace, such as the sampler's"
+    )
+    parser.add_argument("second", metavar="B", type=pathlib.Path, help="that of another, such as the trainer's")
+    parser.add_argument("--out", help="the folder for the page (default: freebench-same)")
+
+
 def _report(parser: Parser) -> None:
     parser.add_argument("folder", type=pathlib.Path, help="the run's `out`")
 
@@ -167,6 +175,7 @@ _COMMANDS: dict[str, tuple[Callable[[Parser], None], str]] = {
     "rescue": (_rescue, "find the fewest modules or lines that must be kept wide in one step of a script"),
     "advise": (_advise, "find the modules of a script's model that can go to fewer bits"),
     "invariances": (_invariances, "check a causal language model against itself: cache, padding, packing and more"),
+    "same": (_same, "tell whether two traced runs compute the same: rounding, or a bug?"),
     "verify": (_verify, "run each call by itself on a device, against float64 on the CPU"),
     "run_ut": (_run_ut, "verify, as msprobe spells it"),
     "compare": (_compare, "find where two records part; or what appeared, went or got worse between two reports"),

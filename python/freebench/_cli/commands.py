@@ -23,7 +23,7 @@ from freebench._core.scratch import scratch_folder
 from freebench._core.script.trial import Script
 from freebench._engine import native
 from freebench._tools.advise.advise import advise_step
-from freebench._tools.agreement import causal
+from freebench._tools.agreement import agreement, causal
 from freebench._tools.compare.comparison import Comparison, find
 from freebench._tools.doctor import checks
 from freebench._tools.replay import Reproducer
@@ -130,6 +130,11 @@ def invariances(
     if all(each.holds for each in results.values()):
         return results, 0
     return results, gate.FAULT_REMAINS if any(each.findings for each in results.values()) else gate.NOT_CHECKED
+
+
+def same(first: pathlib.Path, second: pathlib.Path, out: str | None) -> Result:
+    result = agreement.same(first, second, out=out)
+    return result, {"different": gate.FAULT_REMAINS, "unknown": gate.NOT_CHECKED}.get(result.verdict, 0)
 
 
 def _verified(result: Verification) -> Result:

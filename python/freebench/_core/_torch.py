@@ -27,6 +27,7 @@ _HIGHER_ORDER = "torch.cond and flex_attention"
 _REGIONS = "compiled regions"
 _RECOMPILES = "functions that were compiled before the watch"
 _SAVED = "tensors that are saved"
+_TRIALS = "that a pipeline's first pass is only a trial"
 _CHILDREN = "child processes that train"
 
 NAMES = {
@@ -60,9 +61,15 @@ NAMES = {
     "get_donated_idxs": Private("torch._inductor.utils", _REGIONS, ""),
     "codegen_config": Private("torch._inductor.config", "scripts for the compiler's faults"),
     "OpOverload": Private("torch._ops", _REGIONS),
+    "PipelineScheduleSingle._initialize_stage": Private("torch.distributed.pipelining.schedules", _TRIALS, "self ..."),
+    "PipelineScheduleMulti._initialize_stages": Private("torch.distributed.pipelining.schedules", _TRIALS, "self ..."),
     "Autotuner._bench": Private("triton.runtime.autotuner", "Triton kernels that are tuned", "self ..."),
     "InterpretedFunction.run": Private("triton.runtime.interpreter", "Triton kernels", "self ..."),
     "JITFunction.run": Private("triton.runtime.jit", "Triton kernels", "self ..."),
+    "_get_default_store": Private(
+        "torch.distributed.distributed_c10d", "a trace's collectives", "", is_for_watch=False
+    ),
+    "_world.pg_names": Private("torch.distributed.distributed_c10d", "a trace's collectives", is_for_watch=False),
     "_current_graph_task_id": Private("torch._C", "checkpointed modules", is_for_watch=False),
     "_amp_update_scale_": Private("torch", "steps that a loss scaler skips", is_for_watch=False),
     "_dispatch_get_all_op_names": Private("torch._C", "a record's operators", is_for_watch=False),

@@ -72,7 +72,7 @@ def test_rounding_names_the_kernel_that_is_not_batch_invariant():
     x = torch.randn(16, 64).bfloat16()
     result = freebench.same(lambda: model(x), lambda: torch.cat([model(row) for row in x.split(1)]))
     assert (result.verdict, [each.line for each in result.notes]) == ("rounding", [line_of(model)])
-    assert "depend on the shape" in result.summary()
+    assert "not batch-invariant" in result.summary()
 
 
 def test_padding_and_copies_are_not_blamed():
@@ -294,3 +294,9 @@ def test_numbers_that_left_torch_and_literals_are_compared_exactly():
     for each in (0.1, 0.1001):
         verdicts.append(freebench.same(lambda: x * 0.1, lambda each=each: x * x.new_tensor(each)).verdict)
     assert verdicts == ["rounding", "different"] * 2
+
+
+def test_a_kernel_is_not_called_variant_when_it_only_differs_between_the_runs():
+    x, weight = torch.randn(8, 64).bfloat16(), torch.randn(64).bfloat16()
+    result = freebench.same(lambda: (x * weight) * 3, lambda: torch.cat([(row * 3) * weight for row in x.split(1)]))
+    assert (result.verdict, len(result.notes), "batch-invariant" in result.summary()) == ("rounding", 1, False)

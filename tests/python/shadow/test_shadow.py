@@ -55,7 +55,7 @@ def test_an_error_that_reaches_nothing_and_a_deliberate_infinity_are_notes():
     [
         (lambda y: y.sum().item(), "value read"),
         (lambda y: y.tolist(), "value read"),
-        (lambda y: torch.fft.fft(y.float()), "unchecked call"),
+        (lambda y: y.float().to_sparse(), "unchecked call"),
         (lambda y: WEIGHT.add_(y), "weight"),
         (lambda y: (y * torch.ones(2, requires_grad=True)).sum(), "loss"),
     ],

@@ -1,8 +1,10 @@
 """`same` and `isolated`, and what they return."""
 
 import functools
+import os
+import pathlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,14 +18,16 @@ from freebench._core.options import Path, updated
 from freebench._core.report.results import Coverage, Finding
 from freebench._engine import native
 
-from . import draws
+from . import across_runs, draws
 from .programs import Programs
+from .tokens import TokenGap
 
 
 @dataclass(frozen=True)
 class Agreement:
     verdict: str
-    """Of `same`: "identical", "rounding" or "different". Of `isolated`: "isolated" or "leaks"."""
+    """Of `same`: "identical", "rounding" or "different", and of two traces also "unknown".
+    Of `isolated`: "isolated" or "leaks"."""
     distance: float
     """Relative, of the result that is furthest apart."""
     wide_distance: float
@@ -35,6 +39,8 @@ class Agreement:
     coverage: Coverage
     _summary: str = field(repr=False)
     _missed: tuple[str, ...] = field(default=(), repr=False)
+    log_probabilities: dict[str, TokenGap] = field(default_factory=dict)
+    """Of two traces, by the name under which they were kept."""
 
     @property
     def holds(self) -> bool:
@@ -75,27 +81,43 @@ def _require_callable(name: str, given: object, example: str) -> None:
         raise ValueError(f"{name}: expected a callable, such as {example}, got {type(given).__name__}")
 
 
+def _same_traces(first: pathlib.Path, second: pathlib.Path, out: Path, quiet: bool) -> Agreement:
+    if pathlib.Path(out).resolve() in (first.resolve(), second.resolve()):
+        raise ValueError(f"out: {out} is one of the two runs, whose files would be moved aside; name another folder")
+    found = across_runs.compare(first, second)
+
+    def work(session: native.Session, _programs: Programs) -> None:
+        native.conclude(session, found.verdict, found.distance, found.wide_distance, found.remarks, found.mismatch)
+
+    return replace(_judged(work, None, out, quiet, None), log_probabilities=found.tokens)
+
+
 def same(
-    first: Callable[[], object],
-    second: Callable[[], object],
+    first: Callable[[], object] | Path,
+    second: Callable[[], object] | Path,
     *,
     model: Models = None,
-    out: Path = "freebench-out",
+    out: Path | None = None,
     quiet: bool = False,
     twin_memory: int | str | None = None,
 ) -> Agreement:
     """Tell whether two computations are "identical", differ by "rounding", or are "different" mathematics.
 
     Each returns a tensor or a nest of them, and may be called twice. Both start from the caller's random state, which
-    is left as it was. The keywords are those of `watch`.
+    is left as it was. Or both are the folders of runs with `trace=True`; the verdict is then "unknown" if they cannot
+    be compared, and `out` is "freebench-same" by default. The keywords are those of `watch`.
     """
+    if isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike):
+        return _same_traces(pathlib.Path(first), pathlib.Path(second), out or "freebench-same", quiet)
     _require_callable("first", first, "lambda: model(x)")
     _require_callable("second", second, "lambda: model(x)")
 
     def work(session: native.Session, programs: Programs) -> None:
+        assert callable(first)
+        assert callable(second)
         native.same(session, programs.of("first", first), programs.of("second", second))
 
-    return _judged(work, model, out, quiet, twin_memory)
+    return _judged(work, model, out or "freebench-out", quiet, twin_memory)
 
 
 def isolated(

@@ -70,7 +70,9 @@ function verdict() {
   if (report.handler === "record") text = coverage.checked ? "A record was made; freebench compare sets it beside another" : "Nothing was recorded";
   if (findings.length) [colour, text] = [findings[0].severity, `${counted(findings.length, "finding")}; the worst is at ${place(findings[0])}`];
   const { verdict: agreement, remarks } = report.agreement;
-  if (agreement && !findings.length) text = { identical: "Identical", rounding: "The same but for rounding", isolated: "Isolated" }[agreement];
+  const isOfTraces = agreement && !coverage.seen;
+  if (isOfTraces && !findings.length) colour = agreement === "unknown" ? "medium" : "good";
+  if (agreement && !findings.length) text = { identical: "Identical", rounding: "The same but for rounding", isolated: "Isolated", unknown: "It cannot be told" }[agreement];
   return [
     report.headline && html("p", { id: "accuracy" }, report.headline[0].toUpperCase() + report.headline.slice(1) + "."),
     report.harm.steps > 0 && html("p", { id: "harm", class: { harmful: "high", harmless: "good" }[report.harm.verdict] ?? "" },
@@ -78,7 +80,7 @@ function verdict() {
     html("h1", { class: colour }, text),
     remarks.map((remark) => html("p", {}, remark)),
     !report.complete && html("p", { class: "medium" }, "The run was interrupted or is still going. This is what it had saved."),
-    html("p", {}, `${report.handler === "record" ? "Recorded" : "Checked"} ${brief(coverage.checked)} of ${counted(coverage.seen, "call")}`,
+    !isOfTraces && html("p", {}, `${report.handler === "record" ? "Recorded" : "Checked"} ${brief(coverage.checked)} of ${counted(coverage.seen, "call")}`,
       !agreement && ` in ${counted(report.steps, "step")}`,
       ranks.length > 1 && ` on ${ranks.length} ranks`,
       coverage.twins_dropped > 0 && `; dropped ${counted(coverage.twins_dropped, "twin")} for lack of memory`, "."),
@@ -97,7 +99,7 @@ function card(finding) {
   if (finding.reached.length) way.push(`reached: ${finding.reached.join(", ")}`);
   return html("details", finding === report.findings[0] ? { open: "" } : {},
     html("summary", {}, html("b", { class: finding.severity }, `${finding.kind} (${finding.severity})`), " ",
-      html("code", {}, place(finding)), ` ${finding.api}`, finding.module && ` in ${finding.module}`,
+      html("code", {}, place(finding)), finding.layer !== "trace" && ` ${finding.api}`, finding.module && ` in ${finding.module}`,
       ranks.length > 1 && `, rank ${finding.rank}`),
     html("p", {}, finding.evidence),
     excerpt.length > 0 && html("pre", {}, excerpt.map(([line, text]) =>

@@ -1,0 +1,1 @@
+"""Keeps a trace of a run, for `freebench same`. docs/traces.md describes it."""

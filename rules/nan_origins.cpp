@@ -47,15 +47,17 @@ std::shared_ptr<NanOrigin> NanOrigins::begin(const ScannedCall& call, const Scan
                                              Finiteness held) {
   Label label = tensor.allocation ? *tensor.allocation : call.label;
   label.step = call.label.step;
-  return of_this_step_[site_of(label)] = std::make_shared<NanOrigin>(NanOrigin{.label = label,
-                                                                               .op = call.op,
-                                                                               .source = tensor.source,
-                                                                               .held = held,
-                                                                               .precision = tensor.precision,
-                                                                               .shape = tensor.shape,
-                                                                               .order = ++count_,
-                                                                               .is_skipped = scaler_skips_,
-                                                                               .batch = call.batch});
+  return of_this_step_[site_of(label)] =
+             std::make_shared<NanOrigin>(NanOrigin{.label = label,
+                                                   .op = call.op,
+                                                   .source = tensor.source,
+                                                   .held = held,
+                                                   .precision = tensor.precision,
+                                                   .shape = tensor.shape,
+                                                   .order = ++count_,
+                                                   .is_skipped = scaler_skips_,
+                                                   .follows_scaled_seed = is_scaled_,
+                                                   .batch = call.batch});
 }
 
 bool NanOrigins::is_mask(const NanOrigin& origin) const {
@@ -201,7 +203,11 @@ const char* NanOrigins::excuse_of(const NanOrigin& origin) const {
   const bool seems_skipped = (scale_ > 1 || (is_scaled_ && !were_kept_)) &&
                              !origin.reached.contains(Reach::kLoss) &&
                              !origin.reached.contains(Reach::kWeight);
-  if (origin.is_skipped || ((has_skipped_ || seems_skipped) && may_be_scaled_overflow(origin)))
+  // A stack goes on with the scaled gradients after backward has ended.
+  if (origin.is_skipped ||
+      (seems_skipped && origin.follows_scaled_seed && origin.label.stage == Stage::kForward &&
+       !has_done_harm(origin)) ||
+      ((has_skipped_ || seems_skipped) && may_be_scaled_overflow(origin)))
     return kScalerSkipped;
   return origin.source == NanSource::kOtherRank ? kFromAnotherRank : "";
 }

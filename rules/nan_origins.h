@@ -77,6 +77,7 @@ struct NanOrigin {
   bool has_stopped = false;
   bool was_harmless = false;  ///< a later call has made finite values of it
   bool is_skipped = false;    ///< it began while a loss scaler skipped the step
+  bool follows_scaled_seed = false;
   std::weak_ptr<Cause> cause;
 
   // Only where the call's tensors were still there.

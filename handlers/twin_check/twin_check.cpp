@@ -130,8 +130,6 @@ void TwinCheck::on_gap(perturb::Gap gap) {
       return accuracy_.is_lower_bound("operations on the bits of floating values");
     case perturb::Gap::kSampled:
       return accuracy_.is_lower_bound("values that were followed only on a sample");
-    case perturb::Gap::kSent:
-      return accuracy_.is_lower_bound("values that went to other ranks");
   }
 }
 
@@ -196,6 +194,12 @@ void TwinCheck::gradient_sent(perturb::Twin& gradient) {
   // It has been judged, but may have overflowed since.
   context_.queue.then(kWork,
                       [this, state = state_of(gradient)] { pending_.reach(*state, Reach::kGradient); });
+}
+
+void TwinCheck::values_sent(perturb::Twin& twin) {
+  context_.queue.then(kWork, [this, state = state_of(twin)] {
+    if (state->absolute > 0) accuracy_.is_lower_bound("values that went to other ranks");
+  });
 }
 
 void TwinCheck::look_for_discards() {

@@ -50,6 +50,7 @@ class TwinCheck final : public TwinHandler {
   void gradient_arrived(const at::Tensor& leaf) override { accuracy_.gradient_arrived(leaf); }
   void gradient_handed_over(const perturb::TwinRef& gradient, bool is_in_hook) override;
   void gradient_sent(perturb::Twin& gradient) override;
+  void values_sent(perturb::Twin& twin) override;
   void escapes(perturb::Twin& twin) override;
   void gradients_done(std::span<const perturb::TwinRef> gradients) override;
   void gradients_summed_over_ranks() override;

@@ -106,7 +106,7 @@ void Shadow::send(const at::Tensor& tensor) {
   if (twin == nullptr) return;
   if (!twin->is_gradient && !twin->is_handed_over) {
     // A stack's own traffic, in weights and in finished gradients, is no part of the step's error.
-    if (tensor.numel() > 1 && !twin->is_only_cast && !is_between_passes_) observer->on_gap(Gap::kSent);
+    if (tensor.numel() > 1 && !twin->is_only_cast && !is_between_passes_) observer->values_sent(*twin);
     return observer->escapes(*twin);
   }
   observer->gradient_sent(*twin);

@@ -30,7 +30,6 @@ enum class Gap : std::uint8_t {
   kLevelsLost,     ///< quantised values go where their twins cannot follow, such as into bit operations
   kReinterpreted,  ///< a kernel reads floating values as another dtype
   kSampled,        ///< autograd records a kernel that reads what was followed only on a sample
-  kSent,           ///< values that are no gradient go to other ranks, and their twin does not
 };
 
 /// Hears, within Shadow::exclusively, what becomes of the twins outside their second runs.
@@ -71,6 +70,8 @@ class TwinObserver {
 
   /// Or one goes to other ranks, and loses its twin.
   virtual void gradient_sent(Twin& /*gradient*/) {}
+  /// Other values go to other ranks, and their twin does not.
+  virtual void values_sent(Twin& /*twin*/) {}
   virtual void gradients_summed_over_ranks() {}
   /// `skips` is true if the loss scaler has found an overflow while it scales up.
   virtual void scaler_checked(const at::Tensor& /*skips*/) {}

@@ -31,3 +31,10 @@ def device():
 @pytest.fixture
 def sim():
     return pytest.skip("needs the simulated accelerator's counters") if REAL else simulated
+
+
+@pytest.fixture
+def _tf32():
+    torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False

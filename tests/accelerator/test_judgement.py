@@ -9,13 +9,6 @@ from helpers import overflowing
 from torch.nn import functional
 
 
-@pytest.fixture
-def _tf32():
-    torch.backends.cuda.matmul.allow_tf32 = True
-    yield
-    torch.backends.cuda.matmul.allow_tf32 = False
-
-
 def apis(run):
     return {each["api"]: each for each in run._report()["apis"]}
 

@@ -37,8 +37,8 @@ def test_a_thread_that_only_uses_the_host_asks_no_device_about_capture(sim):
     assert "aten.sin" in {each["api"] for each in run._report()["apis"]}
 
 
-def test_the_twin_of_a_linear_layer_with_a_bias_has_no_tf32(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+@pytest.mark.usefixtures("_tf32")
+def test_the_twin_of_a_linear_layer_with_a_bias_has_no_tf32(device):
     x, weight, bias = torch.randn(256, 256), torch.randn(256, 256), torch.randn(256)
     given = [each.to(device) for each in (x, weight, bias)]
     with freebench.watch() as run:
@@ -129,7 +129,7 @@ def test_a_flat_buffer_that_has_no_room_for_a_twin_takes_checked_gradients(sim):
             run.step()
     assert [1e-3 < each.gradient_error < 1e-2 for each in run.accuracy] == [True] * 3
     assert (run.coverage.skipped.get("memory limit"), run.coverage.failed) == (None, {})
-    assert max(counts["peak"], run.memory.host_peak) < buffer.nbytes
+    assert max(counts["peak"], run.memory.on_host) < buffer.nbytes
 
 
 def test_an_fft_is_checked_in_every_step(device):

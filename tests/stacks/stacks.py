@@ -134,7 +134,7 @@ def with_adapters(model, dtype, is_quantized=False):
     for parent in list(model.model.modules()) if is_quantized else ():
         for name, plain in list(parent.named_children()):
             if isinstance(plain, torch.nn.Linear):
-                packed = bitsandbytes.nn.Linear4bit(*plain.weight.shape[::-1], False, dtype, quant_type="nf4")
+                packed = bitsandbytes.nn.Linear4bit(*plain.weight.shape[::-1], False, dtype, quant_type="nf4").to(dtype)
                 packed.load_state_dict(plain.state_dict())
                 setattr(parent, name, packed.to("cpu"))
     model.is_loaded_in_4bit = is_quantized
@@ -149,6 +149,19 @@ def with_adapters(model, dtype, is_quantized=False):
 
 def one_device_adapters(model, dtype, watch):
     model = with_adapters(model, dtype)
+    return loop(model, torch.optim.SGD(groups_of(model), 0), watch)
+
+
+def one_device_unpacked(model, dtype, watch):
+    """A 4-bit layer's weights are no 16-bit numbers, and are rounded at each call."""
+    import bitsandbytes
+
+    model = with_adapters(model, dtype, is_quantized=True)
+    for each in model.modules():
+        if isinstance(each, bitsandbytes.nn.Linear4bit):
+            each.weight.quant_state.dtype = torch.float32
+            weight = bitsandbytes.functional.dequantize_4bit(each.weight.data, each.weight.quant_state)
+            each.forward = lambda x, weight=weight: x @ weight.to(x.dtype).T
     return loop(model, torch.optim.SGD(groups_of(model), 0), watch)
 
 
@@ -194,6 +207,6 @@ ON_TWO_RANKS = {
 """For each: how it trains, in which dtype, and how the same model does on one device."""
 
 ON_ONE_RANK = {
-    "qlora": _stack(qlora, alone=one_device_adapters),
+    "qlora": _stack(qlora, alone=one_device_unpacked),
     "trl": _stack(trl_with_peft, alone=one_device_adapters),
 }

@@ -103,6 +103,14 @@ void record_stream(at::Tensor& tensor, c10::Stream stream) {
   block_of(tensor.storage()).recorded.insert(stream.id());
 }
 
+// Their fallbacks would resolve the source by a copy, without end.
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+TORCH_LIBRARY_IMPL(aten, Negative, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);

@@ -116,7 +116,7 @@ void apply_quirks(const c10::FunctionSchema& schema, std::span<c10::IValue> argu
     if (fits(name, "aten::_fused_*") && fits(argument.name(), "@(state_steps|grad_scale|found_inf|lr)") &&
         first.scalar_type() != at::kFloat)
       count("misreads");
-    if (rounds && first.scalar_type() == at::kFloat && !argument.is_out())
+    if (rounds && first.scalar_type() == at::kFloat && !argument.is_out() && argument.name() != "bias")
       arguments[i] = first.view(at::kInt).add(1 << 12).bitwise_and_(-(1 << 13)).view(at::kFloat);
   }
   // Atomic additions come in any order.

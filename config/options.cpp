@@ -48,6 +48,9 @@ constexpr auto kOptions = boost::hana::make_tuple(
           "split the error of every checked step among the lines that cause it"),
     field("trace", &Options::trace,
           "keep what `freebench same` compares another run with; twins then cross collectives"),
+    field("fuzz", &Options::fuzz,
+          "at checked steps, also try the model on altered batches, with half of the budget or else 5% more "
+          "time"),
     field("twin_dtype", &Options::twin_dtype, "the dtype of the shadow's twins",
           [] { return Names{"auto", "float32", "float64"}; }),
     field("twin_memory", &Options::twin_memory,
@@ -129,6 +132,11 @@ void check_tracing(const Options& options) {
   }
 }
 
+void check_fuzzing(const Options& options) {
+  if (options.fuzz && (options.handler != Options().handler || !options.plan.empty() || options.trace))
+    refuse("fuzz", "it goes with handler 'check', and neither with a plan nor with a trace; run those apart");
+}
+
 /// The one place that refuses a layer, a handler and options which do not go together.
 void check_combinations(const Options& options) {
   const HandlerTraits handler = registered::handler(options.handler);
@@ -201,6 +209,7 @@ void validate(const Options& options) {
   check_each<SourceLines>("lines", options.lines);
   check_recording(options);
   check_tracing(options);
+  check_fuzzing(options);
   check_combinations(options);
   registered::check_environment();
 }

@@ -15,8 +15,8 @@ std::mutex verdicts_mutex;
 std::map<Signature, bool> misreads_by_signature;
 
 /// Nothing if the call has let go of its tensors.
-std::optional<Signature> signature_of(const Replay& replay) {
-  Signature signature{&replay.op(), ""};
+std::optional<Signature> signature_of(const Replay& replay, at::ScalarType wide) {
+  Signature signature{&replay.op(), {static_cast<char>(wide)}};
   for (const Operand& each : replay.operands()) {
     if (!each.tensor.defined()) return std::nullopt;
     signature.second += static_cast<char>(each.tensor.scalar_type());
@@ -48,16 +48,17 @@ at::Tensor with_other_last_bit(const Operand& operand) {
 
 }  // namespace
 
-void require_no_misreads(const Replay& replay) {
-  const std::optional<Signature> signature = signature_of(replay);
+void require_no_misreads(const Replay& replay, at::ScalarType wide) {
+  const std::optional<Signature> signature = signature_of(replay, wide);
   if (!signature) return;
   const std::scoped_lock lock(verdicts_mutex);
   const auto known = misreads_by_signature.find(*signature);
   if (known != misreads_by_signature.end() && known->second) throw Skipped{Skip::kNoKernel};
 }
 
-void look_for_misreads(const Replay& replay, const at::Tensor& real, const at::Tensor& wide) {
-  const std::optional<Signature> signature = signature_of(replay);
+void look_for_misreads(const Replay& replay, const at::Tensor& real, const at::Tensor& wide,
+                       at::ScalarType wide_dtype) {
+  const std::optional<Signature> signature = signature_of(replay, wide_dtype);
   const bool are_comparable = real.defined() && wide.defined() && real.sizes() == wide.sizes() &&
                               real.numel() > 1 && real.is_floating_point() && real.itemsize() > 1 &&
                               wide.itemsize() > real.itemsize();

@@ -321,10 +321,10 @@ void Replay::invoke(std::vector<c10::IValue>& stack, const Variation& variation)
 
 std::vector<at::Tensor> Replay::run(std::span<const at::Tensor> tensors, const Variation& variation) const {
   const bool may_misread = op_->custom && variation.widen_to && !op_->reference->is_set();
-  if (may_misread) require_no_misreads(*this);
+  if (may_misread) require_no_misreads(*this, variation.widen_to.value_or(at::kDouble));
   std::vector<at::Tensor> results = run_plainly(tensors, variation);
   if (may_misread && !variation.results.empty() && !results.empty())
-    look_for_misreads(*this, variation.results[0], results[0]);
+    look_for_misreads(*this, variation.results[0], results[0], variation.widen_to.value_or(at::kDouble));
   return results;
 }
 

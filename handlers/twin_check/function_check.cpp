@@ -17,6 +17,17 @@ bool is_measurable(const at::Tensor& tensor) {
   return true;
 }
 
+/// Finite differences run in float64, for which a custom operator may give garbage although its twin is
+/// right.
+void require_float64_kernel(const perturb::CheckedCall& checked) {
+  const Operator& op = checked.replay->op();
+  if (!op.custom || op.writes || op.is(Family::kOpaque)) return;
+  std::vector<at::Tensor> wide;
+  for (const intercept::Operand& each : checked.replay->operands())
+    wide.push_back(intercept::is_floating(each.tensor) ? each.tensor.to(at::kDouble) : each.tensor);
+  std::ignore = checked.replay->run(wide, {.widen_to = at::kDouble, .results = checked.results});
+}
+
 }  // namespace
 
 FunctionCheck::FunctionCheck(Context& context, perturb::Shadow& shadow, Flag flag, Label label,
@@ -86,6 +97,7 @@ void FunctionCheck::ran(const perturb::CheckedCall& checked, const perturb::Twin
     tape.ran(checked, run);
     if (checked.replay->widens_on_host() || !shadow_.memory.may_keep(tape.bytes(), checked.replay->device()))
       throw Skipped{Skip::kMemoryLimit};
+    require_float64_kernel(checked);
     has_steps_ = has_steps_ || checked.op->is(Family::kRounds) ||
                  (checked.op->is(Family::kCasts) && std::ranges::any_of(checked.results, is_integer));
   });

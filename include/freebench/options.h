@@ -79,6 +79,7 @@ struct Options {
 
   bool catch_nan = false;    ///< scan every step's results for NaNs and infinities
   bool stop_on_nan = false;  ///< that, and call Host::stop before the optimizer spoils the weights
+  bool fuzz = false;         ///< also try the model on altered batches; only the Python front can
   std::string tensorboard;   ///< for the Python front: a folder for the figures of each step
   /// For handler "record": keep only so many calls, of those with a NaN or an infinity. -1 is all of those,
   /// and 0 is every call.

@@ -42,6 +42,7 @@ void save(Session& session, const std::string& name, pybind11::handle value, boo
 
 void bind_agreement(pybind11::module_& module);
 void bind_tracing(pybind11::module_& module);
+void bind_mutations(pybind11::module_& module);
 void bind_files(pybind11::module_& module);
 void bind_scope(pybind11::module_& module);
 void bind_lowering(pybind11::module_& module);

@@ -226,6 +226,8 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("catches_nan",
                              [](const Options& options) { return options.catch_nan || options.stop_on_nan; })
       .def_readonly("trace", &Options::trace)
+      .def_readonly("fuzz", &Options::fuzz)
+      .def_property_readonly("budget", [](const Options& options) { return options.budget.value; })
       .def_readonly("eager", &Options::eager)
       .def_readwrite("handler", &Options::handler)
       .def_readonly("level", &Options::level)
@@ -248,6 +250,7 @@ PYBIND11_MODULE(_native, module) {
   bind_lowering(module);
   bind_agreement(module);
   bind_tracing(module);
+  bind_mutations(module);
   module.def("measuring_on", [](py::handle tensor) { return measuring_on(unwrap(tensor).device()); });
   bind_interrupts(module);
   py::register_local_exception_translator([](std::exception_ptr error) {

@@ -25,6 +25,8 @@ class Options(_Settable):
     perturb: str
     eager: bool
     trace: bool
+    fuzz: bool
+    budget: float
     catches_nan: bool
     handler: str
     level: str
@@ -202,6 +204,13 @@ def check_backward(
 
 FINGERPRINT_SIZE: int
 
+def mutation_names() -> list[str]: ...
+def mutate(
+    name: str, values: torch.Tensor, given: torch.Tensor, reach: float, amount: float, draw: int, /
+) -> tuple[torch.Tensor, str] | None: ...
+def climb(
+    values: torch.Tensor, given: torch.Tensor, reach: float, slope: torch.Tensor, amount: float, height: float | None, /
+) -> torch.Tensor | None: ...
 def trace_with(session: Session, tracer: object, /) -> None: ...
 def values_of(session: Session, tensor: torch.Tensor, is_twin: bool, /) -> NDArray[numpy.float64] | None: ...
 def sketch(

@@ -1,6 +1,8 @@
 """What `freebench` offers."""
 
 from . import testing
+from ._capture.fuzzing.margins import Margin
+from ._capture.fuzzing.result import FuzzFinding, Fuzzing
 from ._capture.layers import register_layer
 from ._capture.monitor import GradientMonitor
 from ._capture.references import register_reference
@@ -17,6 +19,7 @@ from ._tools.agreement.agreement import Agreement, isolated, same
 from ._tools.agreement.causal import invariances
 from ._tools.agreement.tokens import TokenGap
 from ._tools.check import check
+from ._tools.fuzz import fuzz
 from ._tools.rescue.rescue import rescue
 from ._tools.rescue.result import Rescue
 from ._tools.similarities import Similarities, compare_gradients
@@ -28,8 +31,11 @@ __all__ = [
     "Coverage",
     "Finding",
     "FreebenchWarning",
+    "FuzzFinding",
+    "Fuzzing",
     "GradientMonitor",
     "Harm",
+    "Margin",
     "MemoryUse",
     "Plan",
     "PlannedModule",
@@ -42,6 +48,7 @@ __all__ = [
     "apply",
     "check",
     "compare_gradients",
+    "fuzz",
     "invariances",
     "isolated",
     "keep",

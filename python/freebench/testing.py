@@ -6,8 +6,11 @@ from typing import Any
 from ._core.scratch import scratch_folder
 from ._tools.agreement.agreement import Agreement, isolated, same
 from ._tools.check import checked_run
+from ._tools.fuzz import fuzz
 
-__all__ = ["assert_isolated", "assert_same", "assert_stable"]
+__all__ = ["assert_isolated", "assert_robust", "assert_same", "assert_stable"]
+
+_REACH_OF_KERNELS = 256
 
 
 def assert_stable(function: Callable[..., object], *args: Any, **options: Any) -> None:
@@ -17,6 +20,22 @@ def assert_stable(function: Callable[..., object], *args: Any, **options: Any) -
     if run.findings or run.coverage.checked == 0 or run._report()["missed"]:
         name = getattr(function, "__qualname__", type(function).__name__)
         raise AssertionError(f"{name} is not shown to be numerically stable\n{run.summary()}")
+
+
+def assert_robust(
+    fn: Callable[..., object], *inputs: Any, reference: Callable[..., object] | None = None, **options: Any
+) -> None:
+    """Fail, with the summary, if `freebench.fuzz` finds anything with `kernel=True`, or a part was missed.
+
+    A kernel has to take what any caller gives it. So where a reference tells what is right, `reach` is 256 by default.
+    """
+    __tracebackhide__ = True
+    defaults = {"quiet": True, "kernel": True} | ({"reach": _REACH_OF_KERNELS} if reference else {})
+    with scratch_folder() as out:
+        result = fuzz(fn, *inputs, reference=reference, **{"out": out, **defaults, **options})
+    if result.findings or result.missed:
+        name = getattr(fn, "__qualname__", type(fn).__name__)
+        raise AssertionError(f"{name} is not shown to be robust\n{result.summary(with_files='out' in options)}")
 
 
 def _agreement(judge: Callable[..., Agreement], *args: Any, **options: Any) -> Agreement:

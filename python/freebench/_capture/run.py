@@ -7,7 +7,7 @@ import pathlib
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -43,6 +43,10 @@ from .scope import threads_watched
 from .steps import on_step_end, on_update
 from .tracing.tracer import Tracer
 
+if TYPE_CHECKING:
+    from .fuzzing.in_training import InTraining
+    from .fuzzing.result import Fuzzing
+
 
 def _read_when_saved(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """torch.save, pickle and DLPack take a tensor's memory without any operator. This tells the engine of it."""
@@ -67,8 +71,11 @@ class Run:
         self._leaving = ExitStack()
         self._process = os.getpid()
         self._step_hooks = ExitStack()
+        self._trials: InTraining | None = None
 
     def __enter__(self) -> "Run":
+        if self._options.fuzz and self._options.budget and self._entered is None:  # the trials get the other half
+            updated(self._options, {"budget": self._options.budget / 2})
         session = self._open()
         self._leaving.enter_context(before_exec(self.__exit__))
         if progress := self._host.progress:
@@ -78,10 +85,20 @@ class Run:
         if self._is_users:
             self._step_hooks = self._leaving.enter_context(on_step_end(session.optimizer_stepped))
             self._leaving.enter_context(on_update(session.update_begins))
+        if self._options.fuzz and self._is_users:
+            self._begin_trials()
         if self._options.leaves_steps_out and self._host.may_unhook():
             self._until_compile = self._leaving.enter_context(ExitStack())
             self._until_compile.enter_context(patched(torch, "compile", self._before_compile))
         return self
+
+    def _begin_trials(self) -> None:
+        from .fuzzing.in_training import SHARE_WITHOUT_BUDGET, InTraining  # each trial is a Run
+
+        share = self._options.budget or SHARE_WITHOUT_BUDGET
+        self._trials = InTraining(self._session.out(), share, self._session.is_checking, self._paused)
+        self._leaving.enter_context(on_step_end(self._trials.end_step))
+        self._leaving.callback(self._trials.close)
 
     def _open(self) -> native.Session:
         """Begins the session, which `__exit__` ends."""
@@ -98,7 +115,7 @@ class Run:
             session = self._entered = native.Session(self._options, self._host)
             self._leaving = opened.pop_all()
 
-        if options.trace:
+        if options.trace and self._is_users:
             tracer = Tracer(session, self._host.models)
             native.trace_with(session, tracer)
             self._leaving.callback(tracer.close)
@@ -136,6 +153,8 @@ class Run:
     def step(self) -> None:
         """End the current step. In a program that never calls this, the optimizers' steps end them."""
         self._session.step()
+        if self._trials:
+            self._trials.end_step()
         if self._host.progress:
             self._host.progress.end_step()
 
@@ -169,6 +188,11 @@ class Run:
         return read_harm(self._report()["harm"])
 
     @property
+    def fuzzing(self) -> "Fuzzing | None":
+        """What the option `fuzz` has found so far."""
+        return self._trials and self._trials.result
+
+    @property
     def memory(self) -> MemoryUse:
         return MemoryUse(**self._report()["memory"])
 
@@ -193,6 +217,7 @@ class Run:
             return None
         if not self._options.quiet:
             self._host.print(next_steps(self.findings, out / folder / page_name, out, self._program))
+            self._host.print(self.fuzzing.summary() if self.fuzzing else "")
             if report["handler"] == "record" and report["coverage"]["checked"]:
                 self._host.print(
                     f"  find where another run parts from it: freebench compare OTHER {shlex.quote(str(out))}\n"

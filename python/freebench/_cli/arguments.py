@@ -13,7 +13,7 @@ Parser = argparse.ArgumentParser
 _OPTION_GROUPS = {
     "where the results go": "out quiet tensorboard reproducer_size trace",
     "what to check": "steps ops modules lines stage ranks eager",
-    "to leave it on": "catch_nan stop_on_nan budget",
+    "to leave it on": "catch_nan stop_on_nan budget fuzz",
     "what counts as a finding": "tolerance ignore explain criterion limits",
     "the second run, and what is done with it": (
         "perturb handler plan twin_dtype twin_memory save_on_host preheat_steps preheat_samples"
@@ -92,6 +92,15 @@ def _advise(parser: Parser) -> None:
     parser.add_argument(
         "--out", default="freebench-out", help="the folder for the plan and the page (default: freebench-out)"
     )
+
+
+def _fuzz(parser: Parser) -> None:
+    _stops_program(parser)
+    parser.add_argument("--step", type=int, default=0, help="the step whose model and batch to take (default: 0)")
+    parser.add_argument("--reach", type=float, default=4, help="how much values may grow (default: 4)")
+    parser.add_argument("--seconds", type=float, default=30, help="the time for the search (default: 30)")
+    parser.add_argument("--seed", type=int, default=0, help="for the random trials (default: 0)")
+    parser.add_argument("--out", default="freebench-out", help="the folder for the page (default: freebench-out)")
 
 
 def _invariances(parser: Parser) -> None:
@@ -174,6 +183,7 @@ _COMMANDS: dict[str, tuple[Callable[[Parser], None], str]] = {
     "run": (_run, "run a Python script: how wrong is each step, and which line is to blame?"),
     "rescue": (_rescue, "find the fewest modules or lines that must be kept wide in one step of a script"),
     "advise": (_advise, "find the modules of a script's model that can go to fewer bits"),
+    "fuzz": (_fuzz, "try a script's model on the batches that it may meet later, and say how much each line may grow"),
     "invariances": (_invariances, "check a causal language model against itself: cache, padding, packing and more"),
     "same": (_same, "tell whether two traced runs compute the same: rounding, or a bug?"),
     "verify": (_verify, "run each call by itself on a device, against float64 on the CPU"),

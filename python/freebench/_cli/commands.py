@@ -26,6 +26,7 @@ from freebench._tools.advise.advise import advise_step
 from freebench._tools.agreement import agreement, causal
 from freebench._tools.compare.comparison import Comparison, find
 from freebench._tools.doctor import checks
+from freebench._tools.fuzz import fuzz_step
 from freebench._tools.replay import Reproducer
 from freebench._tools.rescue.rescue import rescue_step
 from freebench._tools.verify.script import verify_script
@@ -186,6 +187,11 @@ def run_ut(
 
 def advise(program: list[str], allow_writes: bool, step: int, to: str, tolerance: float, out: str) -> Result:
     return advise_step(ScriptStep(Script(program, allow_writes), step), to, tolerance, out, quiet=False), 0
+
+
+def fuzz(program: list[str], allow_writes: bool, step: int, out: str, **settings: Any) -> Result:
+    data = fuzz_step(ScriptStep(Script(program, allow_writes), step), out, **settings)
+    return data, gate.FAULT_REMAINS if data["findings"] else gate.NOT_CHECKED * bool(data["missed"])
 
 
 def rescue(program: list[str], allow_writes: bool, step: int, tolerance: float | None, out: str) -> Result:

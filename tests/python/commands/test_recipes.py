@@ -20,6 +20,12 @@ def _examples(_seeded_in_own_folder):
     shutil.copytree(ROOT / "examples", "examples")
 
 
+def save_small_model():
+    """A folder of that name comes before the hub."""
+    small = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=96, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(small).save_pretrained("distilbert/distilgpt2")
+
+
 def run(line):
     program, *words = shlex.split(line)
     if program == "freebench":
@@ -33,6 +39,8 @@ def without_numbers(text):
 
 @pytest.mark.parametrize("recipe", [title for title, text in RECIPES.items() if "\n$ " in text])
 def test_the_output_is_real(recipe):
+    if "sampler" in recipe:
+        save_small_model()
     for line, shown in re.findall(r"^\$ (.*)\n((?:[^$`].*\n)*)", RECIPES[recipe], re.MULTILINE):
         result = run(line)
         printed = without_numbers(result.stdout + result.stderr).splitlines()
@@ -41,9 +49,8 @@ def test_the_output_is_real(recipe):
 
 @pytest.mark.parametrize("line", re.findall(r"\? \| `(.*)` \|", README))
 def test_each_question_is_answered(line):
-    if "distilbert" in line:  # a folder of that name comes before the hub
-        small = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=64, bos_token_id=0, eos_token_id=0)
-        transformers.GPT2LMHeadModel(small).save_pretrained("distilbert/distilgpt2")
+    if "distilbert" in line:
+        save_small_model()
     Path("test_it.py").write_text("import torch\ndef test_it():\n    assert torch.ones(2).sum() == 2")
     result = run(line)
     assert (result.returncode, "freebench: " in result.stdout + result.stderr) == (0, True)

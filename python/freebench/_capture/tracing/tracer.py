@@ -21,7 +21,7 @@ from freebench._capture.module_hooks import no_warning_of_global_hooks
 from freebench._capture.steps import is_within_another_optimizer, not_compiled
 from freebench._core import _torch, failures
 from freebench._core.failures import counting_failure
-from freebench._core.markers import stack_markers
+from freebench._core.markers import stack_markers, users_lines
 from freebench._core.models import named_modules
 from freebench._core.nests import items_in
 from freebench._core.ranks import current_rank
@@ -88,6 +88,7 @@ class _Step:
         self.errors: dict[int, tuple[float, float]] = {}
         self.modules: dict[str, Entry] = {}
         self.kept: dict[str, list[tuple[Values, Values]]] = {}
+        self.kept_at: dict[str, tuple[str, int]] = {}
         self.roots: dict[int, torch.nn.Module] = {}
         self.names: dict[int, str] = {}
         self.data: Entry = {"row_lengths": []}
@@ -124,6 +125,7 @@ class Tracer:
             if self._session.is_checking():
                 real, wide = self._both(local_of(tensor))
                 self._step.kept.setdefault(name, []).append((real.ravel(), wide.ravel()))
+                self._step.kept_at.setdefault(name, [*users_lines(), ("", 0)][0])
 
     def _values(self, tensor: torch.Tensor | None, is_twin: bool = True) -> Values | None:
         return None if tensor is None else native.values_of(self._session, local_of(tensor), is_twin)
@@ -234,9 +236,14 @@ class Tracer:
         step.parameters[id(weight)] = entry
         return values
 
-    def _kept(self, name: str, parts: list[tuple[Values, Values]]) -> Entry:
+    def _kept(self, name: str, parts: list[tuple[Values, Values]], file: str, line: int) -> Entry:
         real, wide = (numpy.concatenate(each) for each in zip(*parts, strict=True))
-        entry = {"count": wide.size, "sketch": _sketches(real, wide, None, [wide.size], [0])}
+        entry = {
+            "file": file,
+            "line": line,
+            "count": wide.size,
+            "sketch": _sketches(real, wide, None, [wide.size], [0]),
+        }
         _add_fingerprint(entry, "values", wide)
         if _LOG_PROBABILITIES.search(name) and wide.size <= _MOST_TOKENS:
             entry["tokens"] = {"real": real.tolist(), "wide": wide.tolist()}
@@ -269,7 +276,7 @@ class Tracer:
             "data": step.data,
             "modules": step.modules,
         }
-        kept = {name: self._kept(name, parts) for name, parts in step.kept.items()}
+        kept = {name: self._kept(name, parts, *step.kept_at[name]) for name, parts in step.kept.items()}
         write_step(folder, facts | {"parameters": list(step.parameters.values()), "kept": kept})
         return math.sqrt(error / size) if size > 0 else None
 

@@ -8,9 +8,9 @@ import torch
 from torch.optim import optimizer as optimizer_hooks
 
 from freebench._core.nests import fresh_copies, leaves_of
-from freebench._core.patches import patched
-from freebench._core.state import State, generators_kept
+from freebench._core.state import State
 
+from .restoring import restoring
 from .trial import Outcome, StepEnded, Trial
 
 
@@ -66,24 +66,16 @@ class ModelStep:
         inputs = [each for each in leaves_of(batch) if isinstance(each, torch.Tensor) and each.requires_grad]
 
         def keep(*found: object) -> None:
-            with trial.unwatched():  # a library may hold them where they cannot be reached
+            with trial.unwatched():
                 self._state.add(*found)
 
         def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-            keep(optimizer)
             return once_gradients_are_there(lambda: trial.before_update(weights_of(optimizer)), args, kwargs)
 
-        def keeping_first(original: Callable[..., Any], owner: object, *args: Any, **kwargs: Any) -> Any:
-            keep(owner)
-            return original(owner, *args, **kwargs)
-
-        with generators_kept(), ExitStack() as stack:
-            stack.callback(self._state.restore)
+        with restoring(self._state, keep), ExitStack() as stack:
             stack.callback(trial.close)
             stack.enter_context(optimizer_hooks.register_optimizer_step_pre_hook(before_step))
             stack.enter_context(optimizer_hooks.register_optimizer_step_post_hook(lambda *_: trial.after_update()))
-            stack.enter_context(patched(torch.optim.lr_scheduler.LRScheduler, "step", keeping_first))
-            stack.enter_context(patched(torch.amp.GradScaler, "scale", keeping_first))
             self._model.zero_grad()
             with suppress(StepEnded):
                 trial.begin(self._model)

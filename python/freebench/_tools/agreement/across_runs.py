@@ -166,16 +166,17 @@ class _Step:
                 f"{opening}{subject} {when}. {self._pattern(pair, what)}",
             )
 
-        kept = [
-            f"What was kept as {name} differs"
+        kept = {
+            name: f"What was kept as {name} differs"
             + (f": the second run's is {gap.factor:.6g} times the first's." if gap.factor else ".")
             for name, gap in self._kept.items()
             if gap.is_mismatch
-        ]
+        }
+        keeping = (each["kept"][name] for name in kept for each in self._runs[1] if name in each["kept"])
         return (
             first_in("gradient", "is the first that differs in the backward pass")
             or (None if kept else first_in("update", "differs, although its gradient does not"))
-            or at(self._modules.entry_of(""), "", opening + " ".join(kept))
+            or at(next(keeping, self._modules.entry_of("")), "", opening + " ".join(kept.values()))
         )
 
 

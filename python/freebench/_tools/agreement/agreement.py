@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from freebench._capture.host import Host
+from freebench._capture.programs import Programs
 from freebench._capture.run import Run
 from freebench._core.messages import print_text
 from freebench._core.models import Models
@@ -19,7 +20,6 @@ from freebench._core.report.results import Coverage, Finding
 from freebench._engine import native
 
 from . import across_runs, draws
-from .programs import Programs
 from .tokens import TokenGap
 
 

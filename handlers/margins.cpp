@@ -1,0 +1,142 @@
+// Handler "margins": how much an input of each call may grow before a result is no longer finite. It finds
+// that out by running the call on larger inputs, and leaves margins.json for the front.
+#include <cmath>
+#include <map>
+#include <mutex>
+#include <nlohmann/json.hpp>
+
+#include "common/own_files.h"
+#include "compare/precision.h"
+#include "handlers/check.h"
+#include "intercept/tensors.h"
+
+namespace freebench::handlers {
+namespace {
+
+/// Beyond this, nothing is searched.
+constexpr double kLargestMargin = 65536;
+/// How closely a margin is found.
+constexpr double kMarginStep = 1.1;
+
+/// Where it is finite, and no mask at the lower end of its dtype's range.
+at::Tensor ordinary_in(const at::Tensor& values) {
+  const Precision& own = compare::precision_of(values.scalar_type());
+  return values.isfinite().logical_and_(values.gt(-own.largest * (1 - (8 * own.roundoff))));
+}
+
+double largest_among(const at::Tensor& values, const at::Tensor& chosen) {
+  return values.abs().where(chosen, 0).max().item<double>();
+}
+
+bool has_floating_values(const at::Tensor& tensor) {
+  return tensor.defined() && intercept::is_floating(tensor) && tensor.numel() > 0;
+}
+
+/// The runs of one call with one input larger.
+class Growth {
+ public:
+  explicit Growth(const CheckedCall& call) : call_(call) {
+    for (const at::Tensor& each : call.results) {
+      ordinary_.push_back(has_floating_values(each) ? ordinary_in(each) : at::Tensor());
+      if (!ordinary_.back().defined()) continue;
+      const double largest = largest_among(each, ordinary_.back());
+      if_linear_ = std::min(if_linear_, compare::precision_of(each.scalar_type()).largest / largest);
+    }
+  }
+
+  /// The least factor that was seen to fail, if it is below `limit`. If the input itself overflows first, the
+  /// call that made it answers for that.
+  [[nodiscard]] std::optional<double> margin_of(const at::Tensor& input, double limit) const {
+    const double largest = largest_among(input, ordinary_in(input));
+    double fails =
+        std::min(limit, compare::precision_of(input.scalar_type()).largest / largest) / kMarginStep;
+    if (largest == 0 || fails <= 1 || !overflows(input, fails)) return std::nullopt;
+    double passes = 1;
+    const auto narrow = [&](double factor) {
+      if (passes < factor && factor < fails) (overflows(input, factor) ? fails : passes) = factor;
+    };
+    narrow(if_linear_ * std::pow(kMarginStep, 0.4));
+    narrow(if_linear_ / std::pow(kMarginStep, 0.4));
+    while (fails > passes * kMarginStep) narrow(std::sqrt(passes * fails));
+    return fails;
+  }
+
+ private:
+  [[nodiscard]] bool overflows(const at::Tensor& input, double factor) const {
+    const at::Tensor larger = input.mul(factor).where(ordinary_in(input), input);
+    std::vector<at::Tensor> tensors;
+    for (const intercept::Operand& operand : call_.replay->operands()) {
+      const at::Tensor& tensor = operand.tensor.is_same(input) ? larger : operand.tensor;
+      tensors.push_back(operand.is_written() ? intercept::copy_of(tensor) : tensor);
+    }
+    const std::vector<at::Tensor> results = call_.replay->run(tensors, {.results = call_.results});
+    for (std::size_t i = 0; i < std::min(results.size(), ordinary_.size()); ++i) {
+      if (!ordinary_[i].defined() || !results[i].defined() || results[i].sizes() != ordinary_[i].sizes())
+        continue;
+      if (results[i].isfinite().logical_not_().logical_and_(ordinary_[i]).any().item<bool>()) return true;
+    }
+    return false;
+  }
+
+  const CheckedCall& call_;
+  std::vector<at::Tensor> ordinary_;  // for each result
+  double if_linear_ = HUGE_VAL;
+};
+
+class Margins final : public CallCheck {
+ public:
+  using CallCheck::CallCheck;
+
+  compare::Lazy<Measurement> handle(CheckedCall& call) override {
+    const Place* place = call.label.place != nullptr ? call.label.place : context_.locator.here();
+    // The factor could take the operands of these out of their domain, which ends a program on a device.
+    const bool is_bounded = std::ranges::any_of(call.replay->operands(), [](const intercept::Operand& each) {
+      return each.argument->is_probability;
+    });
+    const Growth growth(call);
+    for (const intercept::Operand& operand : call.replay->operands()) {
+      if (is_bounded || !operand.is_input() || !has_floating_values(operand.tensor)) continue;
+      if (const std::optional<double> margin = growth.margin_of(operand.tensor, least_at(*place)))
+        enter(call, *place, operand, *margin);
+    }
+    return Measurement{.dtype = call.precision->name, .roundoff = call.precision->roundoff};
+  }
+
+  void end_step() override {
+    CallCheck::end_step();
+    nlohmann::json all = nlohmann::json::array();
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [line, entry] : by_line_) all.push_back(entry);
+    context_.output.try_writing([&] {
+      write_own(context_.output.root() / "margins.json",
+                all.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+    });
+  }
+
+ private:
+  double least_at(const Place& place) {
+    const std::scoped_lock lock(mutex_);
+    const auto known = by_line_.find({place.file, place.line});
+    return known == by_line_.end() ? kLargestMargin : known->second["factor"].get<double>();
+  }
+
+  void enter(const CheckedCall& call, const Place& place, const intercept::Operand& operand, double margin) {
+    const double largest = largest_among(operand.tensor, ordinary_in(operand.tensor));
+    const std::scoped_lock lock(mutex_);
+    by_line_[{place.file, place.line}] = {{"factor", margin},        {"file", place.file},
+                                          {"line", place.line},      {"module", place.module},
+                                          {"api", call.label.api()}, {"dtype", call.precision->name},
+                                          {"largest", largest}};
+  }
+
+  std::mutex mutex_;
+  std::map<std::pair<std::string, int>, nlohmann::json> by_line_;
+};
+
+const bool kMargins = add_handler(
+    "margins", {.traits = {.is_internal = true}, .make = [](Context& context) -> std::unique_ptr<CallCheck> {
+                  return std::make_unique<Margins>(context);
+                }});
+
+}  // namespace
+}  // namespace freebench::handlers

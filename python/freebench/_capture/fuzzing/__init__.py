@@ -1,0 +1,1 @@
+"""Tries a function or a model on inputs that a later batch might bring."""

@@ -38,11 +38,15 @@ class Scaling(TorchFunctionMode):
         return (frame.f_code.co_filename, frame.f_lineno) == (self.margin.file, self.margin.line)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for chosen in args if self.is_at_line() else ():
-            if torch.is_tensor(chosen) and chosen.is_floating_point() and (chosen * self.factor).isfinite().all():
-                result = func(*(chosen * self.factor if each is chosen else each for each in args), **kwargs or {})
+        kwargs = kwargs or {}
+        given = [each for each in (*args, *kwargs.values()) if torch.is_tensor(each) and each.is_floating_point()]
+        for chosen in given if self.is_at_line() and all(each.isfinite().all() for each in given) else ():
+            if (chosen * self.factor).isfinite().all():
+                larger = {id(chosen): chosen * self.factor}
+                keywords = {name: larger.get(id(each), each) for name, each in kwargs.items()}
+                result = func(*(larger.get(id(each), each) for each in args), **keywords)
                 self.has_failed |= torch.is_tensor(result) and not bool(result.isfinite().all())
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)
 
 
 def milder(given: tuple[torch.Tensor, ...]) -> Iterator[list[torch.Tensor]]:
@@ -96,7 +100,7 @@ def margins(out: str) -> None:
         model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float16).requires_grad_(False)
         tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
         batch = {"input_ids": tokens, "labels": tokens}
-        for margin in freebench.fuzz(model, batch, out=out).margins[:3]:
+        for margin in freebench.fuzz(model, batch, seconds=1, out=out, quiet=True).margins[:3]:
             failed = []
             for factor in (margin.factor / 2, margin.factor * 1.01):
                 with Scaling(margin, factor) as scaling:
@@ -113,6 +117,7 @@ def trained(*shape: int) -> torch.Tensor:
 def of_libraries() -> Iterator[Subject]:
     from kornia import color, geometry, losses
     from timm import layers, loss
+    from timm.layers import grn
     from torchmetrics import functional
 
     def image() -> torch.Tensor:
@@ -131,7 +136,7 @@ def of_libraries() -> Iterator[Subject]:
     yield "timm LabelSmoothingCrossEntropy", loss.LabelSmoothingCrossEntropy(), (trained(8, 5), labels)
     yield "timm SoftTargetCrossEntropy", loss.SoftTargetCrossEntropy(), (trained(8, 5), soft)
     yield "timm AsymmetricLossMultiLabel", loss.AsymmetricLossMultiLabel(), (trained(8, 5), (soft > 0.2).float())
-    yield "timm GlobalResponseNorm", layers.GlobalResponseNorm(8), (trained(2, 4, 4, 8),)
+    yield "timm GlobalResponseNorm", grn.GlobalResponseNorm(8), (trained(2, 4, 4, 8),)
     yield "timm EvoNorm2dS0", layers.EvoNorm2dS0(8, groups=2), (trained(2, 8, 4, 4),)
     yield "timm FilterResponseNormTlu2d", layers.FilterResponseNormTlu2d(8), (trained(2, 8, 4, 4),)
     yield "timm RmsNorm", layers.RmsNorm(16), (trained(4, 16),)
@@ -149,7 +154,7 @@ def of_libraries() -> Iterator[Subject]:
 
 def libraries(out: str) -> None:
     for name, function, inputs in of_libraries():
-        findings = freebench.fuzz(function, *inputs, out=out, quiet=True).findings
+        findings = freebench.fuzz(function, *inputs, seconds=5, out=out, quiet=True).findings
         print(
             name,
             *(f"  {os.path.basename(f.file)}:{f.line}: {f.kind}. When {f.change}. {f.evidence}" for f in findings),
@@ -159,18 +164,19 @@ def libraries(out: str) -> None:
 
 
 def of_liger() -> Iterator[tuple[str, Callable[..., Any], Callable[..., Any], tuple[torch.Tensor, ...]]]:
+    import triton.language
+    from liger_kernel.ops import layer_norm, rms_norm
     from liger_kernel.transformers import functional as liger
     from torch.nn import functional
 
-    x, other, weight = trained(4, 24), trained(4, 24), trained(24)
+    layer_norm.rsqrt = rms_norm.rsqrt = lambda x: triton.language.rsqrt(x)  # the interpreter lacks libdevice's
+    x, weight = trained(4, 24), trained(24)
     yield (
         "rms_norm",
         lambda x, w: liger.liger_rms_norm(x, w, 1e-6),
         lambda x, w: functional.rms_norm(x, w.shape, w, 1e-6),
         (x, weight),
     )
-    yield "swiglu", liger.liger_swiglu, lambda a, b: functional.silu(a) * b, (x, other)
-    yield "geglu", liger.liger_geglu, lambda a, b: functional.gelu(a, approximate="tanh") * b, (x, other)
     yield "softmax", liger.liger_softmax, lambda x: x.softmax(-1), (x,)
     yield "cross_entropy", liger.liger_cross_entropy, functional.cross_entropy, (x, torch.tensor([3, -100, 20, 7]))
     yield (
@@ -184,9 +190,9 @@ def of_liger() -> Iterator[tuple[str, Callable[..., Any], Callable[..., Any], tu
 def liger(_out: str) -> None:
     for name, kernel, reference, inputs in of_liger():
         try:
-            freebench.testing.assert_robust(kernel, *inputs, reference=reference, seconds=15)
+            freebench.testing.assert_robust(kernel, *inputs, reference=reference, seconds=10)
             print(f"{name} passes", flush=True)
-        except (AssertionError, ImportError, RuntimeError) as error:
+        except AssertionError as error:
             print(f"{name}: {error}", flush=True)
 
 

@@ -15,6 +15,8 @@ namespace {
 
 /// Beyond this, nothing is searched.
 constexpr double kLargestMargin = 65536;
+/// A call that overflows already has a margin below 1, and down to this.
+constexpr double kLeastMargin = 1.0 / 256;
 /// How closely a margin is found.
 constexpr double kMarginStep = 1.1;
 
@@ -39,6 +41,7 @@ class Growth {
     for (const at::Tensor& each : call.results) {
       ordinary_.push_back(has_floating_values(each) ? ordinary_in(each) : at::Tensor());
       if (!ordinary_.back().defined()) continue;
+      has_lost_values_ = has_lost_values_ || !each.isfinite().all().item<bool>();
       const double largest = largest_among(each, ordinary_.back());
       if_linear_ = std::min(if_linear_, compare::precision_of(each.scalar_type()).largest / largest);
     }
@@ -48,12 +51,18 @@ class Growth {
   /// call that made it answers for that.
   [[nodiscard]] std::optional<double> margin_of(const at::Tensor& input, double limit) const {
     const double largest = largest_among(input, ordinary_in(input));
+    double passes = 1;
     double fails =
         std::min(limit, compare::precision_of(input.scalar_type()).largest / largest) / kMarginStep;
-    if (largest == 0 || fails <= 1 || !overflows(input, fails)) return std::nullopt;
-    double passes = 1;
+    std::vector<at::Tensor> watched = ordinary_;
+    if (largest == 0) return std::nullopt;
+    if (has_lost_values_ && watch_what_has_overflowed(input, watched)) {
+      passes = kLeastMargin;
+      fails = std::min(1.0, limit / kMarginStep);
+    }
+    if (fails <= passes || !overflows(input, fails, watched)) return std::nullopt;
     const auto narrow = [&](double factor) {
-      if (passes < factor && factor < fails) (overflows(input, factor) ? fails : passes) = factor;
+      if (passes < factor && factor < fails) (overflows(input, factor, watched) ? fails : passes) = factor;
     };
     narrow(if_linear_ * std::pow(kMarginStep, 0.4));
     narrow(if_linear_ / std::pow(kMarginStep, 0.4));
@@ -62,25 +71,56 @@ class Growth {
   }
 
  private:
-  [[nodiscard]] bool overflows(const at::Tensor& input, double factor) const {
+  /// For each result, where it is finite; undefined if it cannot be compared with the real one.
+  [[nodiscard]] std::vector<at::Tensor> finite_with(const at::Tensor& input, double factor) const {
     const at::Tensor larger = input.mul(factor).where(ordinary_in(input), input);
     std::vector<at::Tensor> tensors;
     for (const intercept::Operand& operand : call_.replay->operands()) {
       const at::Tensor& tensor = operand.tensor.is_same(input) ? larger : operand.tensor;
       tensors.push_back(operand.is_written() ? intercept::copy_of(tensor) : tensor);
     }
-    const std::vector<at::Tensor> results = call_.replay->run(tensors, {.results = call_.results});
-    for (std::size_t i = 0; i < std::min(results.size(), ordinary_.size()); ++i) {
-      if (!ordinary_[i].defined() || !results[i].defined() || results[i].sizes() != ordinary_[i].sizes())
-        continue;
-      if (results[i].isfinite().logical_not_().logical_and_(ordinary_[i]).any().item<bool>()) return true;
+    std::vector<at::Tensor> results = call_.replay->run(tensors, {.results = call_.results});
+    results.resize(ordinary_.size());
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const bool fits =
+          ordinary_[i].defined() && results[i].defined() && results[i].sizes() == ordinary_[i].sizes();
+      results[i] = fits ? results[i].isfinite() : at::Tensor();
+    }
+    return results;
+  }
+
+  [[nodiscard]] bool overflows(const at::Tensor& input, double factor,
+                               std::span<const at::Tensor> watched) const {
+    const std::vector<at::Tensor> finite = finite_with(input, factor);
+    for (std::size_t i = 0; i < finite.size(); ++i) {
+      if (finite[i].defined() && finite[i].logical_not().logical_and_(watched[i]).any().item<bool>())
+        return true;
     }
     return false;
+  }
+
+  /// Adds the results that a smaller input would make finite, and returns whether there are any.
+  bool watch_what_has_overflowed(const at::Tensor& input, std::vector<at::Tensor>& watched) const {
+    const auto is_masked = [](const intercept::Operand& each) {
+      return each.is_input() && has_floating_values(each.tensor) &&
+             !ordinary_in(each.tensor).all().item<bool>();
+    };
+    if (std::ranges::any_of(call_.replay->operands(), is_masked)) return false;
+    const std::vector<at::Tensor> finite = finite_with(input, kLeastMargin);
+    bool has_any = false;
+    for (std::size_t i = 0; i < finite.size(); ++i) {
+      if (!finite[i].defined()) continue;
+      const at::Tensor mended = call_.results[i].isfinite().logical_not_().logical_and_(finite[i]);
+      has_any = has_any || mended.any().item<bool>();
+      watched[i] = watched[i].logical_or(mended);
+    }
+    return has_any;
   }
 
   const CheckedCall& call_;
   std::vector<at::Tensor> ordinary_;  // for each result
   double if_linear_ = HUGE_VAL;
+  bool has_lost_values_ = false;
 };
 
 class Margins final : public CallCheck {

@@ -17,7 +17,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-SETS = [*(f"faults/{each.name}" for each in sorted(HERE.glob("faults/[a-z]*"))), "healthy", "invariance", "zoo"]
+SETS = [
+    *(f"faults/{each.name}" for each in sorted(HERE.glob("faults/[a-z]*"))),
+    "healthy",
+    "invariance",
+    "kernels",
+    "zoo",
+]
 
 
 def score_set(name: str) -> tuple[dict[str, dict[str, bool]], dict[str, object]]:

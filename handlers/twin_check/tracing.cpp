@@ -76,8 +76,17 @@ intercept::Collectives::OnArrival TwinCheck::cross(const intercept::Transfer& tr
     give_up();
     return nullptr;
   }
-  return [this, label, wait = std::move(wait), states = std::move(states)](const intercept::Transfer& done,
-                                                                           bool has_arrived) {
+  std::vector<std::shared_ptr<void>> marks;
+  shadow_.exclusively([&] {
+    for (const at::Tensor& each : transfer.received) {
+      perturb::Twin* twin = each.nbytes() < each.storage().nbytes() ? shadow_.twins.peek(each) : nullptr;
+      if (twin != nullptr)
+        twin->transfer =
+            marks.emplace_back(twin->transfer.expired() ? std::make_shared<char>() : twin->transfer.lock());
+    }
+  });
+  return [this, label, wait = std::move(wait), states = std::move(states), marks = std::move(marks)](
+             const intercept::Transfer& done, bool has_arrived) {
     const auto is_there = [](const at::Tensor& each) {
       return each.numel() > 0 && !intercept::skip_reason(each);
     };

@@ -86,6 +86,7 @@ TwinRef Twins::find(const Part& part) {
   if (twin->is_parked || twin->real_dtype != tensor.scalar_type() || tensor.is_neg()) return nullptr;
   const bool fits = twin->values.numel() == elements_of_storage(tensor);
   const bool had_gaps = twin->checksum.has_gaps();
+  if (fits && !had_gaps && !twin->transfer.expired()) return twin;
   const bool was_whole = fits && !had_gaps && !twin->checksum.is_open();
   const StorageChecksum::Change change = fits ? refresh(*twin, part) : StorageChecksum::Change::kAll;
   if (was_whole && change != StorageChecksum::Change::kNone) ++hidden_writes;

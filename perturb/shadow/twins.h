@@ -46,6 +46,8 @@ struct Twin {
       false;  ///< see Note [A gradient is judged when it is handed over]; or made from one that is
   bool is_only_cast = false;            ///< a copy of exact values, in another dtype
   std::vector<LeafGradient> of_leaves;  ///< what autograd has put here, and nothing has used yet
+  /// Alive while a collective that the twins follow is writing a part. No checksum holds meanwhile.
+  std::weak_ptr<void> transfer;
   Lineage lineage;
 
   [[nodiscard]] bool holds_levels_of_integers() const {

@@ -190,7 +190,7 @@ class Run:
     @property
     def fuzzing(self) -> "Fuzzing | None":
         """What the option `fuzz` has found so far."""
-        return self._trials and self._trials.result
+        return self._trials.result if self._trials else None
 
     @property
     def memory(self) -> MemoryUse:

@@ -159,6 +159,20 @@ def test_a_model_of_tokens_gets_larger_weights_and_a_true_margin():
     assert json.loads(pathlib.Path("freebench-out/fuzz.json").read_text())["margins"][0]["factor"] == margin.factor
 
 
+def test_a_call_that_overflows_without_harm_has_a_margin_below_one():
+    x = torch.linspace(-80, 80, 16).half()
+    margin = fuzz(lambda x: x.pow(3).tanh(), x, seconds=0.01).margins[0]
+    assert margin.factor == pytest.approx(65504 ** (1 / 3) / 80, rel=0.11)
+
+
+def test_a_singular_point_is_no_finding():
+    def log_of_product(x, y):
+        return (x * y).sum(-1).square().add(1e-30).log()
+
+    findings = fuzz(log_of_product, trained(4, 64), torch.randn(4, 64)).findings
+    assert [each.change for each in findings if "to zero" in each.change] == []
+
+
 def test_a_mask_at_the_end_of_the_range_has_no_margin():
     mask = torch.full([4, 4], torch.finfo(torch.half).min).half().triu(1)
     margins = fuzz(lambda x: (x + mask).softmax(-1), 4 * torch.randn(4, 4).half(), seconds=0.01).margins

@@ -53,8 +53,8 @@ def swapped(x):
 
 
 def in_two_parts(x):
-    for work in [dist.all_reduce(each, async_op=True) for each in x.chunk(2)]:
-        work.wait()
+    for each in x.chunk(2):  # the first has changed the storage by the time that the second is sent
+        dist.all_reduce(each, async_op=True).wait()
     return x
 
 

@@ -37,8 +37,9 @@ class Case:
     """The factor, if the last change was only that."""
 
     def changed(self, words: str, tensors: dict[int, torch.Tensor] | None = None, **fields: Any) -> "Case":
+        fields.setdefault("growth", None)
         all_tensors = tuple((tensors or {}).get(index, each) for index, each in enumerate(self.tensors))
-        return replace(self, tensors=all_tensors, words=(*self.words, words), **{"growth": None, **fields})
+        return replace(self, tensors=all_tensors, words=(*self.words, words), **fields)
 
     @property
     def plain(self) -> "Case":

@@ -106,11 +106,10 @@ def climb(subject: Subject, reach: float, target: Target, aim: str) -> Edit:
                     if is_to_zero:
                         break
             now = case.changed("", moved)
-        counts = {subject.names[index]: int((each != case.tensors[index]).sum()) for index, each in moved.items()}
-        what = " and ".join(f"{count} value{'s' * (count != 1)} of `{name}`" for name, count in counts.items())
+        what = " and ".join(f"`{subject.names[index]}`" for index in moved)
         result = f"`{target.function}` at {os.path.basename(target.file)}:{target.line}"
         goal = {"largest": f"raise the largest value of {result}", "least": f"lower the least value of {result}"}
-        words = f"{what} moved, so as to {goal.get(aim, f'bring a value of {result} to zero')}"
+        words = f"values of {what} have moved so as to {goal.get(aim, f'bring a value of {result} to zero')}"
         return case.changed(words, moved) if moved else None
 
     return Edit("climbs", apply)

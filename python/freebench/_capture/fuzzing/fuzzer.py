@@ -61,7 +61,9 @@ class Fuzzer:
         tensors, script = subject.laid_out(shown.case, subject.memory_for(shown.case)), None
         with contextlib.suppress(OSError):
             script = write_witness(subject, shown.case, tensors, self._out / "witnesses" / f"witness{number}.py")
-        fields = vars(shown.finding) | {"reproducer": str(script.relative_to(self._out)) if script else ""}
+        fields: dict[str, Any] = vars(shown.finding) | {
+            "reproducer": str(script.relative_to(self._out)) if script else ""
+        }
         return FuzzFinding(**fields, witness=subject.nest(tensors), change=shown.case.change)
 
     def _all_margins(self) -> list[Margin]:

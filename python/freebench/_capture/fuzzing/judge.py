@@ -24,6 +24,8 @@ from .subject import Function, Subject
 
 _ROUNDINGS = 8
 """Results that are no further apart than this need no twins to agree."""
+_SINGULAR = 16
+"""A case whose floor is this many times the usual one, and beyond the tolerance, is one that no program gets right."""
 
 
 class RefusedError(Exception):
@@ -68,6 +70,7 @@ class Judge:
         self.missed: dict[str, None] = {}
         self.checked_calls = 0
         self._works_in_place: set[str] = set()
+        self._usual_floor = 0.0
         self._usual_sizes: list[float] = []
 
     @contextmanager
@@ -150,9 +153,12 @@ class Judge:
         # The distance from the twins does not show what they share.
         beyond_twins = [each for each in findings if each.wide_run_shares_it or math.isinf(each.error)]
         strength = max((each.error / each.limit if each.limit else math.inf for each in beyond_twins), default=0)
+        floor = max((float(each["floor"] or 0) for each in report["accuracy"]), default=0)
+        self._usual_floor = self._usual_floor if case.words else floor
         if findings and strength < math.inf:
             tolerance = max((each["tolerance"] for each in report["accuracy"]), default=findings[0].limit)
-            strength = max(strength, self._error(function, case) / tolerance)
+            if floor <= max(tolerance, _SINGULAR * self._usual_floor):
+                strength = max(strength, self._error(function, case) / tolerance)
         return Seen(findings, strength)
 
     def _error(self, function: Function, case: Case) -> float:

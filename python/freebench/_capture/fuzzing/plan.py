@@ -82,6 +82,18 @@ def _layouts(subject: Subject) -> list[Candidate]:
     return [(edits.stale_memory(),), *((edits.layout(subject, *each), edits.stale_memory()) for each in chosen)]
 
 
+def _larger_weights(subject: Subject, reach: float, margins: Sequence[Margin]) -> list[Candidate]:
+    """A line's values come from the weights of its own module, or of one within or beside it."""
+    paths = [path for path, each in subject.modules.items() if any(map(is_floating, each.parameters(recurse=False)))]
+
+    def nearness(path: str) -> int:
+        parent = path.rpartition(".")[0]
+        near = (place for place, each in enumerate(margins) if parent in (each.module, each.module.rpartition(".")[0]))
+        return next(near, len(margins))
+
+    return [(edits.larger_weights(reach, each),) for each in sorted(paths, key=nearness)]
+
+
 def _in_turn(families: Iterable[Sequence[Candidate]]) -> list[Candidate]:
     return [each for turn in itertools.zip_longest(*families) for each in turn if each]
 
@@ -91,17 +103,11 @@ def candidates(
 ) -> list[Candidate]:
     """Climbs and larger weights begin where the margins are least."""
 
-    def nearest_first(items: Iterable[object], keys: list[object]) -> dict[object, int]:
-        return {each: keys.index(each) if each in keys else len(keys) for each in items}
-
-    far, most, reach = _beyond_usual(subject, reach), reach, min(reach, REACH)
-    targets = climbs.targets_of(subject)
-    by_line = nearest_first((each[:2] for each in targets), [(each.file, each.line) for each in margins])
-    targets.sort(key=lambda each: by_line[each[:2]])
-    climbing = [(climbs.climb(subject, reach, each, aim),) for aim in climbs.AIMS for each in targets]
-    paths = [path for path, each in subject.modules.items() if any(map(is_floating, each.parameters(recurse=False)))]
-    paths.sort(key=nearest_first(paths, [each.module for each in margins]).__getitem__)
-    families = [_edges(subject, reach, layers), [(edits.larger_weights(most, each),) for each in paths], climbing, far]
+    far, usual = _beyond_usual(subject, reach), min(reach, REACH)
+    lines = {(each.file, each.line): place for place, each in enumerate(margins)}
+    targets = sorted(climbs.targets_of(subject), key=lambda each: lines.get(each[:2], len(lines)))
+    climbing: list[Candidate] = [(climbs.climb(subject, usual, each, aim),) for aim in climbs.AIMS for each in targets]
+    families = [_edges(subject, usual, layers), _larger_weights(subject, reach, margins), climbing, far]
     if subject.is_kernel:
         trained = [index for index, wants in enumerate(subject.wants_gradients) if wants]
         frozen: list[Candidate] = [(edits.frozen(subject, each),) for each in trained * (len(trained) > 1)]
@@ -111,7 +117,7 @@ def candidates(
 
     def drawn() -> Edit:
         return edits.mutation(
-            subject, reach, chance.choice(names), chance.randrange(len(subject.names)), chance.getrandbits(30)
+            subject, usual, chance.choice(names), chance.randrange(len(subject.names)), chance.getrandbits(30)
         )
 
     return _in_turn(families) + [(drawn(), drawn()) for _ in range(_PAIRS if subject.names else 0)]

@@ -1,6 +1,5 @@
 """Writes a witness as a script in plain PyTorch."""
 
-import inspect
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -79,16 +78,13 @@ def _import_of(function: Function | None) -> str | None:
     """A program's main file is not imported, since that might run it."""
     if function is None:
         return "None"
-    if not inspect.isfunction(function) or function.__globals__.get(function.__name__) is not function:
+    table, name = getattr(function, "__globals__", {}), getattr(function, "__name__", "")
+    if table.get(name) is not function:
         return None
-    module, file = function.__module__, function.__globals__.get("__file__")
+    module, file = function.__module__, table.get("__file__")
     if "." in module:
-        return f"__import__({module!r}, fromlist=['_']).{function.__name__}"
-    return (
-        f"imported({str(pathlib.Path(file).absolute())!r}, {function.__name__!r})"
-        if file and module != "__main__"
-        else None
-    )
+        return f"__import__({module!r}, fromlist=['_']).{name}"
+    return f"imported({str(pathlib.Path(file).absolute())!r}, {name!r})" if file and module != "__main__" else None
 
 
 def write_witness(

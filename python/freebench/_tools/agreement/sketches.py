@@ -44,7 +44,8 @@ class Whole:
             """Its squares sum to about those of the tensor."""
             rows = [each["by_rows"] + each["by_columns"] if by_position else each["by_key"] for each in entries]
             sums: NDArray[Any] = numpy.array(rows, dtype=float).reshape(-1, BLOCKS * (1 + by_position)).sum(0)
-            return sums / math.sqrt(1 + by_position)
+            sums /= math.sqrt(1 + by_position)
+            return sums
 
         errors = [each["error"] for each in sketches if "error" in each]
         norm, own_error = (math.sqrt(sum(each["squares"] for each in some)) for some in (sketches, errors))

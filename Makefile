@@ -99,6 +99,7 @@ bench: build $(VENV)/.test $(MSPROBE)
 	$(BIN)/python bench/agreements.py
 	$(BIN)/python bench/budget.py
 	$(BIN)/python bench/compiled.py
+	$(BIN)/python bench/fuzzing.py mild
 	$(BIN)/python bench/nans.py --msprobe $(MSPROBE)
 	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/size.py

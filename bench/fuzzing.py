@@ -1,6 +1,7 @@
 """Fuzzing beyond the small cases: margins against real scaling, and other libraries' losses and layers.
 
 Usage: fuzzing.py (mild | margins | libraries | liger)
+The last two need `pip install kornia timm torchmetrics liger-kernel`.
 """
 
 import collections

@@ -28,7 +28,7 @@ def copy_libraries(build: Path, prefix: Path) -> None:
     """Of Boost, only the parts that this build has read: all of it takes 170 MB."""
     own = PACKAGES / "cmeel.prefix"
     used = set(re.findall(r"include/(boost/[^/\s]+)", output_of("ninja", "-C", build, "-t", "deps")))
-    for name in [*used, "eigen3/Eigen", "yaml-cpp"]:
+    for name in [*used, "boost/hana.hpp", "eigen3/Eigen", "yaml-cpp"]:
         copy(own / "include" / name, prefix / "include" / name)
     for each in own.glob("lib*/libyaml-cpp.so*"):
         copy(each, prefix / "lib" / each.name)

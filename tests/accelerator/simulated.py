@@ -46,8 +46,10 @@ def counting():
     gained.update({name: number(name).value - before[name] for name in names})
 
 
-def _generator():
-    return torch._C._accelerator_getDefaultGenerator(0)
+def _exchange_state(state, is_new):
+    """Python cannot reach a backend's default generator in every torch. Its state is like the CPU's."""
+    _library.simulated_generator_state(ctypes.c_void_p(state.data_ptr()), is_new)
+    return state
 
 
 _module = types.ModuleType("torch.sim")
@@ -59,9 +61,9 @@ vars(_module).update(
     device=lambda device: torch.accelerator.device_index(torch.device(device).index),
     get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
     _is_in_bad_fork=lambda: False,
-    manual_seed_all=lambda seed: _generator().manual_seed(seed),
-    get_rng_state=lambda device=None: _generator().get_state(),
-    set_rng_state=lambda state, device=None: _generator().set_state(state),
+    manual_seed_all=lambda seed: _library.simulated_seed(ctypes.c_uint64(seed)),
+    get_rng_state=lambda device=None: _exchange_state(torch.get_rng_state(), False),
+    set_rng_state=lambda state, device=None: _exchange_state(state, True),
 )
 torch._register_device_module("sim", _module)
 torch.utils.generate_methods_for_privateuse1_backend()

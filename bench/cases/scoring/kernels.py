@@ -12,10 +12,12 @@ import freebench
 
 from . import load
 
+SECONDS = 6
+
 
 def fails(function, inputs, reference):
     try:
-        freebench.testing.assert_robust(function, *inputs(), reference=reference)
+        freebench.testing.assert_robust(function, *inputs(), reference=reference, seconds=SECONDS)
     except AssertionError as error:
         return str(error)
     return ""

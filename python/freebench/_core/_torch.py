@@ -50,7 +50,7 @@ NAMES = {
     "cached_backends": Private("torch._dynamo.eval_frame", _RECOMPILES),
     "_callback_from_stance": Private("torch._dynamo.eval_frame", _RECOMPILES, "callback"),
     "_stance.stance": Private("torch._dynamo.eval_frame", _RECOMPILES),
-    "compute_cache_size": Private("torch._dynamo.convert_frame", _RECOMPILES, "frame cache_entries ..."),
+    "compute_cache_size": Private("torch._dynamo.convert_frame", _RECOMPILES, "frame ..."),
     "_compile": Private("torch._dynamo.convert_frame", _REGIONS, "..."),
     "error_on_recompile": Private("torch._dynamo.config", _RECOMPILES),
     "donated_buffer": Private("torch._functorch.config", "the lines of NaNs in compiled backwards"),

@@ -260,6 +260,18 @@ at::Generator on_host(const std::optional<at::Generator>& generator) {
       ->host;
 }
 
+extern "C" __attribute__((visibility("default"))) void simulated_seed(std::uint64_t seed) {
+  at::Generator(at::detail::getPrivateUse1Hooks().getDefaultGenerator(0)).set_current_seed(seed);
+}
+
+extern "C" __attribute__((visibility("default"))) void simulated_generator_state(void* bytes, int is_new) {
+  at::Generator generator = at::detail::getPrivateUse1Hooks().getDefaultGenerator(0);
+  const at::Tensor state = generator.get_state();
+  if (is_new == 0) return void(std::memcpy(bytes, state.const_data_ptr(), state.nbytes()));
+  std::memcpy(state.data_ptr(), bytes, state.nbytes());
+  generator.set_state(state);
+}
+
 extern "C" __attribute__((visibility("default"))) std::int64_t* simulated_number(const char* name) {
   const std::scoped_lock lock(runtime().mutex);
   return &runtime().numbers[name];

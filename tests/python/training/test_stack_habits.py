@@ -224,6 +224,20 @@ def test_an_operator_that_reads_bytes_has_no_wide_kernel_but_one_that_loses_all_
     )
 
 
+def test_a_kernel_that_leaves_its_float64_result_unwritten_has_no_wrong_gradient():
+    @torch.library.custom_op("subject::tripled", mutates_args=())
+    def tripled(x: torch.Tensor) -> torch.Tensor:
+        return x.flip(0) * 1e9 if x.dtype == torch.float64 else x * 3
+
+    class Tripled(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: tripled(x))
+        backward = staticmethod(lambda _, gradient: gradient * 3)
+
+    with freebench.watch() as run:
+        Tripled.apply(torch.randn(64).bfloat16().requires_grad_()).square().sum().backward()
+    assert (run.findings, run.coverage.skipped["no kernel"]) == ([], 1)
+
+
 def test_a_float32_scale_does_not_send_a_16_bit_operator_to_float64():
     @torch.library.custom_op("subject::scaled_square", mutates_args=())
     def scaled_square(x: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ of the two sets of versions is held to the limits by itself.
 
 import sys
 import threading
+import types
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -19,12 +20,21 @@ _for_good = ExitStack()
 _last = threading.local()
 
 
-def _count_own_versions(original: Callable[..., Any], frame: Any, entries: Any, *args: Any) -> Any:
+def _count_own_versions(original: Callable[..., Any], frame: object, given: Any, *args: Any) -> Any:
+    """Older releases of torch give the versions as a linked list."""
+    is_linked = not isinstance(given, list)
+    entries = [] if is_linked else given
+    while is_linked and given:
+        entries.append(given)
+        given = given.next
     own = entries
     with counting_failure("compiled functions"):
         own = [each for each in entries if getattr(each.guard_manager, _MARK, False) == native.is_hooked()]
     _last.has_others = len(own) < len(entries)
-    return original(frame, own, *args)
+    first = None
+    for each in own if is_linked else ():
+        first = types.SimpleNamespace(guard_manager=each.guard_manager, next=first)
+    return original(frame, first if is_linked else own, *args)
 
 
 def count_versions_apart() -> None:

@@ -122,5 +122,7 @@ def examine(device: torch.device) -> list[Line]:
             show(f"  {verdict:4}  {text}")
         results += lines
     failures = sum(verdict == "FAIL" for verdict, _ in results)
-    show(f"{failures} failed. Please put all of this output into a bug report." if failures else "All is well.")
+    skips = sum(verdict == "skip" for verdict, _ in results)
+    well = f"Nothing failed, but {skips} could not be tried." if skips else "All is well."
+    show(f"{failures} failed. Please put all of this output into a bug report." if failures else well)
     return results

@@ -107,7 +107,7 @@ function card(finding) {
     way.length > 0 && html("p", {}, way.join("  →  ")),
     finding.stack.length > 1 && html("p", { class: "faint" }, "Called by way of ", finding.stack.map(place).join(" → ")),
     html("p", {}, html("b", {}, finding.advice)),
-    html("p", { class: "faint" }, `Error ${brief(finding.error)} (limit ${brief(finding.limit)}) in ${finding.dtype} `,
+    finding.layer !== "trace" && html("p", { class: "faint" }, `Error ${brief(finding.error)} (limit ${brief(finding.limit)}) in ${finding.dtype} `,
       `[${finding.shape.join(", ")}] under ${finding.layer}, ${counted(finding.count, "time")} from step ${finding.step}. ${finding.file}`),
     finding.reproducer && html("p", { class: "faint" }, "In this folder: ", html("code", {}, `${finding.reproducer.endsWith(".py") ? "python" : "freebench replay"} ${finding.reproducer}`)),
     finding.batch && html("p", { class: "faint" }, "The step's batch: ", html("code", {}, finding.batch)));
@@ -135,6 +135,7 @@ const COLUMNS = [
 ];
 
 function apiTable() {
+  if (report.apis.some((row) => row.layer === "trace")) return [];  // two traces name no calls
   const isText = (key) => ["api", "stage", "dtype", "layer"].includes(key);
   const body = html("tbody");
   const { more, show } = paged(body, 25, (row) => html("tr", { class: row.flagged ? "high" : "" },

@@ -38,3 +38,9 @@ def _tf32():
     torch.backends.cuda.matmul.allow_tf32 = True
     yield
     torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.fixture
+def _told_of_captures():
+    if not hasattr(torch.Stream, "is_capturing"):
+        pytest.skip("this torch cannot ask a backend about capture")

@@ -65,6 +65,7 @@ def test_the_devices_generator_is_never_set(layer, sim):
 
 
 @pytest.mark.parametrize("options", [{}, {"perturb": "add_noise"}, {"handler": "record"}, {"budget": "5%"}])
+@pytest.mark.usefixtures("_told_of_captures")
 def test_nothing_of_ours_is_captured_into_a_graph(options, sim):
     def captured_launches(watch):
         model = torch.nn.Linear(8, 8).to(sim.PLAIN)
@@ -112,9 +113,9 @@ def test_work_on_a_side_stream_races_with_nothing(sim):
 
 def test_the_simulation_notices_a_race(sim):
     x = torch.ones(4, device=sim.PLAIN)
-    with sim.setting("races", 0), torch.Stream(sim.PLAIN):
+    with sim.setting("races", 0), torch.Stream(sim.PLAIN) as side:
         x.exp()
-        torch.accelerator.synchronize()
+        side.synchronize()
         assert sim.number("races").value == 1
 
 

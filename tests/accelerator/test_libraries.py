@@ -27,6 +27,7 @@ def test_a_custom_operator_on_paged_memory_runs_once(device):
     assert (addresses, run.coverage.skipped["side effects"]) == ([state.data_ptr()], 1)
 
 
+@pytest.mark.usefixtures("_told_of_captures")
 def test_a_thread_that_only_uses_the_host_asks_no_device_about_capture(sim):
     with freebench.watch() as run:
         torch.ones(4, device=sim.PLAIN).exp()

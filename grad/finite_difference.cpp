@@ -161,6 +161,12 @@ rules::DirectionalDerivatives derivatives_of(const Tape& tape, const TapedCall& 
     }
     const CentralDifference difference(results_at, call.cotangents);
     found.measured.push_back(difference.derivative().sum);
+    if (claimed ==
+        0) {  // at a saddle, such as that of a cube, the difference is all a higher power of the step
+      const double doubled = CentralDifference(results_at, call.cotangents, 2 * kFineStep).derivative().sum;
+      found.uncertainty =
+          std::hypot(found.uncertainty, std::max(0.0, std::abs(doubled) - std::abs(found.measured.back())));
+    }
     if (has_choices)
       found.over_wide_steps.push_back(
           CentralDifference(results_at, call.cotangents, kCoarseStep).derivative().sum);

@@ -17,21 +17,21 @@ std::string in_short(double number) {
 }
 
 /// A view of an input, which is undefined if it has none such.
-struct Part {
+struct Chosen {
   at::Tensor view;
   std::string name;
 };
 
-Part all_of(const Mutating& input) { return {input.values, "{}"}; }
+Chosen all_of(const Mutating& input) { return {input.values, "{}"}; }
 
-Part row_of(const Mutating& input) {
+Chosen row_of(const Mutating& input) {
   if (input.values.dim() < 2) return {};
   const std::int64_t index = input.draw % input.values.size(0);
   return {input.values[index], "row " + std::to_string(index) + " of {}"};
 }
 
-Part indexed(const Mutating& input, std::int64_t dims_left) {
-  Part part{input.values, "{}["};
+Chosen indexed(const Mutating& input, std::int64_t dims_left) {
+  Chosen part{input.values, "{}["};
   for (std::int64_t draw = input.draw; part.view.dim() > dims_left;) {
     const std::int64_t size = part.view.size(0);
     part.name += (part.name.back() == '[' ? "" : ", ") + std::to_string(draw % size);
@@ -41,10 +41,10 @@ Part indexed(const Mutating& input, std::int64_t dims_left) {
   return {part.view, part.name + "]"};
 }
 
-Part vector_of(const Mutating& input) { return input.values.dim() > 2 ? indexed(input, 1) : Part(); }
-Part value_of(const Mutating& input) { return input.values.dim() > 0 ? indexed(input, 0) : all_of(input); }
+Chosen vector_of(const Mutating& input) { return input.values.dim() > 2 ? indexed(input, 1) : Chosen(); }
+Chosen value_of(const Mutating& input) { return input.values.dim() > 0 ? indexed(input, 0) : all_of(input); }
 
-Part column_of(const Mutating& input) {
+Chosen column_of(const Mutating& input) {
   if (input.values.dim() < 2) return {};
   const std::int64_t index = input.draw % input.values.size(-1);
   return {input.values.select(-1, index), "{}[..., " + std::to_string(index) + "]"};
@@ -106,13 +106,13 @@ std::string nearly_constant(const Mutating& input, const at::Tensor& part) {
   return crowded(input, part, input.domain.high(), 0.01);
 }
 
-using Select = Part (*)(const Mutating&);
+using Select = Chosen (*)(const Mutating&);
 using Change = std::string (*)(const Mutating&, const at::Tensor&);
 
 bool add_edges() {
   auto add = [rank = 0](const char* name, Select select, Change change) mutable {
     add_mutation(name, rank += 2, [=](Mutating& input) {
-      const Part part = select(input);
+      const Chosen part = select(input);
       const std::string done = part.view.defined() ? change(input, part.view) : "";
       return done.empty() ? done : part.name + ' ' + done;
     });
@@ -168,7 +168,7 @@ const bool kPaddedOnTheLeft = add_mutation("reversed", 11, [](Mutating& input) {
 });
 
 const bool kOneLeft = add_mutation("one left", 13, [](Mutating& input) {
-  const Part row = input.values.dim() == 1 ? all_of(input) : row_of(input);
+  const Chosen row = input.values.dim() == 1 ? all_of(input) : row_of(input);
   if (!input.domain.is_discrete() || !row.view.defined()) return std::string();
   row.view.fill_(input.domain.low()).select(-1, 0).fill_(input.domain.high());
   return row.name + " is " + in_short(input.domain.low()) + " but for its first value";

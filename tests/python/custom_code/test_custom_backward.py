@@ -158,3 +158,12 @@ def test_check_runs_the_backward():
     assert [each.kind for each in freebench.check(function(gated, WRONG["x is 2 times"]), *inputs())] == [
         "wrong_gradient"
     ]
+
+
+@pytest.mark.parametrize(("power", "kinds"), [(3, []), (1, ["wrong_gradient"])])
+def test_a_zero_gradient_is_right_at_a_saddle(power, kinds):
+    class Power(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: 3 * x**power)
+        backward = staticmethod(lambda _, gradient: 0 * gradient)
+
+    assert [each.kind for each in freebench.check(Power.apply, torch.zeros(32, requires_grad=True))] == kinds

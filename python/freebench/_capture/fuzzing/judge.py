@@ -157,7 +157,8 @@ class Judge:
         self._usual_floor = self._usual_floor if case.words else floor
         if findings and strength < math.inf:
             tolerance = max((each["tolerance"] for each in report["accuracy"]), default=findings[0].limit)
-            if floor <= max(tolerance, _SINGULAR * self._usual_floor):
+            # A reference shows by itself whether a program can get the case right.
+            if self._subject.reference or floor <= max(tolerance, _SINGULAR * self._usual_floor):
                 strength = max(strength, self._error(function, case) / tolerance)
         return Seen(findings, strength)
 

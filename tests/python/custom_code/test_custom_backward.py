@@ -163,7 +163,7 @@ def test_check_runs_the_backward():
 @pytest.mark.parametrize(("power", "kinds"), [(3, []), (1, ["wrong_gradient"])])
 def test_a_zero_gradient_is_right_at_a_saddle(power, kinds):
     class Power(torch.autograd.Function):
-        forward = staticmethod(lambda _, x: 3 * x**power)
+        forward = staticmethod(lambda _, x: x**power + (power == 1))
         backward = staticmethod(lambda _, gradient: 0 * gradient)
 
     assert [each.kind for each in freebench.check(Power.apply, torch.zeros(32, requires_grad=True))] == kinds

@@ -1,5 +1,6 @@
 """`freebench fuzz`, and the option `fuzz` in a training run."""
 
+import argparse
 import contextlib
 import json
 import pathlib
@@ -43,7 +44,21 @@ def test_a_run_finds_the_fault_that_its_batches_do_not_show_and_stays_bit_identi
 
 def test_a_sound_model_is_quiet_there():
     train(run := freebench.watch(fuzz=True), is_sound=True)
+    train(without := freebench.watch(), is_sound=True)
+    assert run.coverage == without.coverage
     assert (run.fuzzing.findings, sum(run.fuzzing.tried.values()) >= 8) == ([], True)
+
+
+def test_a_librarys_object_among_the_arguments_is_left_alone():
+    class Remembering(torch.nn.Linear):
+        def forward(self, x, cache):
+            cache.calls += 1
+            return super().forward(x)
+
+    cache = argparse.Namespace(calls=0)
+    with freebench.watch(fuzz=True) as run:
+        Remembering(4, 4)(torch.randn(3, 4), cache=cache).sum().backward()
+    assert (cache.calls, sum(run.fuzzing.tried.values()) >= 8) == (1, True)
 
 
 def test_a_model_that_fails_in_a_trial_costs_one_warning():

@@ -48,8 +48,9 @@ class Fuzzer:
             if self._margins is None:
                 self._margins = margins_of(subject, judge)
             planned = candidates(subject, self._reach, self._layers, self._margins, self._seed)[self._next :]
-            with tqdm(desc="freebench fuzz", total=len(planned), leave=False, disable=quiet or None) as progress:
-                done = search.run(planned, progress.update, least)
+            with contextlib.ExitStack() as stack:  # even a bar that is turned off would start a thread
+                bar = None if quiet else tqdm(desc="freebench fuzz", total=len(planned), leave=False, disable=None)
+                done = search.run(planned, (lambda: None) if bar is None else stack.enter_context(bar).update, least)
         self._next, self._seed = (self._next + done, self._seed) if done < len(planned) else (0, self._seed + 1)
         self._missed |= judge.missed | ({} if judge.checked_calls else {"any call at all": None})
         self.seconds_of_trial = search.seconds_of_trial

@@ -39,7 +39,8 @@ class InTraining:
 
     def _wait_for_model(self) -> None:
         def before(module: torch.nn.Module, _arguments: object) -> None:
-            if not torch.compiler.is_compiling() and any(each.requires_grad for each in module.parameters()):
+            is_trained = not torch.compiler.is_compiling() and torch.is_grad_enabled()
+            if is_trained and any(each.requires_grad for each in module.parameters()):
                 self._waiting.close()
                 self._waiting.enter_context(after_this_call(module, lambda call: setattr(self, "_call", call)))
 
@@ -74,4 +75,4 @@ class InTraining:
             self.end_step()
         self._waiting.close()
         if self.result is None and not self._has_stopped:
-            warn("fuzz: no checked step called a module with parameters outside torch.compile, so nothing was tried")
+            warn("fuzz: no checked step trained a module outside torch.compile, so nothing was tried")

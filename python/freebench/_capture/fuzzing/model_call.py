@@ -1,5 +1,6 @@
 """A call of a program's model, kept so that it can be made again on other inputs."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -7,10 +8,16 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from freebench._core.nests import fresh_copies
+from freebench._core.nests import fresh_copies, parts_of
 from freebench._engine import native
 
 from .subject import Subject
+
+
+def _own(argument: object) -> object:
+    """A library's object, such as a cache, is the program's still, and a call may change it."""
+    is_object = parts_of(argument, looks_into_objects=False) is None and parts_of(argument) is not None
+    return copy.deepcopy(argument) if is_object else argument
 
 
 class ModelCall:
@@ -32,7 +39,7 @@ class ModelCall:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             for kind, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype))
-            return self._model(*inputs[:-1], **inputs[-1])
+            return self._model(*map(_own, inputs[:-1]), **{name: _own(each) for name, each in inputs[-1].items()})
 
 
 def after_this_call(model: torch.nn.Module, then: Callable[[ModelCall], None]) -> RemovableHandle:

@@ -75,17 +75,18 @@ struct Options {
   Size record_size{std::int64_t{10} << 30};
 
   bool explain = false;  ///< split the error of every checked step among its sites
-  bool trace = false;    ///< keep what another run can be compared with; only the Python front can
 
   bool catch_nan = false;    ///< scan every step's results for NaNs and infinities
   bool stop_on_nan = false;  ///< that, and call Host::stop before the optimizer spoils the weights
-  bool fuzz = false;         ///< also try the model on altered batches; only the Python front can
   std::string tensorboard;   ///< for the Python front: a folder for the figures of each step
   /// For handler "record": keep only so many calls, of those with a NaN or an infinity. -1 is all of those,
   /// and 0 is every call.
   Count overflow_nums;
   std::vector<std::string>
       tensor_list;  ///< for handler "record": calls whose names hold one keep their tensors
+
+  bool trace = false;  ///< keep what another run can be compared with; only the Python front can
+  bool fuzz = false;   ///< also try the model on altered batches; only the Python front can
 };
 
 // Each function below throws std::invalid_argument with the setting, its value and the way out.

@@ -166,7 +166,7 @@ def _same(parser: Parser) -> None:
         "first", metavar="A", type=pathlib.Path, help="the `out` of a run with --trace, such as the sampler's"
     )
     parser.add_argument("second", metavar="B", type=pathlib.Path, help="that of another, such as the trainer's")
-    parser.add_argument("--out", help="the folder for the page (default: freebench-same)")
+    parser.add_argument("--out", default="freebench-same", help="the folder for the page (default: freebench-same)")
 
 
 def _report(parser: Parser) -> None:

@@ -133,7 +133,7 @@ def invariances(
     return results, gate.FAULT_REMAINS if any(each.findings for each in results.values()) else gate.NOT_CHECKED
 
 
-def same(first: pathlib.Path, second: pathlib.Path, out: str | None) -> Result:
+def same(first: pathlib.Path, second: pathlib.Path, out: str) -> Result:
     result = agreement.same(first, second, out=out)
     return result, {"different": gate.FAULT_REMAINS, "unknown": gate.NOT_CHECKED}.get(result.verdict, 0)
 

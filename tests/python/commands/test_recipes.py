@@ -34,7 +34,7 @@ def run(line):
 
 
 def without_numbers(text):
-    return re.sub(r"\d[\d.]*(e[-+]\d+)?", "N", text)
+    return re.sub(r"\d[\d.]*(e[-+]\d+\.?)?", "N", text)
 
 
 @pytest.mark.parametrize("recipe", [title for title, text in RECIPES.items() if "\n$ " in text])

@@ -110,7 +110,7 @@ UNUSUAL = {
         "sparse or nested",
     ),
     "meta": (lambda: torch.tensor(torch.ones(3, 2, device="meta").exp().shape), "no data"),
-    "complex": (lambda: torch.fft.rfft(torch.rand(8)).abs(), "complex"),
+    "complex": (lambda: torch.linalg.eig(torch.rand(3, 3, dtype=torch.complex64))[1].abs(), "complex"),
     "empty": (lambda: torch.rand(0, 3).exp().sum(0), None),
     "jagged": (lambda: nested().exp().values(), None),
     "subclass": (lambda: TwoTensor(torch.rand(3), torch.rand(3)).exp().b, None),

@@ -97,7 +97,7 @@ def same(
     second: Callable[[], object] | Path,
     *,
     model: Models = None,
-    out: Path | None = None,
+    out: Path = "freebench-out",
     quiet: bool = False,
     twin_memory: int | str | None = None,
 ) -> Agreement:
@@ -105,10 +105,10 @@ def same(
 
     Each returns a tensor or a nest of them, and may be called twice. Both start from the caller's random state, which
     is left as it was. Or both are the folders of runs with `trace=True`; the verdict is then "unknown" if they cannot
-    be compared, and `out` is "freebench-same" by default. The keywords are those of `watch`.
+    be compared. The keywords are those of `watch`.
     """
     if isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike):
-        return _same_traces(pathlib.Path(first), pathlib.Path(second), out or "freebench-same", quiet)
+        return _same_traces(pathlib.Path(first), pathlib.Path(second), out, quiet)
     _require_callable("first", first, "lambda: model(x)")
     _require_callable("second", second, "lambda: model(x)")
 
@@ -117,7 +117,7 @@ def same(
         assert callable(second)
         native.same(session, programs.of("first", first), programs.of("second", second))
 
-    return _judged(work, model, out or "freebench-out", quiet, twin_memory)
+    return _judged(work, model, out, quiet, twin_memory)
 
 
 def isolated(

@@ -36,7 +36,7 @@ class Leaves {
     const auto known = leaves_;
     lock.unlock();
     std::vector<at::Tensor> tensors;
-    for (const auto& [address, leaf] : known) {
+    for (const auto& [address, leaf] : known) {  // NOLINT(*-iteration-order): any will do
       if (auto held = leaf.lock()) tensors.emplace_back(std::move(held));
     }
     return tensors;

@@ -34,7 +34,7 @@ std::pair<at::Tensor, at::Tensor> split(const at::Tensor& values) {
 void convolve_in_parts(const Operator& op, std::vector<c10::IValue>& stack) {
   const bool is_backward = op.returns_argument.size() > 1;
   std::array<std::vector<c10::IValue>, 2> corrections{stack, stack};
-  for (std::size_t i = 0; i < (is_backward ? 3 : 2); ++i) {
+  for (std::size_t i = 0; i < (is_backward ? 3U : 2U); ++i) {
     const auto [high, low] = split(stack[i].toTensor());
     stack[i] = high;
     corrections[0][i] = i == 0 ? low : high;

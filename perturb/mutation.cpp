@@ -29,14 +29,15 @@ Mutation mutation_named(const std::string& name, at::ScalarType dtype) {
 
 }  // namespace
 
-bool add_mutation(const std::string& name, int rank, Mutation mutation) {
-  return mutations().try_emplace(name, rank, std::move(mutation)).second;
+bool add_mutation(const std::string& name, int rank, const Mutation& mutation) {
+  return mutations().try_emplace(name, rank, mutation).second;
 }
 
 std::vector<std::string> mutation_names() {
   std::vector<std::string> names;
   for (const auto& [name, entry] : mutations()) names.push_back(name);
-  std::ranges::stable_sort(names, {}, [](const std::string& each) { return mutations().at(each).first; });
+  std::ranges::sort(names, {},
+                    [](const std::string& each) { return std::pair(mutations().at(each).first, each); });
   return names;
 }
 

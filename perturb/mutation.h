@@ -24,7 +24,7 @@ struct Mutating {
 using Mutation = std::function<std::string(Mutating&)>;
 
 /// `const bool kName = add_mutation("name", ...);` They are tried by rising `rank`.
-bool add_mutation(const std::string& name, int rank, Mutation mutation);
+bool add_mutation(const std::string& name, int rank, const Mutation& mutation);
 FREEBENCH_API std::vector<std::string> mutation_names();
 
 struct Mutated {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/measures.h"
+#include "rules/absorption.h"
 #include "rules/runs.h"
 
 namespace freebench::rules {

@@ -52,7 +52,11 @@ class CallScan {
         add_input(each, entry, leaves_host || (!storages().is_known(entry) && !is_saved));
       }
     }
-    if (!is_update || is_in_backward_ || c10::GradMode::is_enabled()) return std::nullopt;
+    return is_update ? first_update(writes_weight) : std::nullopt;
+  }
+
+  std::optional<NanCatcher::Update> first_update(bool writes_weight) {
+    if (is_in_backward_ || c10::GradMode::is_enabled()) return std::nullopt;
     if (writes_weight && std::exchange(catcher_.awaits_weights_, false))
       return NanCatcher::Update::kOfWeights;
     return std::exchange(catcher_.awaits_update_, false) ? std::optional(NanCatcher::Update::kOfState)

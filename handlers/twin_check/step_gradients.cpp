@@ -42,9 +42,8 @@ void StepAccuracy::note_backward(const perturb::CheckedCall& checked) {
 
 void StepAccuracy::gradient_arrived(const at::Tensor& leaf) {
   if (names_.contains(leaf.unsafeGetTensorImpl())) return;
-  const auto add = [&](const at::Tensor& tensor, std::string name) {
-    names_.try_emplace(tensor.unsafeGetTensorImpl(), intercept::WeakTensor(tensor.getIntrusivePtr()),
-                       std::move(name));
+  const auto add = [&](const at::Tensor& tensor, const std::string& name) {
+    names_.try_emplace(tensor.unsafeGetTensorImpl(), intercept::WeakTensor(tensor.getIntrusivePtr()), name);
   };
   context_.host->for_each_parameter([&](const std::string& module, std::string_view name,
                                         const at::Tensor& weight) { add(weight, path_of(module, name)); });

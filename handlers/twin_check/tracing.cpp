@@ -20,6 +20,19 @@ std::uint64_t hashes_in(const at::Tensor& tensor) {
   return sum_of_hashes({values.const_data_ptr<double>(), static_cast<std::size_t>(values.numel())});
 }
 
+/// For as long as the result lives, in twins of which these are only a part.
+std::vector<std::shared_ptr<void>> marked_as_in_transfer(perturb::Twins& twins,
+                                                         std::span<const at::Tensor> parts) {
+  std::vector<std::shared_ptr<void>> marks;
+  for (const at::Tensor& each : parts) {
+    perturb::Twin* twin = each.nbytes() < each.storage().nbytes() ? twins.peek(each) : nullptr;
+    if (twin == nullptr) continue;
+    twin->transfer =
+        marks.emplace_back(twin->transfer.expired() ? std::make_shared<char>() : twin->transfer.lock());
+  }
+  return marks;
+}
+
 }  // namespace
 
 intercept::TraceHost::Sent TwinCheck::twins_to_send(const intercept::Transfer& transfer,
@@ -77,14 +90,7 @@ intercept::Collectives::OnArrival TwinCheck::cross(const intercept::Transfer& tr
     return nullptr;
   }
   std::vector<std::shared_ptr<void>> marks;
-  shadow_.exclusively([&] {
-    for (const at::Tensor& each : transfer.received) {
-      perturb::Twin* twin = each.nbytes() < each.storage().nbytes() ? shadow_.twins.peek(each) : nullptr;
-      if (twin != nullptr)
-        twin->transfer =
-            marks.emplace_back(twin->transfer.expired() ? std::make_shared<char>() : twin->transfer.lock());
-    }
-  });
+  shadow_.exclusively([&] { marks = marked_as_in_transfer(shadow_.twins, transfer.received); });
   return [this, label, wait = std::move(wait), states = std::move(states), marks = std::move(marks)](
              const intercept::Transfer& done, bool has_arrived) {
     const auto is_there = [](const at::Tensor& each) {

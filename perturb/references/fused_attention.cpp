@@ -155,7 +155,7 @@ class FusedAttention {
 
   /// The memory-efficient kernel multiplies by log2(e) in float32, where the least numbers become -inf.
   [[nodiscard]] at::Tensor bias() const {
-    const at::Tensor given = tensor_given(call_, {"attn_bias", "bias"});
+    at::Tensor given = tensor_given(call_, {"attn_bias", "bias"});
     if (!given.defined() || !is_a("efficient")) return given;
     return given.masked_fill(given.lt(-kFloat32.largest / std::numbers::log2e), -HUGE_VAL);
   }

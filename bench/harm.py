@@ -89,12 +89,16 @@ MODES = {
 }
 
 
-def train(mode: Mode, seed: int = 0, is_watched: bool = False) -> tuple[float, Any]:
+def train(
+    mode: Mode, seed: int = 0, is_watched: bool = False, prepare: Callable[..., None] | None = None
+) -> tuple[float, Any]:
     torch.manual_seed(seed)
     DICE.manual_seed(seed)
     model, data = ResNet(mode.gradients).to(mode.dtype), torch.Generator().manual_seed(1)
     optimizer = mode.optimizer(model.parameters(), mode.rate, weight_decay=0)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 2 * (1 - step / STEPS)))
+    if prepare:
+        prepare(model, optimizer)
     with contextlib.ExitStack() as stack:
         out = stack.enter_context(tempfile.TemporaryDirectory())
         run = stack.enter_context(freebench.watch(model, steps=CHECKED, out=out, quiet=True)) if is_watched else None

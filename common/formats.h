@@ -93,6 +93,20 @@ inline const Recipe* find_recipe(std::string_view name) {
   return found == kRecipes.end() ? nullptr : found;
 }
 
+/// The bytes of a matrix in that form, with its scales.
+inline double stored_bytes(const Scaling& scaling, std::int64_t rows, std::int64_t columns) {
+  const auto blocks = [](std::int64_t size, std::int64_t block) {
+    return block == 0 ? 1 : (size + block - 1) / block;
+  };
+  const bool has_four_bits = scaling.format == &kE2M1 || scaling.format == &kInt4;
+  const double of_value = has_four_bits ? 0.5 : scaling.scale == Scaling::Scale::kNone ? 2 : 1;
+  const double of_scale = scaling.scale == Scaling::Scale::kNone    ? 0
+                          : scaling.scale == Scaling::Scale::kExact ? 4
+                                                                    : 1;
+  return (of_value * static_cast<double>(rows * columns)) +
+         (of_scale * static_cast<double>(blocks(rows, scaling.rows) * blocks(columns, scaling.columns)));
+}
+
 /// What scaling and rounding did to one tensor, on the program's own values.
 struct QuantizationStudy {
   /// The same values, quantised in another way.

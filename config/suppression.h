@@ -15,7 +15,7 @@ class Suppression {
   /// Throws std::invalid_argument.
   explicit Suppression(const std::string& text);
 
-  [[nodiscard]] bool covers(const Label& label, Kind kind) const;
+  [[nodiscard]] bool covers(const Label& label, Kind kind, const std::string& package) const;
   [[nodiscard]] const std::string& text() const { return text_; }
 
  private:
@@ -24,6 +24,7 @@ class Suppression {
   std::string module_;
   std::string op_;
   std::string kind_;
+  std::string package_;
 };
 
 }  // namespace freebench

@@ -1,3 +1,6 @@
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/randint.h>
+#include <ATen/ops/zeros.h>
 #include <freebench/deviation.h>
 
 #include <cmath>
@@ -31,6 +34,14 @@ std::optional<std::vector<Distance>> distances(const Tensors& actual, const Tens
   return all;
 }
 
+std::optional<std::vector<Distance>> gradient_distances(const StepValues& actual, const StepValues& wide,
+                                                        Deviation& deviation) {
+  auto all = distances(actual.gradients, wide.gradients, deviation);
+  for (std::size_t i = 0; all && i < std::min(all->size(), wide.gradient_sizes.size()); ++i)
+    (*all)[i].count = wide.gradient_sizes[i];
+  return all;
+}
+
 double worst_error(const std::optional<std::vector<Distance>>& all, bool share_a_scale) {
   if (!all) return kInfinity;
   const double size = share_a_scale ? rules::typical_size(*all) : 0;
@@ -49,7 +60,7 @@ double worst_shortfall(const StepValues& actual, const StepValues& wide, Deviati
   const auto wanted = distances(wide.weights_after, wide.weights_before, unused);
   if (!apart) return kInfinity;
   if (!made || !wanted) return 0;  // both runs have the same NaNs
-  const auto gradients = distances(wide.gradients, wide.gradients, unused).value_or(std::vector<Distance>());
+  const auto gradients = gradient_distances(wide, wide, unused).value_or(std::vector<Distance>());
   const double typical_gradient = rules::typical_size(gradients);
   double worst = 0;
   for (std::size_t i = 0; i < apart->size(); ++i) {
@@ -68,13 +79,34 @@ double worst_shortfall(const StepValues& actual, const StepValues& wide, Deviati
 
 }  // namespace
 
+at::Tensor condensed(const at::Tensor& tensor) {
+  constexpr std::int64_t kSums = 4093;  // a prime, so that the rows of a matrix do not line up
+  constexpr std::int64_t kRows = 16;
+  const intercept::InternalOpsGuard internal;
+  if (tensor.numel() <= kRows * kSums || tensor.is_complex())
+    return tensor.to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+  at::Generator dice = at::detail::createCPUGenerator(0);
+  constexpr std::int64_t kBlock = kRows * kSums;
+  const std::vector<at::Tensor> blocks = tensor.cpu().reshape(-1).split(kBlock);
+  // Each block takes its signs from another place in one table.
+  const at::Tensor signs = at::randint(2, {2 * kBlock}, dice, at::kDouble).mul_(2).sub_(1);
+  const at::Tensor places = at::randint(kBlock, {std::ssize(blocks)}, dice, at::kLong);
+  const at::Tensor sums = at::zeros({kBlock}, at::kDouble);
+  for (std::size_t i = 0; i < blocks.size(); ++i) {
+    const std::int64_t size = blocks[i].numel();
+    sums.narrow(0, 0, size)
+        .addcmul_(blocks[i], signs.narrow(0, places.const_data_ptr<std::int64_t>()[i], size));
+  }
+  return sums.view({kRows, kSums}).sum(0);
+}
+
 Deviation deviation(const StepValues& actual, const StepValues& wide) {
   const intercept::InternalOpsGuard internal;
   Deviation result;
   const auto outputs = distances(actual.outputs, wide.outputs, result);
   result.all_outputs = outputs ? rules::step_error(*outputs).relative().value_or(0) : kInfinity;
   result.outputs = worst_error(outputs, /*share_a_scale=*/false);
-  result.gradients = worst_error(distances(actual.gradients, wide.gradients, result), /*share_a_scale=*/true);
+  result.gradients = worst_error(gradient_distances(actual, wide, result), /*share_a_scale=*/true);
   result.updates = worst_shortfall(actual, wide, result);
   result.absorbs = !(result.updates <= rules::kAbsorbedShare);
   result.identical = result.identical && std::isfinite(result.outputs + result.gradients + result.updates);

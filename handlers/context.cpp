@@ -28,20 +28,16 @@ Context::Context(Options chosen, std::shared_ptr<Host> given, Place fallback)
                   },
               .reproduce = [this](const Label& label,
                                   const Verdict& verdict) { return reproducers.write(label, verdict); },
-              .ignored_by = [this](const Label& label, Kind kind) { return ignored_by(label, kind); }}),
+              .accepted_by = [this](const Label& label,
+                                    Kind kind) { return acceptance.accepted_by(label, kind); },
+              .package_of = [this](const Place& place) { return acceptance.package_of(place); }}),
       output(options.out, report),
       queue(report),
 
       filter(options),
       reproducers(options, output),
-      suppressions_(options.ignore.begin(), options.ignore.end()),
+      acceptance(options.ignore, *host, [this](const std::string& message) { report.warn(message); }),
       forward_(options.stage != "backward"),
       backward_(options.stage != "forward") {}
-
-std::string Context::ignored_by(const Label& label, Kind kind) const {
-  const auto found =
-      std::ranges::find_if(suppressions_, [&](const Suppression& each) { return each.covers(label, kind); });
-  return found == suppressions_.end() ? std::string() : found->text();
-}
 
 }  // namespace freebench::handlers

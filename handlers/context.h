@@ -7,7 +7,7 @@
 #include "common/traits.h"
 #include "compare/deferred_queue.h"
 #include "config/filter.h"
-#include "config/suppression.h"
+#include "handlers/acceptance.h"
 #include "handlers/reproducers.h"
 #include "intercept/leaves.h"
 #include "intercept/locator.h"
@@ -23,8 +23,6 @@ class Context {
 
   [[nodiscard]] bool checks(Stage stage) const { return stage == Stage::kForward ? forward_ : backward_; }
 
-  /// The entry of `ignore` that covers the fault; empty if none does.
-  [[nodiscard]] std::string ignored_by(const Label& label, Kind kind) const;
   /// Whether at least the checked steps are scanned for NaNs and infinities.
   [[nodiscard]] bool scans() const {
     return options.catch_nan || options.stop_on_nan || options.budget.value > 0;
@@ -45,8 +43,9 @@ class Context {
   std::atomic<bool> wants_tape = false;        ///< of the next step, which then cannot defer
   std::atomic<bool> step_is_selected = false;  ///< by `steps`, `ranks` and the budget
 
+  Acceptance acceptance;
+
  private:
-  std::vector<Suppression> suppressions_;
   bool forward_;
   bool backward_;
 };

@@ -1,5 +1,6 @@
 // Handler "margins": how much an input of each call may grow before a result is no longer finite. It finds
-// that out by running the call on larger inputs, and leaves margins.json for the front.
+// that out by running the call on larger inputs, and leaves margins.json for the front. That has the least
+// margin of each line, and every module in which a line has little.
 #include <cmath>
 #include <map>
 #include <mutex>
@@ -9,6 +10,7 @@
 #include "compare/precision.h"
 #include "handlers/check.h"
 #include "intercept/tensors.h"
+#include "rules/thresholds.h"
 
 namespace freebench::handlers {
 namespace {
@@ -16,7 +18,7 @@ namespace {
 /// Beyond this, nothing is searched.
 constexpr double kLargestMargin = 65536;
 /// A call that overflows already has a margin below 1, and down to this.
-constexpr double kLeastMargin = 1.0 / 256;
+constexpr double kSmallestMargin = 1.0 / 256;
 /// How closely a margin is found.
 constexpr double kMarginStep = 1.1;
 
@@ -43,9 +45,14 @@ class Growth {
       if (!ordinary_.back().defined()) continue;
       has_lost_values_ = has_lost_values_ || !each.isfinite().all().item<bool>();
       const double largest = largest_among(each, ordinary_.back());
-      if_linear_ = std::min(if_linear_, compare::precision_of(each.scalar_type()).largest / largest);
+      const Precision& own = compare::precision_of(each.scalar_type());
+      if_linear_ = std::min(if_linear_, own.largest / largest);
+      if (own.largest < narrowest_->largest) narrowest_ = &own;
     }
   }
+
+  /// Of the result that has the least range.
+  [[nodiscard]] std::string_view dtype() const { return narrowest_->name; }
 
   /// The least factor that was seen to fail, if it is below `limit`. If the input itself overflows first, the
   /// call that made it answers for that.
@@ -57,7 +64,7 @@ class Growth {
     std::vector<at::Tensor> watched = ordinary_;
     if (largest == 0) return std::nullopt;
     if (has_lost_values_ && watch_what_has_overflowed(input, watched)) {
-      passes = kLeastMargin;
+      passes = kSmallestMargin;
       fails = std::min(1.0, limit / kMarginStep);
     }
     if (fails <= passes || !overflows(input, fails, watched)) return std::nullopt;
@@ -106,7 +113,7 @@ class Growth {
              !ordinary_in(each.tensor).all().item<bool>();
     };
     if (std::ranges::any_of(call_.replay->operands(), is_masked)) return false;
-    const std::vector<at::Tensor> finite = finite_with(input, kLeastMargin);
+    const std::vector<at::Tensor> finite = finite_with(input, kSmallestMargin);
     bool has_any = false;
     for (std::size_t i = 0; i < finite.size(); ++i) {
       if (!finite[i].defined()) continue;
@@ -119,6 +126,7 @@ class Growth {
 
   const CheckedCall& call_;
   std::vector<at::Tensor> ordinary_;  // for each result
+  const Precision* narrowest_ = &kFloat64;
   double if_linear_ = HUGE_VAL;
   bool has_lost_values_ = false;
 };
@@ -136,8 +144,8 @@ class Margins final : public CallCheck {
     const Growth growth(call);
     for (const intercept::Operand& operand : call.replay->operands()) {
       if (is_bounded || !operand.is_input() || !has_floating_values(operand.tensor)) continue;
-      if (const std::optional<double> margin = growth.margin_of(operand.tensor, least_at(*place)))
-        enter(call, *place, operand, *margin);
+      if (const std::optional<double> margin = growth.margin_of(operand.tensor, limit_at(*place)))
+        enter(call, growth, *place, operand, *margin);
     }
     return Measurement{.dtype = call.precision->name, .roundoff = call.precision->roundoff};
   }
@@ -146,7 +154,7 @@ class Margins final : public CallCheck {
     CallCheck::end_step();
     nlohmann::json all = nlohmann::json::array();
     const std::scoped_lock lock(mutex_);
-    for (const auto& [line, entry] : by_line_) all.push_back(entry);
+    for (const auto& [site, entry] : by_site_) all.push_back(entry);
     context_.output.try_writing([&] {
       write_own(context_.output.root() / "margins.json",
                 all.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
@@ -154,23 +162,33 @@ class Margins final : public CallCheck {
   }
 
  private:
-  double least_at(const Place& place) {
+  /// The margin below which a call at this place would add to what is known.
+  double limit_at(const Place& place) {
     const std::scoped_lock lock(mutex_);
-    const auto known = by_line_.find({place.file, place.line});
-    return known == by_line_.end() ? kLargestMargin : known->second["factor"].get<double>();
+    const auto line = by_line_.find({place.file, place.line});
+    const auto site = by_site_.find({place.file, place.line, place.module});
+    if (site != by_site_.end() && site->second["factor"] < rules::kLeastMargin)
+      return site->second["factor"].get<double>();
+    return line == by_line_.end() ? kLargestMargin
+                                  : std::max(line->second, rules::kLeastMargin * kMarginStep);
   }
 
-  void enter(const CheckedCall& call, const Place& place, const intercept::Operand& operand, double margin) {
+  void enter(const CheckedCall& call, const Growth& growth, const Place& place,
+             const intercept::Operand& operand, double margin) {
     const double largest = largest_among(operand.tensor, ordinary_in(operand.tensor));
     const std::scoped_lock lock(mutex_);
-    by_line_[{place.file, place.line}] = {{"factor", margin},        {"file", place.file},
-                                          {"line", place.line},      {"module", place.module},
-                                          {"api", call.label.api()}, {"dtype", call.precision->name},
-                                          {"largest", largest}};
+    double& least = by_line_.try_emplace({place.file, place.line}, margin).first->second;
+    least = std::min(least, margin);
+    nlohmann::json& entry = by_site_[{place.file, place.line, place.module}];
+    if (!entry.is_null() && entry["factor"] <= margin) return;
+    entry = {{"factor", margin},       {"file", place.file},      {"line", place.line},
+             {"module", place.module}, {"api", call.label.api()}, {"dtype", growth.dtype()},
+             {"largest", largest}};
   }
 
   std::mutex mutex_;
-  std::map<std::pair<std::string, int>, nlohmann::json> by_line_;
+  std::map<std::pair<std::string, int>, double> by_line_;
+  std::map<std::tuple<std::string, int, std::string>, nlohmann::json> by_site_;
 };
 
 const bool kMargins = add_handler(

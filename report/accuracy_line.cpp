@@ -18,12 +18,13 @@ auto gravity(const Accuracy& step) {
 
 std::string source_of(const Accuracy& step) {
   if (step.from_branches > rules::kMajority)
-    return percent(step.from_branches) + " of that comes from ReLUs and maxima that fell the other way";
+    return percent(step.from_branches) +
+           " of that error comes from ReLUs and maxima whose near-ties went the other way";
   const auto line_of = [](const ErrorShare& site) {
     return std::filesystem::path(site.file).filename().string() + ':' + std::to_string(site.line);
   };
   const auto from = [](double share, const std::string& where) {
-    return percent(std::min(share, 1.0)) + " of that comes from " + where;
+    return percent(std::min(share, 1.0)) + " of that error comes from " + where;
   };
   const ErrorShare& top = step.shares.front();
   if (top.share > rules::kMajority)
@@ -34,7 +35,7 @@ std::string source_of(const Accuracy& step) {
     if (!site.module.empty()) groups[site.module] += site.share;
   }
   const auto& [group, share] = *std::ranges::max_element(groups, {}, &decltype(groups)::value_type::second);
-  return share > rules::kMajority ? from(share, group) : "that is spread over the model";
+  return share > rules::kMajority ? from(share, group) : "that error is spread over the model";
 }
 
 /// The worst step that has `part`, which its text then names unless the line speaks of that step already.
@@ -55,12 +56,14 @@ std::string agreement_line(const Agreement& agreement) {
   if (verdict == "unknown") return "it cannot be told whether the two compute the same";
   if (verdict == "identical") return "identical: the results have the same bits";
   if (verdict == "isolated" && distance == 0)
-    return "isolated: other values leave the result's bits as they are";
-  if (verdict == "leaks" && std::isinf(distance)) return "leaks: the result is finite only if the others are";
+    return "isolated: the result has the same bits whatever `others` holds";
+  if (verdict == "leaks" && std::isinf(distance))
+    return "leaks: a NaN or an infinity in `others` reaches the result";
   const bool is_of_others = verdict == "isolated" || verdict == "leaks";
-  return verdict + (is_of_others ? ": with other values the result is " : ": the results are ") +
-         size(distance) + " apart, and " + (wide_distance == 0 ? "the same" : size(wide_distance)) +
-         " in the wide run";
+  return verdict +
+         (is_of_others ? ": with other values in `others`, the results are " : ": the results are ") +
+         size(distance) + " apart as you run them, and " +
+         (wide_distance == 0 ? "equal" : size(wide_distance) + " apart") + " in float64";
 }
 
 }  // namespace
@@ -76,11 +79,11 @@ std::string accuracy_line(const Report& report) {
                                           : "the loss is ";
   const std::vector<std::string> not_followed = not_followed_in(report);
   const bool is_bound = !not_followed.empty() && std::isfinite(error);
-  line += std::isfinite(error)
-              ? (is_bound ? "at least " : "") + relative_size(error) + " from " + worst.wide_dtype + "'s"
-              : "not finite";
+  line += std::isfinite(error) ? (is_bound ? "at least " : "") + relative_size(error) +
+                                     " off, compared with " + worst.wide_dtype
+                               : "not finite";
   if (report.accuracy.size() > 1) {
-    line += " in step " + std::to_string(worst.step) +
+    line += (std::isfinite(error) ? ", in step " : " in step ") + std::to_string(worst.step) +
             (worst.rank > 0 ? " on rank " + std::to_string(worst.rank) : "") + ", the worst of " +
             std::to_string(report.accuracy.size());
   }
@@ -91,11 +94,11 @@ std::string accuracy_line(const Report& report) {
         line, report, spoken_of,
         [](const Accuracy& each) { return each.floor && std::isfinite(*each.floor); },
         [](const Accuracy& each) {
-          return "rounding the inputs alone gives " + relative_size(each.floor.value_or(0));
+          return "the floor, from rounding the inputs alone, is " + relative_size(each.floor.value_or(0));
         });
   }
   for (std::size_t i = 0; is_bound && i < not_followed.size(); ++i)
-    line += (i == 0 ? "; the wide run could not follow " : ", ") + not_followed[i];
+    line += (i == 0 ? "; it may be more, since the wide run could not follow " : ", ") + not_followed[i];
   return line;
 }
 

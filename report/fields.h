@@ -13,7 +13,7 @@ BOOST_HANA_ADAPT_STRUCT(freebench::PathStep, role, api, module, file, line);
 BOOST_HANA_ADAPT_STRUCT(freebench::Frame, file, line, function);
 BOOST_HANA_ADAPT_STRUCT(freebench::Finding, kind, severity, api, stage, module, file, line, error, limit,
                         count, step, rank, dtype, shape, input, layer, evidence, advice, path, reached,
-                        wide_run_shares_it, reproducer, stack, batch);
+                        wide_run_shares_it, reproducer, stack, batch, modules, package, workaround);
 BOOST_HANA_ADAPT_STRUCT(freebench::ErrorShare, file, line, module, api, stage, share);
 BOOST_HANA_ADAPT_STRUCT(freebench::Accuracy, step, rank, loss_error, gradient_error, output_error, parameter,
                         parameter_error, shares, from_branches, lower_bound, tolerance, wide_dtype, floor,

@@ -27,6 +27,16 @@ inline std::string operator_of(const Finding& finding) {
   return finding.api.substr(0, finding.api.find('.', finding.api.find('.') + 1));
 }
 
+/// Findings with the same key have one cause: one operator at one line, which fails in one way.
+using FindingKey = std::tuple<std::string, int, std::string, std::string, std::string, std::string, bool>;
+FindingKey key_of(const Finding& finding);
+
+/// Leaves the first finding of each key, which takes over the others' modules and counts.
+void join_by_cause(std::vector<Finding>& findings);
+
+/// The innermost frame that is in no installed package; null if there is none.
+const Frame* users_frame(const std::vector<Frame>& stack);
+
 /// Worst first. Of results that are plainly wrong, those of an earlier step may have caused the later ones.
 inline auto precedence_of(const Finding& finding) {
   const bool is_low = finding.severity == "low";

@@ -89,8 +89,11 @@ std::optional<std::string> content_of(const std::filesystem::path& file) {
 void update(std::vector<Finding>& known, const std::vector<Finding>& changed) {
   for (const Finding& now : changed) {
     const auto found = std::ranges::find_if(known, [&](const Finding& each) {
-      return each.line == now.line && each.module == now.module && each.file == now.file &&
-             each.stage == now.stage && each.layer == now.layer && operator_of(each) == operator_of(now);
+      // A site's kind may change, and then so may the finding that stands for it.
+      const bool shares_a_site =
+          each.module == now.module || std::ranges::count(now.modules, each.module) > 0;
+      return shares_a_site && each.line == now.line && each.file == now.file && each.stage == now.stage &&
+             each.layer == now.layer && operator_of(each) == operator_of(now);
     });
     (found != known.end() ? *found : known.emplace_back()) = now;
   }

@@ -176,8 +176,9 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
   }
   const Verdict& verdict = *std::ranges::max_element(verdicts, {}, &Verdict::error);
   if (label.place == nullptr) label.place = callbacks_.locate();
-  const std::string ignored_by = callbacks_.ignored_by(label, verdict.kind);
-  std::string excuse = ignored_by.empty() ? verdict.excuse : "ignore has '" + ignored_by + "'";
+  const std::string accepted_by = callbacks_.accepted_by(label, verdict.kind);
+  const std::string package = callbacks_.package_of(*label.place);
+  std::string excuse = accepted_by.empty() ? verdict.excuse : accepted_by;
   if (is_partial_ && !verdict.path.empty() && label.layer != kScanLayer) {
     if (recur(label)) return;
     if (excuse.empty()) excuse = rules::kNotFollowed;
@@ -225,7 +226,10 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
   finding.shape = verdict.shape;
   finding.input = verdict.input;
   finding.evidence = verdict.evidence;
-  finding.advice = excuse.empty() ? advice_on(verdict, label) : "No alarm: " + excuse + '.';
+  finding.advice = excuse.empty() ? advice_on(verdict, label)
+                                  : (accepted_by.empty() ? "Not a fault: " : "Accepted: ") + excuse + '.';
+  finding.package = package;
+  if (!package.empty() && excuse.empty()) finding.workaround = workaround_for(verdict, package);
   if (!verdict.gain.empty()) entry->second.gain = verdict.gain;
   if (excuse.empty() && !entry->second.gain.empty()) finding.advice += ' ' + entry->second.gain;
   if (const auto* stack = label.stack != nullptr ? label.stack : label.place->stack) finding.stack = *stack;
@@ -254,6 +258,25 @@ Suspects ReportBuilder::suspects() const {
   return suspects_;
 }
 
+void ReportBuilder::add_findings(Report& report, bool only_changed) const {
+  std::set<FindingKey> changed;
+  for (const Entry& each : sites_ | std::views::values) {
+    if (only_changed && each.has_changed) changed.insert(key_of(each.finding));
+  }
+  if (only_changed && changed.empty()) return;
+  std::map<std::int64_t, const Entry*> in_order;
+  for (const Entry& each : sites_ | std::views::values) {
+    if (!only_changed || changed.contains(key_of(each.finding))) in_order.emplace(each.order, &each);
+  }
+  for (const Entry* each : in_order | std::views::values)
+    (each->finding.severity == "note" ? report.notes : report.findings)
+        .push_back(finding_of(*each, report.rank));
+  for (std::vector<Finding>* findings : {&report.findings, &report.notes}) {
+    sort_worst_first(*findings);
+    join_by_cause(*findings);
+  }
+}
+
 Report ReportBuilder::build(int rank) const {
   const std::scoped_lock lock(mutex_);
   Report report;
@@ -264,15 +287,7 @@ Report ReportBuilder::build(int rank) const {
   report.harm = harm_;
   for (const auto& [key, limit] : limits_) report.limits.push_back(limit);
 
-  std::vector<const Entry*> entries;
-  entries.reserve(sites_.size());
-  for (const auto& [site, entry] : sites_) entries.push_back(&entry);
-  std::ranges::sort(entries, {}, &Entry::order);
-  for (const Entry* entry : entries)
-    (entry->finding.severity == "note" ? report.notes : report.findings).push_back(finding_of(*entry, rank));
-  sort_worst_first(report.findings);
-  sort_worst_first(report.notes);
-
+  add_findings(report, /*only_changed=*/false);
   for (const Accuracy& each : accuracy_) report.accuracy.emplace_back(each).rank = rank;
   statistics_.write(report);
   report.coverage = coverage();
@@ -284,10 +299,8 @@ Report ReportBuilder::progress(int rank) {
   Report report{.rank = rank, .coverage = coverage(), .warnings = warnings_, .harm = harm_};
   while (accuracy_given_ < accuracy_.size())
     report.accuracy.emplace_back(accuracy_[accuracy_given_++]).rank = rank;
-  for (auto& [site, entry] : sites_) {
-    if (std::exchange(entry.has_changed, false))
-      (entry.finding.severity == "note" ? report.notes : report.findings).push_back(finding_of(entry, rank));
-  }
+  add_findings(report, /*only_changed=*/true);
+  for (Entry& each : sites_ | std::views::values) each.has_changed = false;
   return report;
 }
 

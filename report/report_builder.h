@@ -36,8 +36,8 @@ class ReportBuilder final : public SkipCounter {
     std::function<void(const Label&, const Verdict&)> flagged;  ///< for calls with an alias
     std::function<std::string(const Label&, const Verdict&)>
         reproduce;  ///< returns the path of a file, if it wrote one
-    std::function<std::string(const Label&, Kind)>
-        ignored_by;  ///< the entry of `ignore` that covers it, if any
+    std::function<std::string(const Label&, Kind)> accepted_by;  ///< in words; empty if nothing accepts it
+    std::function<std::string(const Place&)> package_of;
   };
   explicit ReportBuilder(Callbacks callbacks) : callbacks_(std::move(callbacks)) {}
 
@@ -114,6 +114,8 @@ class ReportBuilder final : public SkipCounter {
   void keep_scalar(std::int64_t step, std::string_view name, double value);
   [[nodiscard]] Coverage coverage() const;
   [[nodiscard]] Finding finding_of(const Entry& entry, int rank) const;
+  /// The findings and the notes, of which each stands for all the sites that have one cause.
+  void add_findings(Report& report, bool only_changed) const;
 
   Callbacks callbacks_;
 

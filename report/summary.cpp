@@ -24,15 +24,18 @@ std::string counted(std::int64_t count, const std::string& noun) {
   return std::to_string(count) + ' ' + noun + (count == 1 ? "" : "s");
 }
 
-/// Relative to the working folder if it lies within it.
+/// Relative to the folder of installed packages or the working folder, if it lies within one.
 std::string shown_path(const std::string& file) {
+  constexpr std::string_view kPackages = "-packages/";
+  if (const std::size_t at = file.rfind(kPackages); at != std::string::npos)
+    return file.substr(at + kPackages.size());
   std::error_code error;
   const std::string relative =
       std::filesystem::path(file).lexically_relative(std::filesystem::current_path(error));
   return relative.empty() || relative.starts_with("..") ? file : relative;
 }
 
-/// The same fault at the same line, in however many modules, is shown once.
+/// The same fault on several ranks is shown once.
 std::vector<std::vector<const Finding*>> by_line(const std::vector<Finding>& findings) {
   std::map<std::tuple<std::string, int, std::string, std::string>, std::size_t> index;
   std::vector<std::vector<const Finding*>> groups;
@@ -50,29 +53,36 @@ std::string title_of(const Finding& finding) {
          ((finding.file.empty() && finding.layer == kScanLayer) || finding.layer == kTraceLayer
               ? ""
               : " in " + finding.api) +
-         (finding.module.empty() ? "" : ", module " + finding.module);
+         (finding.module.empty() ? "" : ", module " + finding.module) +
+         (finding.modules.size() > 1 ? " and " + counted(std::ssize(finding.modules) - 1, "other") : "");
 }
 
 void write_path(std::ostream& out, const Finding& finding) {
   if (finding.reached.empty()) return;
-  out << "     It";
+  out << "     The error";
   for (const PathStep& step : finding.path) {
     if (step.file == finding.file && step.line == finding.line) continue;
-    out << ' ' << step.role << " at " << std::filesystem::path(step.file).filename().string() << ':'
-        << step.line << " and";
+    out << ' '
+        << (step.role == "flipped"  ? "flipped a choice"
+            : step.role == "origin" ? "began"
+                                    : step.role)
+        << " at " << std::filesystem::path(step.file).filename().string() << ':' << step.line << " and";
   }
   const char* separator = " reached: ";
   for (const std::string& what : finding.reached) out << std::exchange(separator, ", ") << what;
-  out << (finding.layer == kScanLayer ? "" : " (relative error " + brief(finding.error) + ')') << ".\n";
+  if (finding.layer != kScanLayer)
+    out << " ("
+        << (std::isinf(finding.error) ? "not finite" : "up to " + relative_size(finding.error) + " off")
+        << ')';
+  out << ".\n";
 }
 
-/// For a line within an installed package: the program's own line that led there.
-void write_caller(std::ostream& out, const Finding& finding) {
-  const auto frames = finding.stack | std::views::reverse;
-  const auto own = std::ranges::find_if(
-      frames, [](const Frame& frame) { return frame.file.find("-packages/") == std::string::npos; });
-  if (own != frames.begin() && own != frames.end())
-    out << "     Called from " << shown_path(own->file) << ':' << own->line << ".\n";
+void write_package(std::ostream& out, const Finding& finding) {
+  if (finding.package.empty()) return;
+  out << "     This line is in " << finding.package;
+  if (const Frame* own = users_frame(finding.stack))
+    out << ", which you call at " << shown_line(own->file, own->line);
+  out << ".\n";
 }
 
 void write_findings(std::ostream& out, const std::vector<Finding>& findings, bool has_steps) {
@@ -82,15 +92,16 @@ void write_findings(std::ostream& out, const std::vector<Finding>& findings, boo
     const Finding& first = *groups[i].front();
     hidden -= groups[i].size();
     out << "  " << i + 1 << ". " << title_of(first);
-    if (groups[i].size() > 1) out << " and " << groups[i].size() - 1 << " more";
+    if (groups[i].size() > 1) out << ", with " << groups[i].size() - 1 << " more at this line";
     if (first.rank > 0) out << ", rank " << first.rank;
     if (has_steps) out << ", from step " << first.step;
     out << "\n     " << first.evidence << '\n';
-    write_caller(out, first);
     write_path(out, first);
-    out << "     " << first.advice << '\n';
+    write_package(out, first);
+    out << "     " << (first.package.empty() ? "" : "The fix within the package: ") << first.advice << '\n';
+    if (!first.workaround.empty()) out << "     " << first.workaround << '\n';
     if (!first.batch.empty())
-      out << "     Its batch and generator states, beside the report: " << first.batch << '\n';
+      out << "     The step's batch and random state are saved beside the report, in " << first.batch << '\n';
   }
   if (hidden > 0) out << "  ... and " << hidden << " more in the report\n";
 }
@@ -125,8 +136,9 @@ void write_substitutions(std::ostream& out, const std::vector<ApiTotals>& apis) 
   for (const ApiTotals& api : apis) fixed += api.fixed;
   if (fixed == 0) return;
   const ApiTotals& most = *std::ranges::max_element(apis, {}, &ApiTotals::moved);
-  out << "  substituted the results of " << counted(fixed, "call") << "; " << most.api << " moved most, by "
-      << brief(most.moved) << '\n';
+  out << "  substituted the results of " << counted(fixed, "call") << "; those of " << most.api
+      << " changed most, "
+      << (std::isinf(most.moved) ? "from a NaN or an infinity" : "by " + relative_size(most.moved)) << '\n';
 }
 
 void write_reasons(std::ostream& out, const char* title, const std::map<std::string, std::int64_t>& counts,
@@ -156,7 +168,7 @@ void write_memory(std::ostream& out, const MemoryUse& use) {
   constexpr std::int64_t kWorthSaying = 1'000'000;
   if (std::max({use.on_device, use.on_host, use.on_disk}) < kWorthSaying) return;
   const bool has_device = use.on_device > 0;
-  out << "  memory: at most " << size_of(has_device ? use.on_device : use.on_host)
+  out << "  memory: freebench took at most " << size_of(has_device ? use.on_device : use.on_host)
       << (has_device ? " on the device" : "") << ", within a limit of " << size_of(use.limit);
   if (has_device && use.on_host >= kWorthSaying) out << "; " << size_of(use.on_host) << " on the host";
   if (use.on_disk >= kWorthSaying) out << "; " << size_of(use.on_disk) << " in temporary files";
@@ -215,7 +227,7 @@ std::string summary(const Report& report) {
   if (report.steps > 0) out << " in " << counted(report.steps, "step");
 
   if (coverage.twins_dropped > 0)
-    out << "; dropped " << counted(coverage.twins_dropped, "twin") << " for lack of memory";
+    out << "; dropped " << counted(coverage.twins_dropped, "twin") << " (wide copies) for lack of memory";
   if (coverage.scanned > 0) {
     const bool is_all = report.timeline.empty() && coverage.scanned == coverage.checked;
     out << (is_all ? ", for NaNs and infinities only"

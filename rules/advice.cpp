@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include <algorithm>
 #include <array>
 
 #include "common/precision.h"
@@ -48,7 +49,7 @@ constexpr auto kAdvice = std::to_array<Advice>({
     {Kind::kNan, "@(*softmax|*attention*)",
      "Leave at least one position unmasked in every row, and zero such rows afterwards."},
     {Kind::kNan, "@(acos|asin|atanh|acosh|arccos|arcsin)?(_)",
-     "Clamp the argument strictly inside the domain, where the slope is finite, or use atan2."},
+     "Clamp the argument strictly inside the domain, where the derivative is finite, or use atan2."},
     {Kind::kNan, "@(sqrt|rsqrt|pow|log*|*norm|std*)?(_)",
      "Keep the argument above zero with a clamp or an epsilon placed before this call."},
     {Kind::kNan, "*",
@@ -87,9 +88,10 @@ constexpr auto kAdvice = std::to_array<Advice>({
     {Kind::kQuantization, "*",
      "Take the scale from the values that it is used for, in float32, with one for each row or block."},
     {Kind::kMismatch, "*",
-     "No precision mends this: compare the arguments, masks and positions that the two runs give this call."},
+     "More precision will not help: compare the arguments, masks and positions that the two runs give this "
+     "call."},
     {Kind::kLeak, "*",
-     "Give this call the mask or the boundaries too, or replace the others' values before it."},
+     "Give this call the mask or the boundaries too, or replace the values from `others` before it."},
     {Kind::kNondeterministic, "*",
      "Equal inputs gave different results: use torch.use_deterministic_algorithms(True), or accumulate in "
      "{wide}."},
@@ -100,6 +102,30 @@ constexpr auto kAdvice = std::to_array<Advice>({
 const char* severity_of(double error, bool is_minor) {
   if (is_minor || error < rules::kMediumSeverity) return "low";
   return error < rules::kHighSeverity ? "medium" : "high";
+}
+
+std::string workaround_for(const Verdict& verdict, const std::string& package) {
+  const std::string report = "report it to the authors of " + package.substr(0, package.find(' '));
+  constexpr std::array kNotOfPrecision{Kind::kWrongGradient, Kind::kMismatch, Kind::kLeak,
+                                       Kind::kNondeterministic};
+  if (verdict.kind == Kind::kQuantization)
+    return "Choose a finer scale or a wider format in its settings, or leave this module unquantised; or " +
+           report + '.';
+  if (verdict.kind == Kind::kCompiler)
+    return "Leave this module out of torch.compile, and report it to PyTorch.";
+  if (verdict.is_shared || std::ranges::count(kNotOfPrecision, verdict.kind) > 0)
+    return "More precision will not help. Check the inputs and settings that you give it; if they are "
+           "valid, " +
+           report + '.';
+  const bool is_of_range = verdict.kind == Kind::kOverflow || verdict.kind == Kind::kUnderflow;
+  const std::string setting = verdict.dtype == "float16" && is_of_range
+                                  ? "use bfloat16 or float32 in place of float16, or "
+                              : verdict.dtype.ends_with("16") ? "use float32 for this part, or "
+                                                              : "";
+  return "Without editing it, you can " + setting +
+         "let `freebench rescue` make a plan that keeps just this wide. You "
+         "can also " +
+         report + '.';
 }
 
 std::string advice_for(Kind kind, const std::string& op, std::string_view dtype, Stage stage) {

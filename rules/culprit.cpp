@@ -64,8 +64,8 @@ Cause cause_at(const Link& blamed, const Link* magnifier, const Symptoms& sympto
 }
 
 std::string growth_in(const Link& magnifier) {
-  return name_of(*magnifier.kernel) + " raises the relative error from " + brief(magnifier.came_in) + " to " +
-         brief(magnifier.error) + '.';
+  return name_of(*magnifier.kernel) + " raises the relative error from " + relative_size(magnifier.came_in) +
+         " to " + relative_size(magnifier.error) + '.';
 }
 
 Cause of_quantizer(const Route& route) {
@@ -85,10 +85,11 @@ Cause of_quantizer(const Route& route) {
 Cause of_underflow(const Route& route) {
   const Link& origin = *route.origin;
   const Distance own = own_error_of(route);
-  Cause cause = cause_at(origin, nullptr, {.underflows = true},
-                         "The values of " + name_of(*origin.kernel) + " lie below the normal range; " +
-                             std::to_string(own.flushed) + " of " + std::to_string(own.count) +
-                             " became 0, and the relative error is " + brief(finite_error(own)) + '.');
+  Cause cause =
+      cause_at(origin, nullptr, {.underflows = true},
+               "The values of " + name_of(*origin.kernel) + " are too small for their dtype; " +
+                   std::to_string(own.flushed) + " of " + std::to_string(own.count) +
+                   " became 0, and the relative error is " + relative_size(finite_error(own)) + '.');
   cause.is_own = is_inexact(route);
   if (!cause.is_own && route.magnifier != nullptr) cause.evidence += " Then " + growth_in(*route.magnifier);
   return cause;
@@ -110,8 +111,8 @@ Cause of_inexact_kernel(const Route& route) {
                           .cancels = cancels && !has_spare_digits,
                           .is_own = true},
                          "On the inputs that it had, " + name_of(kernel) + " is off by " +
-                             brief(finite_error(own_error_of(route))) + ", where rounding explains " +
-                             brief(rounding_at(origin)) + '.');
+                             relative_size(finite_error(own_error_of(route))) + ", where rounding explains " +
+                             relative_size(rounding_at(origin)) + '.');
   cause.is_own = cause.kind != Kind::kIllConditioned || is_solver(kernel);
   return cause;
 }
@@ -130,8 +131,8 @@ std::optional<Cause> of_loop(const Route& route) {
   const bool is_biased = is_one_sided && !loses && route.own_error &&
                          std::abs(own.along) > kMajority * own.error * own.reference;
   return cause_at(last, nullptr, {.loses_increments = loses, .amplifies = multiplies, .is_own = is_biased},
-                  "Over " + std::to_string(route.turns) + " turns of a loop the relative error grows to " +
-                      brief(last.error) +
+                  "Over " + std::to_string(route.turns) +
+                      " iterations of a loop the relative error grows to " + relative_size(last.error) +
                       (loses       ? ", as increments are rounded away."
                        : is_biased ? ", as this call always errs to one side."
                                    : "."));
@@ -166,9 +167,9 @@ Cause culprit_on(const Route& route) {
   if (origin.quantizer) return of_quantizer(route);
   if (origin.kernel->op->is(Family::kCompiledResult)) {
     return cause_at(origin, nullptr, {.is_compiled = true},
-                    "The compiled result is off by " + brief(origin.error) +
+                    "The compiled result is off by " + relative_size(origin.error) +
                         ", and that of the same graph run eagerly by at most " +
-                        brief(std::max(origin.came_in, rounding_at(origin))) + '.');
+                        relative_size(std::max(origin.came_in, rounding_at(origin))) + '.');
   }
   if (underflows(route)) return of_underflow(route);
   if (route.magnifier != nullptr && route.magnifier->magnifies_underflow_at) {

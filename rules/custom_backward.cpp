@@ -37,8 +37,8 @@ std::optional<Verdict> assess_derivatives(const DirectionalDerivatives& derivati
   const std::string how =
       is_flat        ? "is not zero, although the result does not change with it"
       : claimed == 0 ? "is zero, although the result changes with it"
-      : is_multiple  ? "is " + brief(factor) + " times the slope of the result"
-                     : "is " + percent(error) + " off the slope of the result" +
+      : is_multiple  ? "is " + brief(factor) + " times the true derivative"
+                     : "is " + percent(error) + " off the true derivative" +
                            (has_pattern ? ", and no multiple of it: a term is missing or wrong" : "");
   const bool is_on_purpose = is_flat || derivatives.has_steps || derivatives.is_identity ||
                              (derivatives.passes_through && !is_multiple);

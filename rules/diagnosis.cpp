@@ -97,13 +97,15 @@ std::optional<Cause> diagnose_shared(const Observation& seen, const InputValues&
   }
   if (counts.shared_nan > 0) {
     if (std::ranges::any_of(seen.inputs, &ErrorState::has_nan)) return std::nullopt;
-    return cause_at(seen, {.is_non_finite = true}, kInfinity,
-                    share_of(seen, counts.shared_nan) + (given.nan ? " are NaN, as an input already held NaN."
-                                                                   : " are NaN, in a wider run too."));
+    return cause_at(
+        seen, {.is_non_finite = true}, kInfinity,
+        share_of(seen, counts.shared_nan) + (given.nan ? " are NaN, as an input already held NaN."
+                                                       : " are NaN, and a wider dtype gives the same."));
   }
   if (given.infinity) return std::nullopt;
-  return cause_at(seen, {.exceeds_range = !given.zero, .is_non_finite = true}, kInfinity,
-                  share_of(seen, counts.shared_infinite) + " are infinite, in a wider run too.");
+  return cause_at(
+      seen, {.exceeds_range = !given.zero, .is_non_finite = true}, kInfinity,
+      share_of(seen, counts.shared_infinite) + " are infinite, and a wider dtype gives the same.");
 }
 
 std::optional<Cause> diagnose_routing(const ErrorState& choices) {

@@ -1,20 +1,25 @@
-// Why a large error may be no alarm. Each makes a note of a finding, and stands in its advice.
+// Why a large error may be no fault. Each makes a note of a finding, and stands in its advice.
 #pragma once
 
 namespace freebench::rules {
 
 // For finite errors; rules/sinks.cpp has the table that chooses among these.
-inline constexpr const char* kZero = "it is zero in exact arithmetic, so all of it is rounding";
-inline constexpr const char* kResidual = "it is a residual, whose size the program only measures";
-inline constexpr const char* kAtFloor = "one rounding of the inputs moves it about as far";
+inline constexpr const char* kZero =
+    "the exact value is zero, so any rounding looks like a large relative error";
+inline constexpr const char* kResidual =
+    "it is the difference of two nearly equal results, and the program only measures its size";
+inline constexpr const char* kAtFloor =
+    "rounding the inputs once changes the result about as much, so no code in this dtype does better";
 inline constexpr const char* kNearTies =
-    "it comes from near-ties, which a few roundings of the inputs flip too";
-inline constexpr const char* kSpread = "it is one gradient of many, and no line has most of its error";
+    "it comes from near-ties, as in a ReLU or a maximum, which rounding the inputs flips too";
+inline constexpr const char* kSpread =
+    "only one parameter's gradient is this far off, and no single line causes most of that";
 inline constexpr const char* kNoReplay =
     "the step could not be replayed, so it is not known what is ordinary here";
 
 // For NaNs and infinities.
-inline constexpr const char* kAskedFor = "the program asked for them";
+inline constexpr const char* kAskedFor =
+    "this call was passed inf or NaN as a constant, as in masked_fill(mask, -inf)";
 inline constexpr const char* kScalerSkipped = "the loss scaler skipped this step";
 inline constexpr const char* kFromAnotherRank = "it came with the gradients of another rank";
 inline constexpr const char* kSubstituted = "the wider result was substituted";

@@ -76,7 +76,7 @@ std::string figures_of(const Harm& harm) {
 std::string why_harmful(const Cost& cost) {
   if (cost.lost_update >= std::max(cost.noise, cost.bias)) return "the weights lose much of their update";
   return cost.bias >= cost.noise ? "the same error comes back in every step"
-                                 : "the noise is as large as a much smaller batch's";
+                                 : "the error adds as much noise as a much smaller batch would";
 }
 
 }  // namespace
@@ -134,12 +134,12 @@ Harm HarmForecast::of_recent_steps() const {
   };
   harm.cost = cost_with(bias2, 1).total();
   const auto unknown = [&](const std::string& why) {
-    harm.reason = "whether that harms the training is not known: " + why;
+    harm.reason = "it is not known whether the error harms the training: " + why;
     return harm;
   };
   const auto needs = [&](double steps) {
     harm.steps_needed = static_cast<std::int64_t>(std::ceil(steps));
-    return unknown("it takes " + std::to_string(harm.steps_needed) + " more checked step" +
+    return unknown("that takes " + std::to_string(harm.steps_needed) + " more checked step" +
                    (harm.steps_needed > 1 ? "s" : ""));
   };
   if (static_cast<double>(harm.steps) < kFewValues)
@@ -159,7 +159,7 @@ Harm HarmForecast::of_recent_steps() const {
     return unknown("the wide run could not follow all of it");
   if (cost_with(bias2 + repeated.doubt(), change2).total() <= 1) {
     harm.verdict = "harmless";
-    harm.reason = "that should not harm the training: " + figures_of(harm) +
+    harm.reason = "the error should not harm the training: " + figures_of(harm) +
                   (lost.count > 0 ? "" : "; the weights' update was not followed");
     return harm;
   }

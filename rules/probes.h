@@ -41,13 +41,13 @@ inline std::optional<Verdict> assess_gradient(double error, const Precision& pre
                                               std::optional<double> tolerance) {
   const double limit = tolerance.value_or(std::max(default_tolerance(precision), kLeastGradientError));
   if (error <= limit) return std::nullopt;
-  return Verdict{
-      .kind = classify({.is_own = true}),
-      .error = error,
-      .limit = limit,
-      .evidence = "Even in float64, its gradient is off the slope of its result by " + brief(error) + '.',
-      .reached = {"gradient"},
-      .is_shared = true};
+  return Verdict{.kind = classify({.is_own = true}),
+                 .error = error,
+                 .limit = limit,
+                 .evidence = "Even in float64, its gradient is " + relative_size(error) +
+                             " off the finite difference of its result.",
+                 .reached = {"gradient"},
+                 .is_shared = true};
 }
 
 /// For a uniform random number that was compared with a chance `draws` times.
@@ -64,8 +64,8 @@ inline std::optional<Verdict> assess_chance(double chance, std::int64_t happened
   return Verdict{.error = excess / rarer,
                  .limit = default_tolerance(precision),
                  .evidence = "A uniform random number in " + std::string(precision.name) +
-                             " has too few values: an event of chance " + brief(chance) +
-                             " happened at a rate of " + brief(rate) + " in " + std::to_string(draws) +
+                             " is too coarse: an event of probability " + brief(chance) +
+                             " happened with a frequency of " + brief(rate) + " in " + std::to_string(draws) +
                              " draws."};
 }
 

@@ -13,13 +13,6 @@ inline double step_tolerance(const Precision& precision) {
   return kStepTolerances * default_tolerance(precision);
 }
 
-/// The tolerance of a rescue, once widening the findings' sites has brought the error from `before` to
-/// `left`. `tolerance` is always the dtype's own, so that allowances cannot compound.
-inline double rescue_tolerance(double tolerance, double before, double left) {
-  const double allowance = std::min(before / kRescueGain, kMostAllowance * tolerance);
-  return left > tolerance && left < allowance ? allowance : tolerance;
-}
-
 /// Whether a gradient is zero but for rounding, like that of a bias before a norm. `typical` is the root mean
 /// square of all gradients.
 inline bool is_next_to_nothing(const Distance& gradient, double typical) {

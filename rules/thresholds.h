@@ -69,6 +69,13 @@ inline constexpr double kScanShare = 0.8;       ///< of a budget; the rest is le
 inline constexpr double kStepTolerances = 2;  ///< a whole step gathers more rounding than one call
 inline constexpr double kRescueGain = 4;      ///< a repair that gains this much leaves only ordinary rounding
 inline constexpr double kMostAllowance = 4;   ///< tolerances; a larger rest is not ordinary
+inline constexpr double kLeastMargin =
+    4;  ///< a plan takes in each site that overflows at less growth than this
+inline constexpr double kSameError = 1.25;  ///< two plans that mend the same fault differ by less
+inline constexpr double kWorthSaving =
+    0.02;                                   ///< of a step's bytes; less is not worth a plan that names lines
+inline constexpr double kLaterUpdates = 8;  ///< Adam's first update is this many times as large as later ones
+inline constexpr double kNeighbourReach = 2;  ///< times a batch's largest value, for its neighbours
 
 // Comparing two records.
 inline constexpr double kLeastDivergence = 128;  ///< roundings; two sound kernels differ by a few

@@ -22,6 +22,7 @@ SETS = [
     "healthy",
     "invariance",
     "kernels",
+    "rescue",
     "zoo",
 ]
 

@@ -55,7 +55,7 @@ void flag_crossing(Tracer& tracer, const Trace& given, const Tracer::Program& ch
       {.kind = Kind::kLeak,
        .error = HUGE_VAL,
        .evidence =
-           "Here a NaN or an infinity from the others takes the place of values that matter to the result.",
+           "Here a NaN or an infinity from `others` takes the place of values that matter to the result.",
        .advice = "Neither a factor of 0 nor an added mask stops a NaN: replace these values with where() or "
                  "masked_fill before this call."});
 }
@@ -82,7 +82,7 @@ std::optional<TrackingGap> flag_mixing(Tracer& tracer, const Isolation& programs
           {.kind = Kind::kLeak,
            .error = pair.gap.of_twins,
            .limit = pair.least,
-           .evidence = found ? "Here the others first reach values that matter to the result: " +
+           .evidence = found ? "Here `others` first affects values that matter to the result: " +
                                    percent(found->share) + " of this call's."
                              : ""});
   return std::nullopt;

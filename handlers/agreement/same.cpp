@@ -18,7 +18,7 @@ void note_other_bits(Context& context, const Trace& first, const Trace& second, 
   const rules::Kernel& there = first.kernels[bits.call];
   const std::int64_t sampling = table_of(first).sampling();
   const bool is_one_kernel = here.op->name == there.op->name && here.label.op == there.label.op;
-  const std::string evidence = "The first call with other bits for the same values is " + call_of(here) +
+  const std::string evidence = "The first call that rounds the same values differently is " + call_of(here) +
                                ", in " + std::to_string(bits.differing) + " of " +
                                std::to_string(bits.paired) +
                                (sampling > 1 ? " (a sample of 1 in " + std::to_string(sampling) + ')' : "") +
@@ -69,7 +69,7 @@ std::optional<TrackingGap> locate(Tracer& tracer, const std::array<const Tracer:
   }
   if (in_first && in_second) {
     const rules::Kernel& there = first_again.kernels[in_first->position];
-    verdict.evidence += " The first run parts from it in " + call_of(there) + '.';
+    verdict.evidence += " The first run goes its own way from " + call_of(there) + '.';
     verdict.path = {step_of("first run", there)};
   }
   flag_at(tracer.context(), blames_first ? first_again : second_again, blamed, std::move(verdict));

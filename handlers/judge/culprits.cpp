@@ -16,7 +16,7 @@ std::string beside_floor(const Sink& sink) {
                            : sink.parameter.empty()              ? "The gradient"
                                                                  : "The gradient of " + sink.parameter;
   return ' ' + what + " is " + relative_size(sink.distance / sink.norm) +
-         " off, where rounding the inputs alone gives " + relative_size(*floor) + '.';
+         " off, where rounding the inputs alone would give " + relative_size(*floor) + '.';
 }
 
 std::string extent_of(const Inquiry::Blamed& blamed, const Place& place) {

@@ -54,7 +54,7 @@ std::shared_ptr<NanOrigin> ScanLog::take(Event& event) {
 void ScanLog::note_stop(NanOrigin& origin) {
   const Verdict verdict = origins.verdict(origin);
   const bool is_alarm = (verdict.excuse.empty() || verdict.excuse == rules::kFromAnotherRank) &&
-                        context_.ignored_by(origin.label, verdict.kind).empty();
+                        context_.acceptance.accepted_by(origin.label, verdict.kind).empty();
   if (!is_alarm || std::exchange(origin.has_stopped, true) || !stop_.empty()) return;
   stop_ = "stop_on_nan: in step " + std::to_string(origin.label.step) +
           (origin.source == NanSource::kUnscanned ? "" : ", " + call_named(origin.label)) + ". " +

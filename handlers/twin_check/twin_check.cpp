@@ -161,6 +161,10 @@ void TwinCheck::is_read(const at::Tensor& tensor, perturb::Twin* twin) {
 }
 
 void TwinCheck::add_sink(perturb::Twin& twin, Reach reach) {
+  // What the kernel gave is gone: the program has the twin, rounded.
+  if (substitutes_ && !state_of(twin)->is_finite() &&
+      twin.values.get().to(twin.real_dtype).isfinite().all().item<bool>())
+    return;
   context_.queue.then(
       kWork, [this, reach, state = state_of(twin), present = context_.queue.defers() ? nullptr : &twin] {
         substitutes_ ? void(pending_.reach(*state, reach)) : judge_.add(*state, present, reach);

@@ -15,6 +15,7 @@ struct StepValues {
   std::vector<at::Tensor> gradients;
   std::vector<at::Tensor> weights_before;
   std::vector<at::Tensor> weights_after;
+  std::vector<std::int64_t> gradient_sizes;  ///< their numbers of values, if some gradients are `condensed`
 };
 
 /// Each is that of the worst tensor; infinite where the runs differ in a NaN, an infinity or a shape.
@@ -26,6 +27,10 @@ struct Deviation {
   bool absorbs = false;    ///< so much of an update is missing that it is a finding
   double all_outputs = 0;  ///< of the outputs as one vector, as a report states it
 };
+
+/// A copy on the host that can stand in for a gradient or a weight. A large one becomes a few thousand sums
+/// with fixed random signs, which keep every L2 distance to within about 2%, and every NaN.
+FREEBENCH_API at::Tensor condensed(const at::Tensor& tensor);
 
 FREEBENCH_API Deviation deviation(const StepValues& actual, const StepValues& wide);
 

@@ -49,6 +49,11 @@ struct CallStack {
   std::string phase;                ///< "optimizer", "clipping", or empty
 };
 
+struct SourceLine {
+  std::string text;
+  std::string package;  ///< the installed one that the file belongs to, with its version; or empty
+};
+
 class FREEBENCH_API Host {
  public:
   virtual ~Host() = default;
@@ -123,6 +128,9 @@ class FREEBENCH_API Host {
 
   /// Visits the tensors that the program itself refers to, and not only autograd. Returns false if it cannot.
   virtual bool for_each_held_tensor(const std::function<void(const at::Tensor&)>& /*visit*/) { return false; }
+
+  /// For a line that has a finding. It is asked once.
+  virtual SourceLine source_line(std::string_view /*file*/, int /*line*/) { return {}; }
 };
 
 /// An interrupt, such as Ctrl-C, is the program's even when it arises within freebench's work: it is thrown

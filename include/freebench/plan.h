@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace freebench {
@@ -13,6 +14,16 @@ struct PlannedModule {
   std::string name;                  ///< its path, or "*" for the whole model
   std::string dtype = "float32";     ///< in which ordinary casts run it; the engine uses its twins' dtype
   std::vector<std::string> returns;  ///< the dtypes of its floating results; empty if unknown
+  /// If there are any, only these run wide. Each is a place, such as "model.py:42", and the source there.
+  std::vector<std::pair<std::string, std::string>> lines;
+  bool stays_wide = false;  ///< its results are not cast back
+};
+
+/// Weights whose optimizer step is computed in float32.
+struct PlannedUpdate {
+  std::string name;                ///< a parameter's, in which `*` stands for any text
+  std::string by = "compensated";  ///< how the result returns to the weight: or "wide", or "stochastic"
+  std::vector<std::string> state;  ///< the optimizer's tensors that stay in float32, such as "exp_avg_sq"
 };
 
 struct LoweredModule {
@@ -24,6 +35,7 @@ struct Plan {
   std::vector<PlannedModule> modules;
   std::vector<std::string> lines;  ///< such as "train.py:42"
   std::vector<LoweredModule> lowered;
+  std::vector<PlannedUpdate> updates;
 };
 
 /// Throws std::invalid_argument with the line, the value and the way out.

@@ -28,7 +28,7 @@ struct Frame {
   std::string function;
 };
 
-/// One unstable site: an operator at a source line in a module. It describes the site's worst call.
+/// One fault: an operator at a source line, in however many modules. It describes the worst call.
 struct Finding {
   std::string kind;
   std::string severity;
@@ -54,6 +54,9 @@ struct Finding {
   std::string reproducer;            ///< a path within `out`; empty if it has none
   std::vector<Frame> stack;          ///< from the program's script down to `line`
   std::string batch;  ///< a path within `out`, of the model's inputs and the generators' states; or empty
+  std::vector<std::string> modules;  ///< all in which the line has this fault; `module` is the worst
+  std::string package;               ///< such as "transformers 5.27.0", if `file` belongs to an installed one
+  std::string workaround;            ///< then, what its user can do without editing it
 };
 
 /// What one site, in forward and backward together, adds to a step's error.

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "binding.h"
+#include "compare/distributions.h"
 #include "compare/quantize.h"
 
 namespace freebench::python {
@@ -46,6 +47,14 @@ void bind_lowering(pybind11::module_& module) {
   module.def("effect_of", [](handle change, handle adjoint) {
     const compare::Effect effect = compare::effect_of(unwrap(change), unwrap(adjoint));
     return std::pair(effect.sum, effect.squares);
+  });
+  module.def("stored_bytes", [](Text recipe, std::int64_t rows, std::int64_t columns) {
+    return stored_bytes(scaling_of(recipe, "weight"), rows, columns);
+  });
+  module.def("mean_kl",
+             [](handle actual, handle exact) { return compare::mean_kl(unwrap(actual), unwrap(exact)); });
+  module.def("kl_probe", [](handle logits, handle signs) {
+    return wrap(compare::kl_probe(unwrap(logits), unwrap(signs)));
   });
   module.def("joint_error", [](Pairs all, const std::vector<std::size_t>& chosen) {
     return rules::joint_error(candidates_of(all), chosen);

@@ -140,6 +140,12 @@ class PythonHost final : public Host {
     return with_python(
         [&] { return host_.attr("limits_in_use")(py::bytes(file), line).cast<std::vector<std::string>>(); });
   }
+  SourceLine source_line(std::string_view file, int line) override {
+    return with_python([&] {
+      return std::make_from_tuple<SourceLine>(
+          host_.attr("source_line")(py::bytes(file), line).cast<std::pair<std::string, std::string>>());
+    });
+  }
   bool for_each_held_tensor(const std::function<void(const at::Tensor&)>& visit) override {
     with_python([&] { visit_held_tensors(visit); });
     return true;

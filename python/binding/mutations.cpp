@@ -17,6 +17,9 @@ void bind_mutations(pybind11::module_& module) {
                if (!made) return pybind11::none();
                return pybind11::make_tuple(wrap(made->tensor), made->words);
              });
+  module.def("neighbour_of", [](handle given, std::int64_t draw) {
+    return wrap(perturb::neighbour_of(unwrap(given), draw));
+  });
   module.def("climb",
              [](handle values, handle given, double reach, handle slope, double amount,
                 std::optional<double> height) -> object {

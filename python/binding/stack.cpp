@@ -45,6 +45,7 @@ std::string bytes_of(py::handle text) {
 StackReader::StackReader(py::handle markers)
     : module_call_(markers.attr("module_call")),
       backward_call_(markers.attr("backward_call")),
+      name_of_(markers.attr("name_of")),
       folders_(markers.attr("folders").cast<decltype(folders_)>()) {}
 
 const StackReader::Code& StackReader::describe(py::object code) {
@@ -55,6 +56,7 @@ const StackReader::Code& StackReader::describe(py::object code) {
       std::ranges::find_if(folders_, [&](const auto& each) { return file.starts_with(each.first); });
   const bool is_users = folder == folders_.end() || folder->second;
   const bool checkpoints = file.ends_with("/torch/utils/checkpoint.py");
+  if (is_users) file = bytes_of(name_of_(code.attr("co_filename")));
   return codes_[key] = {.code = std::move(code),
                         .file = std::move(file),
                         .is_users = is_users,

@@ -58,6 +58,7 @@ class StackReader {
   pybind11::str self_{"self"};
   pybind11::object module_call_;
   pybind11::object backward_call_;
+  pybind11::object name_of_;
   std::vector<std::pair<std::string, bool>> folders_;
   std::unordered_map<PyObject*, Code> codes_;
   std::unordered_map<PyObject*, Module> modules_;

@@ -10,7 +10,7 @@ from ._capture.run import Run, watch
 from ._capture.tracing.tracer import keep
 from ._core.messages import FreebenchWarning
 from ._core.plans.casts import apply
-from ._core.plans.plan import Plan, PlannedModule
+from ._core.plans.plan import Plan, PlannedModule, PlannedUpdate
 from ._core.report.results import Accuracy, Coverage, Finding, Harm, MemoryUse
 from ._engine import __version__
 from ._tools.advise.advise import advise
@@ -39,6 +39,7 @@ __all__ = [
     "MemoryUse",
     "Plan",
     "PlannedModule",
+    "PlannedUpdate",
     "Rescue",
     "Run",
     "Similarities",

@@ -18,8 +18,9 @@ class ReportBuilders : public testing::Test {
   }
 
   std::string op_ = "aten.pow";
-  ReportBuilder report_{
-      {.warn = [](const std::string&) {}, .ignored_by = [](const Label&, Kind) { return std::string(); }}};
+  ReportBuilder report_{{.warn = [](const std::string&) {},
+                         .accepted_by = [](const Label&, Kind) { return std::string(); },
+                         .package_of = [](const Place&) { return std::string(); }}};
 };
 
 TEST_F(ReportBuilders, KeepOneFindingPerSiteWithItsWorstCallAndFirstStep) {

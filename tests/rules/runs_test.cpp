@@ -1,15 +1,29 @@
 #include "rules/runs.h"
 
+#include "rules/rescue.h"
 #include "tests/rules/subjects.h"
 
 namespace freebench::rules::test {
 namespace {
 
 TEST(Rescue, AllowsForOrdinaryRoundingOnlyAfterAGreatGainAndWithinBounds) {
-  EXPECT_EQ(step_tolerance(kBFloat16), 0.0625);
-  EXPECT_EQ(rescue_tolerance(1, /*before=*/7.9, /*left=*/2), 1);
-  EXPECT_EQ(rescue_tolerance(1, /*before=*/9, /*left=*/2), 2.25);
-  EXPECT_EQ(rescue_tolerance(1, /*before=*/100, /*left=*/3), 4);
+  EXPECT_EQ(rescue_allowance(1, /*before=*/3), 1);
+  EXPECT_EQ(rescue_allowance(1, /*before=*/9), 2.25);
+  EXPECT_EQ(rescue_allowance(1, /*before=*/HUGE_VAL), rescue_allowance(1, /*before=*/100));
+}
+
+TEST(Rescue, ASmallerPlanMayNotUseUpTheHeadroom) {
+  for (const double error : {0.0, 0.01, 0.3}) EXPECT_TRUE(has_headroom(rescue_aim(1, error), 1));
+  for (const double error : {0.6, 0.9}) {
+    EXPECT_GE(rescue_aim(1, error), error);
+    EXPECT_LE(rescue_aim(1, error), 1);
+  }
+}
+
+TEST(Rescue, FewerBytesWinUnlessTheyAreClearlySlower) {
+  EXPECT_TRUE(is_cheaper({.bytes = 90, .seconds = 1.2}, {.bytes = 100, .seconds = 1}));
+  EXPECT_FALSE(is_cheaper({.bytes = 90, .seconds = 5}, {.bytes = 100, .seconds = 1}));
+  EXPECT_FALSE(is_cheaper({.bytes = 100, .seconds = 0.5}, {.bytes = 100, .seconds = 1}));
 }
 
 TEST(Gradient, IsNextToNothingBelowAThousandthOfTheTypical) {

@@ -7,7 +7,7 @@ from types import FrameType
 
 import torch
 
-from freebench._core import _torch, failures, scalars
+from freebench._core import _torch, failures, scalars, sources
 from freebench._core.finfo_uses import limits_in_use
 from freebench._core.interrupts import is_interrupt
 from freebench._core.markers import stack_markers
@@ -49,6 +49,7 @@ class Host:
     describe_stack = staticmethod(describe_stack)
     note_state = OwnState
     limits_in_use = staticmethod(limits_in_use)
+    source_line = staticmethod(sources.source_line)
     subclass_mode = SubclassMode()
     has_prepared_out = False
     is_silent = False

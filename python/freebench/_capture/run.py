@@ -15,6 +15,7 @@ from freebench._core import _torch
 from freebench._core.models import Models, by_path, named_modules
 from freebench._core.options import AnyOptions, Path, load, updated
 from freebench._core.patches import patched
+from freebench._core.plans.casts import applied_under_fix
 from freebench._core.plans.plan import Plan, require_modules
 from freebench._core.progress import StepProgress
 from freebench._core.ranks import current_rank
@@ -76,7 +77,10 @@ class Run:
     def __enter__(self) -> "Run":
         if self._options.fuzz and self._options.budget and self._entered is None:  # the trials get the other half
             updated(self._options, {"budget": self._options.budget / 2})
+        models = dict(self._host.models)
         session = self._open()
+        if self._options.plan:
+            self._leaving.enter_context(applied_under_fix(Plan.load(self._options.plan), models))
         self._leaving.enter_context(before_exec(self.__exit__))
         if progress := self._host.progress:
             self._leaving.callback(progress.clear)
@@ -171,20 +175,22 @@ class Run:
 
     @property
     def findings(self) -> list[Finding]:
-        """One per site, worst first. The shadow adds a step's findings when that step ends."""
+        """One for each cause, worst first. The shadow adds a step's findings when that step ends."""
         return [read_finding(record) for record in self._report()["findings"]]
 
     @property
     def notes(self) -> list[Finding]:
-        """Errors that are no alarm; the `advice` of each says why."""
+        """Large errors that are no fault, or that you have accepted; the `advice` of each says why."""
         return [read_finding(record) for record in self._report()["notes"]]
 
     @property
     def coverage(self) -> Coverage:
+        """What was checked, and what was not."""
         return Coverage(**self._report()["coverage"])
 
     @property
     def harm(self) -> Harm:
+        """Whether the errors will cost the training anything. It takes 8 checked steps."""
         return read_harm(self._report()["harm"])
 
     @property
@@ -194,14 +200,29 @@ class Run:
 
     @property
     def memory(self) -> MemoryUse:
+        """The most memory that checking has taken."""
         return MemoryUse(**self._report()["memory"])
 
     def summary(self) -> str:
         """The text that is printed when the run ends."""
         return self._session.summary()
 
-    def _repr_html_(self) -> str:
+    def __str__(self) -> str:
+        return repr(self) if self._entered is None else self.summary().rstrip()
+
+    def __repr__(self) -> str:
+        if self._entered is None:
+            return "<freebench.Run: not begun; use it in a `with` statement>"
+        lines = (each for each in self.summary().splitlines() if each.startswith("freebench: "))
+        return f"<freebench.Run: {'; '.join(each.removeprefix('freebench: ') for each in lines)}>"
+
+    def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str | None:
         """The page, within a notebook."""
+        if self._entered is None:
+            return None
         source = html.escape(page.render(self._report()))
         return f'<iframe sandbox="allow-scripts" style="width:100%;height:640px;border:0" srcdoc="{source}"></iframe>'
 

@@ -75,7 +75,12 @@ def _run(parser: Parser) -> None:
 
 def _rescue(parser: Parser) -> None:
     _stops_program(parser)
-    parser.add_argument("--step", type=int, default=0, help="the optimizer step to rescue, counted from 0 (default: 0)")
+    parser.add_argument(
+        "--step",
+        type=int,
+        default=0,
+        help="the step to rescue, counted from 0; the next 7 supply more batches (default: 0)",
+    )
     parser.add_argument("--tolerance", type=_share, help="the relative error allowed (default: by the dtype)")
     parser.add_argument("--out", default="freebench-out", help="the folder for plan.yaml (default: freebench-out)")
 
@@ -89,6 +94,7 @@ def _advise(parser: Parser) -> None:
     parser.add_argument(
         "--tolerance", type=_share, default=0.05, help="the output's relative error allowed (default: 5%%)"
     )
+    parser.add_argument("--kl", type=float, help="for a language model, the KL per token allowed, in place of that")
     parser.add_argument(
         "--out", default="freebench-out", help="the folder for the plan and the page (default: freebench-out)"
     )
@@ -181,7 +187,10 @@ def _replay(parser: Parser) -> None:
 
 _COMMANDS: dict[str, tuple[Callable[[Parser], None], str]] = {
     "run": (_run, "run a Python script: how wrong is each step, and which line is to blame?"),
-    "rescue": (_rescue, "find the fewest modules or lines that must be kept wide in one step of a script"),
+    "rescue": (
+        _rescue,
+        "find the modules, lines and updates of a script that must be kept wide, and confirm that plan",
+    ),
     "advise": (_advise, "find the modules of a script's model that can go to fewer bits"),
     "fuzz": (_fuzz, "try a script's model on the batches that it may meet later, and say how much each line may grow"),
     "invariances": (_invariances, "check a causal language model against itself: cache, padding, packing and more"),

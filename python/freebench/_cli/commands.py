@@ -185,8 +185,10 @@ def run_ut(
     )
 
 
-def advise(program: list[str], allow_writes: bool, step: int, to: str, tolerance: float, out: str) -> Result:
-    return advise_step(ScriptStep(Script(program, allow_writes), step), to, tolerance, out, quiet=False), 0
+def advise(
+    program: list[str], allow_writes: bool, step: int, to: str, tolerance: float, kl: float | None, out: str
+) -> Result:
+    return advise_step(ScriptStep(Script(program, allow_writes), step), to, tolerance, kl, out, quiet=False), 0
 
 
 def fuzz(program: list[str], allow_writes: bool, step: int, out: str, **settings: Any) -> Result:

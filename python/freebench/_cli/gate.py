@@ -4,8 +4,7 @@ import json
 from collections.abc import Sequence
 
 from freebench._core.report.changes import failing
-from freebench._core.report.results import Finding, read_finding
-from freebench._core.report.terminal import shown_path
+from freebench._core.report.results import Finding, read_finding, shown_path
 from freebench._engine import native
 
 from .launch import SECONDS_FOR_LAST_RANK, Settings
@@ -24,9 +23,10 @@ def verdict(
     except (OSError, ValueError):
         return NOT_CHECKED, "since the program left no report"
     if failed := failing(map(read_finding, report["findings"]), baseline or (), severity):
-        which = f"{len(failed)} {'new ' * (baseline is not None)}at severity {severity} or above"
-        return FAULT_REMAINS, f"on {which}, first {shown_path(failed[0].file)}:{failed[0].line}"
-    is_accepted = baseline is not None or any("ignore has" in each["advice"] for each in report["notes"])
+        which = f"{len(failed)} {'new ' * (baseline is not None)}finding{'s' * (len(failed) > 1)}"
+        worst = f"{shown_path(failed[0].file)}:{failed[0].line}"
+        return FAULT_REMAINS, f"on {which} of severity {severity} or above; the worst is at {worst}"
+    is_accepted = baseline is not None or any(each["advice"].startswith("Accepted: ") for each in report["notes"])
     if report["harm"]["verdict"] == "harmful" and not is_accepted:
         return FAULT_REMAINS, f"on the forecast: {report['harm']['reason']}"
     if report["gaps"] or not report["complete"]:

@@ -13,7 +13,7 @@ from types import CodeType
 
 import torch
 
-from . import _torch
+from . import _torch, sources
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class StackMarkers:
     backward_call: CodeType
     folders: list[tuple[str, bool]]
     """Path prefixes, and whether their code is the user's. The first that fits decides; by default it is."""
+
+    name_of = staticmethod(sources.name_of)
 
     def is_users(self, file: str) -> bool:
         return next((is_users for path, is_users in self.folders if file.startswith(path)), True)

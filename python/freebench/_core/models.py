@@ -1,9 +1,13 @@
 """Names the modules of a program's models, and finds the models of one that names none."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import torch
+
+from .patches import patched
 
 Models = torch.nn.Module | Sequence[torch.nn.Module] | Mapping[str, torch.nn.Module] | None
 
@@ -35,6 +39,10 @@ def named_modules(models: Iterable[tuple[str, torch.nn.Module]]) -> dict[str, to
     return modules
 
 
+def weights_by_name(modules: Mapping[str, torch.nn.Module]) -> dict[str, torch.nn.Parameter]:
+    return {name: each for path, module in modules.items() for name, each in module.named_parameters(path, False)}
+
+
 class ModelFinder:
     """Until it is stopped: a module that is called, has trainable parameters, and lies within no known one."""
 
@@ -52,3 +60,20 @@ class ModelFinder:
 
     def stop(self) -> None:
         self._hook.remove()
+
+
+def before_next_model(then: Callable[[torch.nn.Module, Any], Any]) -> Callable[[], None]:
+    """Calls `then` before the next call of a module that has parameters, with that module and its (args, kwargs). It
+    returns those that the call is to have. A hook would come too late to replace the module's forward.
+
+    Returns a function that calls it off."""
+    waiting = ExitStack()
+
+    def call(original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if next(module.parameters(), None) is not None and torch.utils.data.get_worker_info() is None:
+            waiting.close()
+            args, kwargs = then(module, (args, kwargs))
+        return original(module, *args, **kwargs)
+
+    waiting.enter_context(patched(torch.nn.Module, "__call__", call))
+    return waiting.close

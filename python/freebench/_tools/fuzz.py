@@ -69,6 +69,8 @@ def _with_keywords(function: Callable[..., Any], keywords: Mapping[str, Any]) ->
 class FirstCall(Trial):
     """Fuzzes the first call of a model in a script's step."""
 
+    lets_step_end = False
+
     def __init__(self, settings: Mapping[str, str], reach: float, seconds: float, seed: int) -> None:
         super().__init__()
         self._fuzzer, self._seconds = Fuzzer(pathlib.Path(settings["out"]), reach, seed=seed), seconds
@@ -94,8 +96,8 @@ def fuzz_step(step: Step, out: Path, **settings: Any) -> dict[str, Any]:
     """Returns what fuzz.json holds."""
     folder = writable_folder(out).absolute()
     Fuzzer(folder, settings["reach"])  # it refuses a bad one before the script starts
-    survey = step.run(FirstCall, settings={"out": str(folder)}, **settings).survey
-    if not survey:
+    survey = step.run(FirstCall, settings={"out": str(folder)}, **settings)[0].survey
+    if "summary" not in survey:
         raise ValueError("the script's model did not return from its first call; see that the script runs by itself")
     print_text(survey["summary"])
     data: dict[str, Any] = survey["data"]

@@ -5,20 +5,29 @@ import pathlib
 from dataclasses import dataclass
 
 from freebench._core.options import Path
+from freebench._core.report.display import Summarised
 from freebench._engine import native
 
+_STEPS_SHOWN = 10
 _MARK = "freebench, for a comparison of gradients"
 """The folder of pictures is laid out as msprobe's, and so has no ledger."""
 
 
-@dataclass(frozen=True)
-class Similarities:
+@dataclass(frozen=True, repr=False)
+class Similarities(Summarised):
     """For one rank: the share of gradient elements whose signs agree, at each of `steps`."""
 
     steps: list[int]
     parameters: dict[str, list[float]]
     overall: list[float]
     first_suspect_step: int | None
+
+    def summary(self) -> str:
+        first = self.first_suspect_step
+        suspect = "none is suspect" if first is None else f"step {first} is the first that is suspect"
+        pairs = zip(self.steps, self.overall, strict=True)
+        shares = (f"  step {step}: {share:.1%} of the signs agree\n" for step, share in pairs)
+        return f"freebench: of {len(self.steps)} steps, {suspect}\n" + "".join(itertools.islice(shares, _STEPS_SHOWN))
 
 
 def plot(similarities: Similarities, parameter: str | None, folder: pathlib.Path) -> None:

@@ -139,3 +139,38 @@ def test_it_says_when_the_plan_spoils_the_gradient_though_the_output_holds(is_ne
     output, gradient = errors_with(advice.plan, model, x)
     assert (output < 0.02, gradient > 0.02) == (True, is_near_minimum)
     assert ("before you train" in advice.summary()) == is_near_minimum
+
+
+class LanguageModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(50, 64), nn.Linear(64, 50, bias=False)
+        self.mixer = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64))
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        logits = self.head(self.mixer(self.embedding(tokens)))
+        return logits, nn.functional.cross_entropy(logits.mT, tokens.roll(1, -1))
+
+
+@pytest.mark.parametrize("limit", [None, 0.01])
+def test_a_language_model_is_advised_in_kl_perplexity_and_megabytes(limit):
+    model, (*batches, other) = LanguageModel(), torch.randint(50, (5, 16, 32))
+    advice = freebench.advise(model, batches=batches, to="int4", tolerance=1, kl=limit)
+    exact, losses = model(other)[0].log_softmax(-1), [torch.stack([model(x)[1] for x in batches[2:]])]
+    freebench.apply(model, advice.plan)
+    losses.append(torch.stack([model(x)[1] for x in batches[2:]]))
+    true = (exact.exp() * (exact - model(other)[0].log_softmax(-1))).sum(-1).mean().item()
+    lowered = [each for each in advice.modules if (each.module, "int4") in advice.plan.lowered]
+    assert (len(lowered) == 3, advice.confirmed_on) == (limit is None, 2)
+    assert [advice.predicted_kl, advice.kl] == pytest.approx([true, true], rel=0.15)
+    assert sum(each.kl for each in lowered) == pytest.approx(true, rel=0.3)
+    assert advice.kl <= (limit or 1)
+    assert advice.perplexity == pytest.approx([each.mean().exp().item() for each in losses], rel=1e-4)
+    values = sum(model.get_submodule(each.module).weight.numel() for each in lowered if each.module != "head")
+    assert advice.megabytes * 1e6 == pytest.approx(values * (4 - 4 / 8 - 4 / 32))
+
+
+def test_a_limit_on_the_kl_is_refused_for_a_model_without_logits():
+    with pytest.raises(ValueError, match="kl: the step gives no logits"):
+        freebench.advise(*network(), kl=0.01)

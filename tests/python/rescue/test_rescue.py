@@ -8,7 +8,7 @@ import freebench
 import pytest
 import torch
 from freebench import Plan, PlannedModule
-from freebench._tools.rescue.search import Unit, shrink
+from freebench._tools.rescue.units import Unit, shrink
 from helpers import ROOT, assert_same_bits, command, line_of, read_report
 from planted import FAULTY, LENGTH, Transformer
 from torch import nn
@@ -25,7 +25,7 @@ three = example()
 
 
 def kept(result):
-    return [module.name for module in result.plan.modules] + list(result.plan.lines)
+    return [each.name for each in (*result.plan.modules, *result.plan.updates)] + list(result.plan.lines)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def kept(result):
     [
         (three.Overflow, "norm"),
         (three.Positions, "rotary"),
-        (three.Absorption, f"rescue_three_models.py:{line_of(three.train, '# the update')}"),
+        (three.Absorption, "*"),
     ],
 )
 def test_a_rescued_training_ends_where_float32_does(kind, site):
@@ -93,9 +93,22 @@ class Loose(nn.Module):
 
 def test_a_fault_outside_any_submodule_is_rescued_by_its_lines():
     result = freebench.rescue(Loose(), (torch.randn(4, 64) * 300).half())
-    assert kept(result) == [f"test_rescue.py:{line_of(Loose) + n}" for n in range(3)]
+    (whole,) = result.plan.modules
+    assert [place for place, _ in whole.lines] == [f"test_rescue.py:{line_of(Loose) + n}" for n in range(3)]
+
+
+def test_a_fault_outside_the_model_needs_the_engine():
+    def step(model, x):
+        squares = model(x).square()  # culprit
+        return squares.mean(-1)
+
+    result = freebench.rescue(
+        nn.Identity(), torch.randn(4, 4096).half().clamp(-2, 2).index_fill(1, torch.tensor(0), 300), step=step
+    )
+    assert (result.outcome, result.casts_cost) == ("rescued", None)
+    assert result.plan.lines[0] == f"test_rescue.py:{line_of(step)}"
     with pytest.raises(ValueError, match="has the line test_rescue"):
-        freebench.apply(Loose(), result.plan)
+        freebench.apply(nn.Identity(), result.plan)
 
 
 def test_a_sound_step_needs_no_rescue():
@@ -180,7 +193,9 @@ def test_an_applied_model_compiles_into_one_graph():
     ("text", "message"),
     [
         ("format: 1\nmodules: [nrom]", "no module 'nrom'; the nearest are 'norm'"),
-        ("format: 3\nlayers: [norm]", "line 1: format: .*formats 1 and 2, not 3"),
+        ("format: 4\nlayers: [norm]", "line 1: format: .*formats 1 to 3, not 4"),
+        ("format: 3\nupdates: [head.bais]", "no parameter 'head.bais'; the nearest are 'head.bias'"),
+        ("format: 3\nupdates: [{name: '*', by: kahan}]", "line 2: by: unknown value 'kahan'"),
         ("modules: [norm]", "begins with `format: 1`"),
         ("format: 1\nmodules: []", "keeps nothing wide"),
         ("format: 1\nmodules:\n  - name: norm\n    dtype: half", "line 4: dtype: unknown value 'half'"),
@@ -197,7 +212,8 @@ def test_a_script_is_rescued_and_then_run_with_its_plan():
     demo = ROOT / "examples/demo.py"
     done = command("rescue", "--step", "2", demo)
     assert (done.returncode, done.stdout) == (0, "")
-    assert "kept wide: norm\n" in done.stderr
+    assert "kept wide: demo.py:16 of norm" in done.stderr
+    assert "found on 3 batches, and confirmed on 2 other batches" in done.stderr
 
     assert command("run", "--plan", "freebench-out/plan.yaml", demo).returncode == 0
     assert read_report()["findings"] == []
@@ -232,7 +248,8 @@ def test_a_script_whose_scaler_skips_every_step_is_rescued():
             scaler.update()
         """
     )
-    assert "kept wide: 1\n" in command("rescue", "train.py", timeout=120).stderr
+    assert command("rescue", "train.py").returncode == 0
+    assert [each.name for each in Plan.load("freebench-out/plan.yaml").modules] == ["1"]
 
 
 class Square(nn.Module):

@@ -2,6 +2,9 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
+
+from freebench._capture.run import Run
 
 from .judge import Judge
 from .subject import Subject
@@ -29,6 +32,11 @@ def margins_of(subject: Subject, judge: Judge) -> list[Margin]:
         inputs = subject.nest(subject.laid_out(case, None))
         with judge.watching("margins", perturb="no_change", stage="forward") as run:
             subject.call(*inputs)
+    by_line = {(each["file"], each["line"]): each for each in reversed(read_margins(run))}
+    return sorted((Margin(**each) for each in by_line.values()), key=lambda each: each.factor)
+
+
+def read_margins(run: Run) -> list[dict[str, Any]]:
+    """Least first. A line with little margin has an entry for each of its modules."""
     file = run._session.out() / "margins.json"
-    entries = json.loads(file.read_bytes()) if file.exists() else []
-    return sorted((Margin(**each) for each in entries), key=lambda each: each.factor)
+    return sorted(json.loads(file.read_bytes()) if file.exists() else [], key=lambda each: each["factor"])

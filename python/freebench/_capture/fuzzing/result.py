@@ -2,15 +2,14 @@
 
 import dataclasses
 import json
-import linecache
 import pathlib
 import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
 from freebench._core.report import page
-from freebench._core.report.results import Finding, finite
-from freebench._core.report.terminal import shown_path
+from freebench._core.report.display import Summarised, source_at
+from freebench._core.report.results import Finding, finite, shown_path
 from freebench._engine import native
 
 from .margins import Margin
@@ -20,12 +19,17 @@ _MARGINS_SHOWN = 3
 _FINDINGS_SHOWN = 10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class FuzzFinding(Finding):
+    """A finding that only other inputs than the given ones show."""
+
     witness: tuple[Any, ...] = field(default=(), repr=False, compare=False)
     """The arguments that show it."""
     change: str = ""
     """How they, or the model's weights, differ from the given ones."""
+
+    def _lines(self) -> list[str]:
+        return [f"When {self.change}.", *super()._lines()]
 
 
 def _place(each: Finding | Margin) -> str:
@@ -36,8 +40,10 @@ def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.items())
 
 
-@dataclass(frozen=True)
-class Fuzzing:
+@dataclass(frozen=True, repr=False)
+class Fuzzing(Summarised):
+    """What `fuzz` found. Printing it gives the summary."""
+
     findings: list[FuzzFinding]
     """One for each line, worst first."""
     margins: list[Margin]
@@ -55,7 +61,7 @@ class Fuzzing:
     def _remarks(self) -> list[str]:
         remarks = [
             f"tried: {_counts(self.tried) or 'only the given inputs'}",
-            f"refused, which is no finding: {_counts(self.refused)}" * bool(self.refused),
+            f"the function raised an error on these, which is no finding: {_counts(self.refused)}" * bool(self.refused),
             f"no time was left for: {_counts(self.left)}" * bool(self.left),
             f"not checked in some trials: {', '.join(self.missed)}" * bool(self.missed),
         ]
@@ -67,20 +73,20 @@ class Fuzzing:
         return f"{found} in {trials} trial{'s' * (trials > 1)}, with values up to {self.reach:g} times as large"
 
     def summary(self, with_files: bool = True) -> str:
-        lines = [f"freebench: fuzz: {self._headline()}"]
+        lines = [f"freebench: fuzzing has {self._headline()}"]
         for number, each in enumerate(self.findings[:_FINDINGS_SHOWN], 1):
             module = f", module {each.module}" * bool(each.module)
             lines.append(f"  {number}. {_place(each)}: {each.kind} ({each.severity}) in {each.api}{module}")
             script = f"The witness, in plain PyTorch: {shlex.quote(str(self.out / each.reproducer))}" * (
                 with_files and bool(each.reproducer)
             )
-            lines += [f"     {text}" for text in (f"When {each.change}.", each.evidence, each.advice, script) if text]
+            lines += [f"     {text}" for text in (*each._lines(), script) if text]
         if self.findings[_FINDINGS_SHOWN:]:
             lines.append(f"  and {len(self.findings) - _FINDINGS_SHOWN} more, which are on the page")
-        lines += ["  the lines whose values may grow least:"] * bool(self.margins)
+        lines += ["  the least margins, or how much a line's values can grow before it fails:"] * bool(self.margins)
         for margin in self.margins[:_MARGINS_SHOWN]:
             module = f", module {margin.module}" * bool(margin.module)
-            lines.append(f"    {margin.factor:.3g} times, until {margin.kind}: {_place(margin)}, {margin.api}{module}")
+            lines.append(f"    {margin.factor:.3g} times ({margin.kind}): {_place(margin)}, {margin.api}{module}")
         lines += [f"  {each}" for each in self._remarks()] + [f"  page: {self.page}"] * (with_files and bool(self.page))
         return "\n".join(lines) + "\n"
 
@@ -100,8 +106,7 @@ class Fuzzing:
         data = self.data()
         native.write_own(self.out / "fuzz.json", json.dumps(data, indent=1).encode())
         for each in data["findings"] + data["margins"]:
-            is_source = each["file"].endswith(".py")
-            each["source"] = linecache.getline(each["file"], each["line"]).strip()[:200] if is_source else ""
+            each["source"] = source_at(each["file"], each["line"])
             each["file"] = shown_path(each["file"])
         data |= {"headline": self._headline(), "remarks": self._remarks()}
         return dataclasses.replace(self, page=page.write(data, self.out, "fuzz"))

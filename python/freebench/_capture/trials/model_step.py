@@ -1,6 +1,8 @@
 """What a rescue runs again and again, and the step of a model on a batch."""
 
-from collections.abc import Callable, Mapping
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, Protocol
 
@@ -8,19 +10,22 @@ import torch
 from torch.optim import optimizer as optimizer_hooks
 
 from freebench._core.nests import fresh_copies, leaves_of
-from freebench._core.state import State
+from freebench._core.state import State, generators_kept
 
 from .restoring import restoring
+from .samples import MOST_BATCHES, Sample, inputs_for
 from .trial import Outcome, StepEnded, Trial
 
 
 class Step(Protocol):
-    def run(self, kind: type[Trial], **arguments: Any) -> Outcome:
-        """Run the step as a trial of this kind, always from the same state."""
+    set_size: int
+    """How many samples a set should have. That depends on what each costs."""
 
+    def batches(self) -> list[int]:
+        """The numbers of those that differ from each other."""
 
-def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
+    def run(self, kind: type[Trial], samples: Sequence[Sample] = (Sample(),), /, **arguments: Any) -> list[Outcome]:
+        """Run the step on each sample as a trial of this kind, always from the same state."""
 
 
 def once_gradients_are_there(then: Callable[[], None], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -55,28 +60,79 @@ def _loss_in(output: Any) -> torch.Tensor | None:
     return next(scalars, None)
 
 
+def _is_list_of_batches(model: torch.nn.Module, given: object) -> bool:
+    """A list is the arguments of one call, unless the model cannot take it so, or takes each item as keywords."""
+    if not isinstance(given, list) or not given:
+        return False
+    signature = inspect.signature(model.forward)
+    named = {name for name, each in signature.parameters.items() if each.kind != each.VAR_KEYWORD}
+    if all(isinstance(each, Mapping) and not named.isdisjoint(each) for each in given):
+        return True
+    try:
+        signature.bind(*given)
+    except TypeError:
+        return True
+    return False
+
+
+def _first_batches(model: torch.nn.Module, batch: Any, batches: Iterable[Any] | None, has_step: bool) -> list[Any]:
+    if batches is None:
+        is_source = isinstance(batch, Iterator | torch.utils.data.DataLoader)
+        if not is_source and (has_step or not _is_list_of_batches(model, batch)):
+            return [batch]
+        batch, batches = None, batch
+    if not isinstance(batches, Iterable) or isinstance(batches, Mapping | str | torch.Tensor):
+        raise ValueError(
+            f"batches: expected a list of batches, a DataLoader or an iterator, got {type(batches).__name__}"
+        )
+    with generators_kept():  # a DataLoader draws its order
+        taken = list(itertools.islice(itertools.chain([batch] * (batch is not None), batches), MOST_BATCHES))
+    if not taken:
+        raise ValueError("batches: there are none; an iterator may have been used up")
+    return taken
+
+
 class ModelStep:
-    def __init__(self, model: torch.nn.Module, batch: Any, step: Callable[[Any, Any], Any] | None) -> None:
-        self._model, self._batch, self._step = model, batch, step or _call
-        self._state = State(model, batch, step)
+    set_size = MOST_BATCHES // 2
 
-    def run(self, kind: type[Trial], **arguments: Any) -> Outcome:
-        trial = kind(**arguments)
-        batch = fresh_copies(self._batch)
-        inputs = [each for each in leaves_of(batch) if isinstance(each, torch.Tensor) and each.requires_grad]
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        batch: Any,
+        step: Callable[[Any, Any], Any] | None,
+        batches: Iterable[Any] | None = None,
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise ValueError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+        self._model, self._step = model, step or _call
+        self._batches = _first_batches(model, batch, batches, step is not None)
+        self._state = State(model, self._batches, step)
 
+    def batches(self) -> list[int]:
+        return list(range(len(self._batches)))
+
+    def run(self, kind: type[Trial], samples: Sequence[Sample] = (Sample(),), /, **arguments: Any) -> list[Outcome]:
+        return [self._run(kind(**arguments), each) for each in samples]
+
+    def _run(self, trial: Trial, sample: Sample) -> Outcome:
         def keep(*found: object) -> None:
             with trial.unwatched():
                 self._state.add(*found)
 
         def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-            return once_gradients_are_there(lambda: trial.before_update(weights_of(optimizer)), args, kwargs)
+            return once_gradients_are_there(lambda: trial.before_update(optimizer), args, kwargs)
 
         with restoring(self._state, keep), ExitStack() as stack:
             stack.callback(trial.close)
             stack.enter_context(optimizer_hooks.register_optimizer_step_pre_hook(before_step))
-            stack.enter_context(optimizer_hooks.register_optimizer_step_post_hook(lambda *_: trial.after_update()))
+            stack.enter_context(
+                optimizer_hooks.register_optimizer_step_post_hook(lambda own, *_: trial.after_update(own))
+            )
             self._model.zero_grad()
+            if sample.batch:
+                torch.manual_seed(-sample.batch)  # or all batches would have the same dropout
+            batch = inputs_for(sample, fresh_copies(self._batches[sample.batch]))
+            inputs = [each for each in leaves_of(batch) if isinstance(each, torch.Tensor) and each.requires_grad]
             with suppress(StepEnded):
                 trial.begin(self._model)
                 output = self._step(self._model, batch)

@@ -12,16 +12,24 @@ from freebench._core.state import State, generators_kept
 
 
 @contextmanager
-def restoring(state: State, keep: Callable[..., None]) -> Iterator[None]:
+def keeping(keep: Callable[..., None], scalers: bool = True) -> Iterator[None]:
     """A library may hold its optimizers, schedulers and scalers out of reach, so `keep` gets each before it works."""
 
     def keeping_first(original: Callable[..., Any], owner: object, *args: Any, **kwargs: Any) -> Any:
         keep(owner)
         return original(owner, *args, **kwargs)
 
-    with generators_kept(), ExitStack() as stack:
-        stack.callback(state.restore)
+    with ExitStack() as stack:
         stack.enter_context(register_optimizer_step_pre_hook(lambda optimizer, *_: keep(optimizer)))
         stack.enter_context(patched(torch.optim.lr_scheduler.LRScheduler, "step", keeping_first))
-        stack.enter_context(patched(torch.amp.GradScaler, "scale", keeping_first))
+        if scalers:
+            stack.enter_context(patched(torch.amp.GradScaler, "scale", keeping_first))
+        yield
+
+
+@contextmanager
+def restoring(state: State, keep: Callable[..., None]) -> Iterator[None]:
+    with generators_kept(), ExitStack() as stack:
+        stack.callback(state.restore)
+        stack.enter_context(keeping(keep))
         yield

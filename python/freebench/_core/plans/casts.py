@@ -1,17 +1,23 @@
-"""Applies a plan of modules, without the engine."""
+"""Applies a plan, without the engine."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
-from freebench._core.models import named_modules
+from freebench._core.messages import warn
+from freebench._core.models import before_next_model, named_modules, weights_by_name
 from freebench._core.options import Path
 
 from .bypasses import close_bypasses
-from .plan import Plan, PlannedModule, require_modules
+from .plan import Plan, PlannedModule, PlannedUpdate, require_modules
 from .products import LoweredForward, format_named, is_product
+from .statements import find_statements
 from .wide_forward import WideForward, WideWhenRepeated
+from .wide_lines import WideLines
+from .wide_updates import WideUpdates
 
 
 def _products_named(name: str, modules: dict[str, torch.nn.Module]) -> list[str]:
@@ -25,18 +31,46 @@ def _products_named(name: str, modules: dict[str, torch.nn.Module]) -> list[str]
     return paths
 
 
-def apply(model: torch.nn.Module, plan: Plan | Path) -> Callable[[], None]:
-    """Run the plan's modules in a wider dtype from now on, with casts and no second runs; and emulate those it lowers.
+def _wide_forward(module: torch.nn.Module, planned: PlannedModule) -> WideForward:
+    if planned.dtype not in ("bfloat16", "float32", "float64"):
+        raise ValueError(f"plan: {planned.name!r} has the dtype {planned.dtype!r}; choose bfloat16, float32 or float64")
+    statements, stale = find_statements(planned.lines, module) if planned.lines else ([], [])
+    if stale:
+        warn(
+            f"plan: {stale[0]} is not the line that the plan was made for, so all of {planned.name!r} runs wide. "
+            "Run the rescue again for a smaller plan"
+        )
+    return WideLines(module, planned, statements) if statements and not stale else WideForward(module, planned)
 
-    The model's parameters, state_dict keys and dtypes stay as they are. Returns a function that undoes it.
+
+def _planned_weights(plan: Plan, model: torch.nn.Module) -> list[tuple[torch.Tensor, PlannedUpdate]]:
+    weights = weights_by_name(named_modules([("", model)]))
+    for update in plan.updates:
+        if update.by not in ("compensated", "wide", "stochastic"):
+            raise ValueError(f"plan: {update.name!r} has by={update.by!r}; choose compensated, wide or stochastic")
+    return [(weights[name], update) for update in plan.updates for name in update._names_among(weights)]
+
+
+def apply(model: torch.nn.Module, plan: Plan | Path | None) -> Callable[[], None]:
+    """Put a plan to work from now on, with ordinary casts and no second runs. Returns a function that undoes it.
+
+    The plan's modules and their lines run in a wider dtype, its `updates` are made in float32 by whichever optimizer
+    has those weights, and the modules that it lowers are emulated. The model's parameters, state_dict keys and dtypes
+    stay as they are.
     """
+    if plan is None:
+        raise ValueError(
+            "plan: there is none to apply. A rescue has no plan if the step needs none, or if no precision helps; "
+            "its `outcome` says which"
+        )
     if not isinstance(plan, Plan):
         plan = Plan.load(plan)
     if plan.lines:
         raise ValueError(
-            f"plan: casts can widen modules, but this plan has the line {plan.lines[0]}. "
+            f"plan: it has the line {plan.lines[0]}, which belongs to none of its modules, so casts cannot reach it. "
             "Use `freebench run --plan` or freebench.watch(plan=...), or edit that line"
         )
+    weights = _planned_weights(plan, model)
     modules = named_modules([("", model)])
     require_modules(plan, modules)
     lowered = {path: format_named(to) for name, to in plan.lowered for path in _products_named(name, modules)}
@@ -50,9 +84,29 @@ def apply(model: torch.nn.Module, plan: Plan | Path) -> Callable[[], None]:
         wide |= {path: planned for path in paths if not any(path.startswith(f"{other}.") for other in paths)}
     close_bypasses(lowered | wide, modules, undo)
     for path, planned in wide.items():
-        if WideForward.of(modules[path]) is None:
-            undo.callback((outer := WideForward(modules[path], planned)).install())
+        if WideForward.of(modules[path]) is None and WideLines.of(modules[path]) is None:
+            undo.callback((outer := _wide_forward(modules[path], planned)).install())
             for within in list(modules[path].modules())[1:]:
                 if not isinstance(within, torch.jit.ScriptModule):
                     undo.callback(WideWhenRepeated(within, planned, outer).install())
+    if weights:
+        undo.callback(WideUpdates(weights).install())
     return undo.close
+
+
+def applied_under_fix(plan: Plan, models: Mapping[str, torch.nn.Module]) -> ExitStack:
+    """For `watch(plan=...)`: the casts that fix mode cannot stand in for, until the result is closed."""
+    undo, casts = ExitStack(), dataclasses.replace(plan, lines=())
+
+    def apply_if_it_fits(model: torch.nn.Module, inputs: Any) -> Any:
+        try:
+            undo.callback(apply(model, casts))
+        except ValueError:  # the program calls another model first
+            undo.callback(before_next_model(apply_if_it_fits))
+        return inputs
+
+    if plan._needs_apply and models:
+        undo.callback(apply(models[""] if "" in models else torch.nn.ModuleDict(models), casts))
+    elif plan._needs_apply:
+        undo.callback(before_next_model(apply_if_it_fits))
+    return undo

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from freebench._core.messages import warn
+from freebench._core.models import weights_by_name
 from freebench._core.options import Path
 from freebench._core.scratch import scratch_folder
 from freebench._engine import native
@@ -24,6 +25,10 @@ class PlannedModule:
     name: str
     dtype: str = "float32"
     returns: tuple[str, ...] = ()
+    lines: tuple[tuple[str, str], ...] = ()
+    """If there are any, only these run wide. Each is a place, such as "model.py:42", and the source there."""
+    stays_wide: bool = False
+    """Whether its results are left in `dtype`, for the program to go on with."""
 
     def _paths_among(self, paths: Iterable[str]) -> list[str]:
         if self.name == WHOLE_MODEL:
@@ -32,13 +37,34 @@ class PlannedModule:
 
 
 @dataclass(frozen=True)
+class PlannedUpdate:
+    """Parameters whose optimizer step runs in float32. `*` in `name` stands for any text."""
+
+    name: str
+    by: str = "compensated"
+    """What becomes of the bits that the weight cannot hold: "compensated" keeps them in bfloat16 for the next step,
+    "wide" keeps them in float32, and "stochastic" rounds up or down at random."""
+    state: tuple[str, ...] = ()
+    """The optimizer's tensors that stay in float32, such as "exp_avg_sq"."""
+
+    def _names_among(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name == self.name or fnmatch.fnmatchcase(name, self.name)]
+
+
+@dataclass(frozen=True)
 class Plan:
-    """The modules and source lines to keep wide, and the modules to lower."""
+    """The modules, source lines and updates to keep wide, and the modules to lower."""
 
     modules: tuple[PlannedModule, ...] = ()
     lines: tuple[str, ...] = ()
     lowered: tuple[tuple[str, str], ...] = ()
     """Each has a module's name, in which `*` stands for any text, and a format."""
+    updates: tuple[PlannedUpdate, ...] = ()
+
+    @property
+    def _needs_apply(self) -> bool:
+        """Whether it has something that fix mode cannot do, since that leaves every tensor its dtype."""
+        return bool(self.updates) or any(each.stays_wide for each in self.modules)
 
     def module_filter(self, module: torch.nn.Module, path: str) -> bool:
         """Whether it is a Linear that the plan lowers. torchao takes this as `module_filter_fn` or `filter_fn`."""
@@ -57,16 +83,25 @@ class Plan:
 
     @staticmethod
     def load(file: Path) -> "Plan":
+        """Read a plan's YAML file."""
         return Plan._of(native.load_plan(file))
 
     @staticmethod
     def _of(plain: Any) -> "Plan":
         """The inverse of `dataclasses.astuple`, also after a trip through JSON."""
-        modules, lines, lowered = plain
-        wide = tuple(PlannedModule(name, dtype, tuple(returns)) for name, dtype, returns in modules)
-        return Plan(wide, tuple(lines), tuple(map(tuple, lowered)))
+        modules, lines, lowered, updates = plain
+        return Plan(
+            tuple(
+                PlannedModule(name, dtype, tuple(returns), tuple(map(tuple, own_lines)), stays_wide)
+                for name, dtype, returns, own_lines, stays_wide in modules
+            ),
+            tuple(lines),
+            tuple(map(tuple, lowered)),
+            tuple(PlannedUpdate(name, by, tuple(state)) for name, by, state in updates),
+        )
 
     def save(self, file: Path) -> None:
+        """Write the plan as YAML."""
         native.save_plan(astuple(self), file)
 
     def _publish(self, file: pathlib.Path) -> pathlib.Path:
@@ -83,4 +118,12 @@ def require_modules(plan: Plan, modules: Mapping[str, torch.nn.Module]) -> None:
             raise ValueError(
                 f"plan: the model has no module {planned.name!r}; "
                 + (f"the nearest are {', '.join(map(repr, nearest))}" if nearest else "it has no submodules")
+            )
+    weights = weights_by_name(modules) if plan.updates else {}
+    for update in plan.updates:
+        if not update._names_among(weights):
+            nearest = native.nearest(update.name, list(weights), 3)
+            raise ValueError(
+                f"plan: the model has no parameter {update.name!r}; "
+                + (f"the nearest are {', '.join(map(repr, nearest))}" if nearest else "it has no parameters")
             )

@@ -21,13 +21,14 @@ from .plan import PlannedModule
 from .stand_ins import StandIn
 
 _FLOATING = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_CASTS = {torch.Tensor.half: torch.float16, torch.Tensor.bfloat16: torch.bfloat16, torch.Tensor.float: torch.float32}
+CASTS = {torch.Tensor.half: torch.float16, torch.Tensor.bfloat16: torch.bfloat16, torch.Tensor.float: torch.float32}
 _IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
 _DATA = (torch.Tensor.data.__get__, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
-def _is_narrower(dtype: object, wide: torch.dtype) -> bool:
-    return isinstance(dtype, torch.dtype) and dtype in _FLOATING and dtype.itemsize < wide.itemsize
+def is_narrower(dtype: object, wide: torch.dtype) -> bool:
+    """Float16 counts as narrower than bfloat16, for its range."""
+    return isinstance(dtype, torch.dtype) and dtype in _FLOATING[: _FLOATING.index(wide)]
 
 
 def _is_in_place(func: Any) -> bool:
@@ -39,7 +40,7 @@ def _cast_all(values: Any, dtype: torch.dtype) -> Any:
     return map_items(lambda each: each.to(dtype) if is_floating(each) else each, values, torch.Tensor)
 
 
-class _WideCalls(TorchFunctionMode):
+class WideCalls(TorchFunctionMode):
     """Turns the casts that a module spells out, such as x.half(), into casts to the wide dtype. And it mends the calls
     in which a narrow tensor that has no copy, as in a cache object, meets a wide one."""
 
@@ -56,11 +57,11 @@ class _WideCalls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _CASTS and _is_narrower(_CASTS[func], self.wide):
+        if func in CASTS and is_narrower(CASTS[func], self.wide):
             return args[0].to(self.wide, **kwargs)
         if func is not torch.Tensor.view:  # which reinterprets bits
-            args = [self.wide if _is_narrower(each, self.wide) else each for each in args]
-            kwargs = {key: self.wide if _is_narrower(each, self.wide) else each for key, each in kwargs.items()}
+            args = [self.wide if is_narrower(each, self.wide) else each for each in args]
+            kwargs = {key: self.wide if is_narrower(each, self.wide) else each for key, each in kwargs.items()}
         if not torch.compiler.is_compiling() and func in _DATA:
             self.has_used_data = True
             return func(*args, **kwargs)
@@ -70,7 +71,7 @@ class _WideCalls(TorchFunctionMode):
                 if isinstance(target, torch.Tensor):
                     self._written.append(target if target._base is None else target._base)
         dtypes = [each.dtype for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
-        if self.wide in dtypes and any(_is_narrower(each, self.wide) for each in dtypes):
+        if self.wide in dtypes and any(is_narrower(each, self.wide) for each in dtypes):
             args, kwargs = self._in_one_dtype(func, args, kwargs)
         return func(*args, **kwargs)
 
@@ -83,7 +84,7 @@ class _WideCalls(TorchFunctionMode):
         return _cast_all((args, kwargs), self.wide)
 
 
-class _Copy:
+class Copy:
     def __init__(self, own: torch.Tensor, dtype: torch.dtype) -> None:
         self.own = own
         if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
@@ -93,7 +94,7 @@ class _Copy:
             self.wide = own.to(dtype)
         self._version = 0 if torch.compiler.is_compiling() else self.wide._version
 
-    def write_back(self, calls: _WideCalls, may_have_moved: bool = False) -> None:
+    def write_back(self, calls: WideCalls, may_have_moved: bool = False) -> None:
         own, wide = self.own, self.wide
         is_written = calls.has_written(wide) if torch.compiler.is_compiling() else wide._version != self._version
         if is_written and not (own.requires_grad and own.is_leaf):
@@ -111,10 +112,10 @@ class _Arguments:
     def __init__(self, own: Any, wide: torch.dtype, weights: list[torch.Tensor]) -> None:
         self._own, self._wide = own, wide
         self.given = floating_tensors(own, looks_into_objects=False)
-        narrow = [each for each in weights if _is_narrower(each.dtype, wide)]
+        narrow = [each for each in weights if is_narrower(each.dtype, wide)]
         self.dtype = (self.given or narrow)[0].dtype if self.given or narrow else None
         """The program's."""
-        self._copies: list[_Copy] = []
+        self._copies: list[Copy] = []
         self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._before: dict[str, torch.Tensor] = {}
         if not torch.compiler.is_compiling():
@@ -131,16 +132,16 @@ class _Arguments:
                     groups.setdefault((each.untyped_storage(), each.dtype), {})[id(each)] = each
         for first, *others in (list(each.values()) for each in groups.values()):
             views = [first, *others]
-            if others and _is_narrower(first.dtype, self._wide) and not any(each.requires_grad for each in views):
+            if others and is_narrower(first.dtype, self._wide) and not any(each.requires_grad for each in views):
                 whole = first.as_strided([first.untyped_storage().nbytes() // first.itemsize], [1], 0)
-                self._copies.append(copy := _Copy(whole, self._wide))
+                self._copies.append(copy := Copy(whole, self._wide))
                 self._pairs += [(x, copy.wide.as_strided(x.shape, x.stride(), x.storage_offset())) for x in views]
 
     def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not _is_narrower(tensor.dtype, self._wide):
+        if not is_narrower(tensor.dtype, self._wide):
             return tensor
         if not any(own is tensor for own, _ in self._pairs):
-            self._copies.append(_Copy(tensor, self._wide))
+            self._copies.append(Copy(tensor, self._wide))
             self._pairs.append((tensor, self._copies[-1].wide))
         return next(wide for own, wide in self._pairs if own is tensor)
 
@@ -149,7 +150,7 @@ class _Arguments:
         is_new = is_floating(tensor) and not any(tensor is each for each in self.given)
         return known[0] if known else tensor.to(dtype or self.dtype) if is_new and (dtype or self.dtype) else tensor
 
-    def write_back(self, calls: _WideCalls) -> None:
+    def write_back(self, calls: WideCalls) -> None:
         """A tensor that takes another's place in a cache gets that one's dtype."""
         for each in self._copies:
             each.write_back(calls)
@@ -179,11 +180,12 @@ class WideForward(StandIn):
         super().__init__(module)
         self.wide: torch.dtype = getattr(torch, planned.dtype)
         self.returns: list[torch.dtype] = [getattr(torch, name) for name in planned.returns]
+        self.stays_wide = planned.stays_wide
         self.is_running = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         weights = [each for each in (*self.module.parameters(), *self.module.buffers()) if is_floating(each)]
-        arguments, calls = _Arguments((args, kwargs), self.wide, weights), _WideCalls(self.wide)
+        arguments, calls = _Arguments((args, kwargs), self.wide, weights), WideCalls(self.wide)
         try:
             if not torch.compiler.is_compiling():
                 self.is_running = True
@@ -195,20 +197,25 @@ class WideForward(StandIn):
 
         count = len(floating_tensors(output, looks_into_objects=False))
         dtypes = list(self.returns) if len(self.returns) == count else [arguments.dtype] * count
-        output = map_tensors(lambda x: arguments.narrowed(x, dtypes.pop(0)) if is_floating(x) else x, output)
+        if not self.stays_wide:
+            output = map_tensors(lambda x: arguments.narrowed(x, dtypes.pop(0)) if is_floating(x) else x, output)
         if not torch.compiler.is_compiling():
             arguments.narrow_new_objects(output)
         return output
 
-    def run_wide(self, args: Any, kwargs: Any, calls: _WideCalls, on_device: list[torch.Tensor]) -> Any:
-        owned: list[tuple[dict[str, Any], str, _Copy, bool]] = []
+    def repeat(self, within: "WideForward", args: Any, kwargs: Any) -> Any:
+        """Calls a module within this one as this one's own call would."""
+        return within.run_wide(args, kwargs, WideCalls(self.wide), floating_tensors((args, kwargs), False)[:1])
+
+    def run_wide(self, args: Any, kwargs: Any, calls: WideCalls, on_device: list[torch.Tensor]) -> Any:
+        owned: list[tuple[dict[str, Any], str, Copy, bool]] = []
         for each in self.module.modules():
             # Running statistics are written without a trace.
             tables: list[tuple[dict[str, Any], bool]] = [(each._parameters, False), (each._buffers, each.training)]
             for table, may_move in tables:
                 for name, tensor in table.items():
-                    if tensor is not None and _is_narrower(tensor.dtype, self.wide):
-                        owned.append((table, name, _Copy(tensor, self.wide), may_move))
+                    if tensor is not None and is_narrower(tensor.dtype, self.wide):
+                        owned.append((table, name, Copy(tensor, self.wide), may_move))
         for table, name, copy, _ in owned:
             table[name] = copy.wide
         try:
@@ -235,6 +242,6 @@ class WideWhenRepeated(WideForward):
             return self.__wrapped__(*args, **kwargs)
         self._outer.is_running = True
         try:
-            return self.run_wide(args, kwargs, _WideCalls(self.wide), floating_tensors((args, kwargs), False)[:1])
+            return self._outer.repeat(self, args, kwargs)
         finally:
             self._outer.is_running = False

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from freebench._core.options import Path
+from freebench._core.sources import CELL
 from freebench._engine import native
 
 from .results import SEVERITIES, Finding, read_finding
@@ -19,8 +20,10 @@ def _by_site(findings: Iterable[Finding]) -> dict[tuple[str, ...], list[Finding]
     """A site leaves out the line, the folder, the count and the rank, which edits and other machines change."""
     sites: dict[tuple[str, ...], dict[int, Finding]] = {}
     for each in findings:
-        site = (each.api.rsplit(".", 2)[0], each.stage, each.kind, each.module, os.path.basename(each.file), each.layer)
-        sites.setdefault(site, {}).setdefault(each.line, each)
+        file = "" if each.file.startswith(CELL) else os.path.basename(each.file)
+        for module in each.modules or [each.module]:
+            site = (module, each.api.rsplit(".", 2)[0], each.stage, each.kind, file, each.layer)
+            sites.setdefault(site, {}).setdefault(each.line, each)
     return {site: list(lines.values()) for site, lines in sites.items()}
 
 
@@ -51,11 +54,13 @@ class Changes:
 
 def changes(before: Iterable[Finding], after: Iterable[Finding]) -> Changes:
     old, new = _by_site(before), _by_site(after)
-    pairs = [pair for site in new for pair in zip(old.get(site, []), new[site], strict=False)]
+    # A finding's error is that of its worst module.
+    by_site = ((site, pair) for site in new for pair in zip(old.get(site, []), new[site], strict=False))
+    pairs = [(was, now) for site, (was, now) in by_site if now.module == site[0]]
     worse = [(was, now) for was, now in pairs if native.is_much_worse(was.error, now.error)]
     return Changes(
-        appeared=[each for site in new for each in new[site][len(old.get(site, [])) :]],
-        went=[each for site in old for each in old[site][len(new.get(site, [])) :]],
+        appeared=list(dict.fromkeys(each for site in new for each in new[site][len(old.get(site, [])) :])),
+        went=list(dict.fromkeys(each for site in old for each in old[site][len(new.get(site, [])) :])),
         worse=worse,
         same=len(pairs) - len(worse),
     )

@@ -6,17 +6,17 @@ import pathlib
 from importlib import resources
 from typing import Any
 
+from freebench._core.sources import is_source
 from freebench._engine import native
 
-_SOURCE_SUFFIXES = {".py", ".cpp", ".cc", ".cu", ".h", ".hpp"}
 _CONTEXT_LINES = 3
 
 
 def _excerpts(report: dict[str, Any]) -> dict[str, list[tuple[int, str]]]:
-    """By "file:line". A report may come from anyone, so nothing but source files is read."""
+    """By "file:line"."""
     excerpts = {}
     for file, line in {(each["file"], each["line"]) for each in report["findings"] + report["notes"]}:
-        if pathlib.Path(file).suffix in _SOURCE_SUFFIXES:
+        if is_source(file):
             numbers = range(max(1, line - _CONTEXT_LINES), line + _CONTEXT_LINES + 1)
             texts = ((number, linecache.getline(file, number)) for number in numbers)
             excerpts[f"{file}:{line}"] = [(number, text.rstrip()[:200]) for number, text in texts if text]

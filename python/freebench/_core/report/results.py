@@ -1,8 +1,11 @@
 """The records of report.json as Python objects. docs/report.md describes each field."""
 
 import math
+import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from .display import box, source_at
 
 SEVERITIES = ("low", "medium", "high")
 
@@ -24,9 +27,18 @@ class Frame(NamedTuple):
     function: str
 
 
-@dataclass(frozen=True)
+def shown_path(file: str) -> str:
+    """Relative to the folder of installed packages or the working folder, if it lies within one."""
+    return file.rpartition("-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
+
+
+def _share(share: float) -> str:
+    return "inf" if math.isinf(share) else f"{share:.0%}" if share >= 0.995 else f"{100 * share:.2g}%"
+
+
+@dataclass(frozen=True, repr=False)
 class Finding:
-    """One unstable site: an operator at a source line in a module. It describes the site's worst call."""
+    """One fault: an operator at a source line, in however many modules. It describes the worst call."""
 
     kind: str
     severity: str
@@ -54,6 +66,37 @@ class Finding:
     """From the program's script down to `line`."""
     batch: str = ""
     """A path within `out`, of the model's inputs and the generators' states."""
+    modules: tuple[str, ...] = ()
+    """All in which the line has this fault. `module` is the worst."""
+    package: str = ""
+    """Such as "transformers 5.27.0", if `file` belongs to an installed one."""
+    workaround: str = ""
+    """Then, what you can do without editing it."""
+
+    @property
+    def caller(self) -> Frame | None:
+        """Your own innermost line on the way to the finding; None if the stack has none."""
+        return next((each for each in reversed(self.stack) if "-packages" + os.sep not in each.file), None)
+
+    def _title(self) -> str:
+        others = f" and {len(self.modules) - 1} more" * (len(self.modules) > 1)
+        module = f", module {self.module}{others}" * bool(self.module)
+        place = f"{shown_path(self.file)}:{self.line}" if self.file else "an unknown line"
+        return f"{self.kind} ({self.severity}) at {place} in {self.api}{module}"
+
+    def _lines(self) -> list[str]:
+        called = f", which you call at {shown_path(self.caller.file)}:{self.caller.line}" if self.caller else ""
+        package = f"This line is in {self.package}{called}." * bool(self.package)
+        return [each for each in (self.evidence, package, self.advice, self.workaround) if each]
+
+    def __repr__(self) -> str:
+        return f"<freebench.{type(self).__name__}: {self._title()}>"
+
+    def __str__(self) -> str:
+        return "\n  ".join([self._title(), *self._lines()])
+
+    def _repr_html_(self) -> str:
+        return box(self._title(), self._lines(), self.severity, source_at(self.file, self.line))
 
 
 @dataclass(frozen=True)
@@ -68,7 +111,7 @@ class ErrorShare:
     share: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Accuracy:
     """How far one step is from the wide run, in relative L2 distances. Each is None if the step had no such thing."""
 
@@ -93,8 +136,14 @@ class Accuracy:
     lost_update: float | None = None
     """The share of the weights' update that rounding dropped; None if no update was followed."""
 
+    def __repr__(self) -> str:
+        errors = {"gradient": self.gradient_error, "output": self.output_error, "loss": self.loss_error}
+        parts = [f"{name} {_share(each)} off" for name, each in errors.items() if each is not None]
+        parts += [] if self.floor is None else [f"floor {_share(self.floor)}"]
+        return f"<freebench.Accuracy of step {self.step}: {'at least ' * bool(self.lower_bound)}{', '.join(parts)}>"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class Harm:
     """Whether the errors will cost the training anything."""
 
@@ -113,6 +162,12 @@ class Harm:
     reason: str
     shares: tuple[ErrorShare, ...]
     """Of the bias, if that is harmful; largest first."""
+
+    def __repr__(self) -> str:
+        return f"<freebench.Harm: {self.verdict}{'; ' * bool(self.reason)}{self.reason}>"
+
+    def _repr_html_(self) -> str:
+        return box(self.verdict, [self.reason], {"harmful": "high", "harmless": "good"}.get(self.verdict, "note"))
 
 
 @dataclass(frozen=True)
@@ -149,6 +204,7 @@ def read_finding(record: dict[str, Any]) -> Finding:
         "shape": tuple(record["shape"]),
         "path": tuple(PathStep(**step) for step in record["path"]),
         "reached": tuple(record["reached"]),
+        "modules": tuple(record.get("modules", ())),
         "stack": tuple(Frame(**frame) for frame in record["stack"]),
     }
     return Finding(**record | converted)

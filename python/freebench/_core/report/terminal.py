@@ -21,11 +21,6 @@ def coloured(text: str) -> str:
     return text
 
 
-def shown_path(file: str) -> str:
-    """Relative to the working folder if it lies within it."""
-    return file.removeprefix(os.getcwd() + os.sep)
-
-
 def next_steps(findings: Sequence[Finding], page: pathlib.Path, out: pathlib.Path, program: Sequence[str] = ()) -> str:
     """`program` is the script and its arguments, if they are known."""
     lines = [f"  page: {page}"]
@@ -38,5 +33,5 @@ def next_steps(findings: Sequence[Finding], page: pathlib.Path, out: pathlib.Pat
     elif findings and not findings[0].wide_run_shares_it and findings[0].kind != "quantization":
         step = f"--step {findings[0].step} " if findings[0].step else ""
         how = f"freebench rescue {step}{shlex.join(program)}" if program else "freebench.rescue(model, batch)"
-        lines.append(f"  find the smallest repair: {how}")
+        lines.append(f"  find the cheapest repair: {how}")
     return "\n".join(lines) + "\n"

@@ -81,6 +81,10 @@ class Script:
     may_write: bool = False
     _has_run: bool = False
 
+    @property
+    def is_guarded(self) -> bool:
+        return not self.may_write and native.FileGuard.is_available()
+
     def require_guard(self, last_step: int | None) -> None:
         """A script that is stopped within its first step has no weights of its own to save."""
         if self.may_write or native.FileGuard.is_available():
@@ -94,8 +98,7 @@ class Script:
 
     def run(self, module: str, task: object, ours: Sequence[pathlib.Path], shows_output: bool = False) -> Any:
         """Returns what `module.Process` delivers. That may write in `ours`. Raises ScriptError or ValueError."""
-        is_guarded = not self.may_write and native.FileGuard.is_available()
-        guard = native.FileGuard([*_caches(), *ours]) if is_guarded else None
+        guard = native.FileGuard([*_caches(), *ours]) if self.is_guarded else None
 
         def prepare() -> None:
             interpreter.die_with_parent()

@@ -23,6 +23,7 @@ from freebench._core.plans.plan import WHOLE_MODEL, Plan, PlannedModule
 from freebench._core.plans.products import HALVES, ProductForward, Role, is_product
 from freebench._engine import native
 
+from .language import Predictions
 from .result import ModuleAdvice
 
 _OUTPUT_PROBES = 2
@@ -31,9 +32,11 @@ _OUTPUT_PROBES = 2
 class ForwardPass(Trial):
     """Runs a step in float32 up to its first backward pass, with `plan` applied."""
 
-    def __init__(self, plan: Any = ((), (), ())) -> None:
+    lets_step_end = False
+
+    def __init__(self, plan: Any = None) -> None:
         super().__init__(casts=astuple(Plan((PlannedModule(WHOLE_MODEL),))))
-        self._plan = Plan._of(plan)
+        self._plan = Plan._of(plan) if plan else Plan()
         self.outputs: list[torch.Tensor] = []
         self.loss: torch.Tensor | None = None
 
@@ -42,6 +45,7 @@ class ForwardPass(Trial):
         self._stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         self._stack.enter_context(model.register_forward_hook(lambda _module, _given, made: self._keep(made)))
         self._only_infers = not torch.is_grad_enabled()
+        self._predictions = self._stack.enter_context(Predictions(model))
         self._prepare(model)
         super().begin(model)
 
@@ -58,7 +62,7 @@ class ForwardPass(Trial):
         if self.ran_backward or self._only_infers:
             self.keep_gradients(())
 
-    def before_update(self, weights: list[torch.Tensor]) -> None:
+    def before_update(self, _optimizer: torch.optim.Optimizer) -> None:
         self.keep_gradients(())
 
     def keep_gradients(self, weights: Iterable[torch.Tensor]) -> None:
@@ -68,6 +72,9 @@ class ForwardPass(Trial):
                 raise ValueError("step: it gave no floating tensor; return the model's output or the loss")
             self._conclude()
             self.values.outputs = self._copies(self.outputs)
+            if (logits := self._predictions.logits(self.outputs)) is not None:
+                self.values.survey["logits"] = self._copies([logits])[0]
+                self.values.survey["cross_entropy"] = self._predictions.cross_entropy
         except Exception as error:
             self.stop(error)
         self.stop()
@@ -93,7 +100,7 @@ class _TappedForward(ProductForward):
         self.results: list[torch.Tensor] = []
         self.work = 0
         self.overflow = self.underflow = self.loss_change = 0.0
-        self.squares = {"output": 0.0, "gradient": 0.0}
+        self.squares = {"output": 0.0, "gradient": 0.0, "kl": 0.0}
 
     def tap(self, tensor: torch.Tensor, role: Role) -> _Tap:
         change, overflow, underflow = native.lower(self.rows(tensor.detach(), role), self.to, role)
@@ -132,6 +139,8 @@ class Survey(ForwardPass):
 
     def _prepare(self, model: torch.nn.Module) -> None:
         self._stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the others have no second derivative
+        self._weights = {each: own for each in model.modules() if (own := each._parameters.get("weight")) is not None}
+        self._megabytes = sum(each.numel() * each.itemsize for each in model.parameters()) / 1e6
         for path, module in named_modules([("", model)]).items():
             if is_product(module):
                 self._products[path or WHOLE_MODEL] = product = _TappedForward(module, self._to, self._taps, self.stop)
@@ -171,6 +180,21 @@ class Survey(ForwardPass):
             adjoints = torch.autograd.grad(outputs, tensors, signs, retain_graph=True, allow_unused=True)
             self._add("output", self._taps, adjoints, _OUTPUT_PROBES * size**2)
 
+    def _probe_kl(self, logits: torch.Tensor) -> None:
+        for _ in range(_OUTPUT_PROBES):
+            probe = native.kl_probe(logits, self._signs(logits, logits.shape))
+            tensors = [tap.tensor for tap in self._taps]
+            adjoints = torch.autograd.grad(logits, tensors, probe, retain_graph=True, allow_unused=True)
+            self._add("kl", self._taps, adjoints, _OUTPUT_PROBES)
+
+    def _saved_bytes(self, product: _TappedForward) -> float:
+        """None are saved by a weight that another module shares, as an embedding does with the last layer."""
+        weight = self._weights[product.module]
+        if sum(each is weight for each in self._weights.values()) > 1:
+            return 0.0
+        rows, columns = product.rows(weight, "weight").shape
+        return weight.numel() * weight.itemsize - native.stored_bytes(self._to, rows, columns)
+
     def _probe_gradient(self, loss: torch.Tensor) -> bool:
         """Returns whether the model has a second derivative. The loss's change comes with it."""
         weights = [each for each in self.models[0].parameters() if each.requires_grad]
@@ -203,6 +227,8 @@ class Survey(ForwardPass):
             )
         with torch.enable_grad():
             self._probe_output()
+            if (logits := self._predictions.logits(self.outputs)) is not None:
+                self._probe_kl(logits)
             has_gradient = self.loss is not None and self._probe_gradient(self.loss)
         work = sum(each.work for each in used.values())
 
@@ -219,6 +245,8 @@ class Survey(ForwardPass):
                     work=each.work / work,
                     overflow=each.overflow,
                     underflow=each.underflow,
+                    kl=None if logits is None else error(each.squares["kl"], each),
+                    megabytes=self._saved_bytes(each) / 1e6,
                 )
             )
         for path, module in named_modules([("", self.models[0])]).items():
@@ -226,6 +254,11 @@ class Survey(ForwardPass):
                 own = module.named_parameters(path, recurse=False)
                 self.left_out += [name for name, weight in own if sum(size > 1 for size in weight.shape) > 1]
         modules = [asdict(each) for each in self.modules]
-        self.values.survey = {"modules": modules, "left_out": self.left_out, "remarks": self.remarks}
+        self.values.survey = {
+            "modules": modules,
+            "left_out": self.left_out,
+            "remarks": self.remarks,
+            "megabytes": self._megabytes,
+        }
         self._taps.clear()
         self._products.clear()

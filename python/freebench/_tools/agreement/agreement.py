@@ -16,6 +16,7 @@ from freebench._core.messages import print_text
 from freebench._core.models import Models
 from freebench._core.nests import fresh_copies
 from freebench._core.options import Path, updated
+from freebench._core.report.display import Summarised
 from freebench._core.report.results import Coverage, Finding
 from freebench._engine import native
 
@@ -23,8 +24,10 @@ from . import across_runs, draws
 from .tokens import TokenGap
 
 
-@dataclass(frozen=True)
-class Agreement:
+@dataclass(frozen=True, repr=False)
+class Agreement(Summarised):
+    """What `same` or `isolated` found. Printing it gives the summary."""
+
     verdict: str
     """Of `same`: "identical", "rounding" or "different", and of two traces also "unknown".
     Of `isolated`: "isolated" or "leaks"."""

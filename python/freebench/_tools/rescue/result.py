@@ -2,11 +2,16 @@
 
 import math
 import pathlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from freebench._core.plans.plan import Plan
-from freebench._core.report.results import Finding
+from freebench._capture.fuzzing.margins import Margin
+from freebench._core.plans.plan import WHOLE_MODEL, Plan, PlannedModule
+from freebench._core.report.display import Summarised
+from freebench._core.report.results import Finding, shown_path
+
+_NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,13 @@ class Errors:
     updates: float
     keeps_updates: bool
 
+    @staticmethod
+    def worst_of(several: Sequence["Errors"]) -> "Errors":
+        outputs, gradients, updates = (
+            max(getattr(each, name) for each in several) for name in ("outputs", "gradients", "updates")
+        )
+        return Errors(outputs, gradients, updates, all(each.keeps_updates for each in several))
+
     @property
     def worst(self) -> float:
         return max(self.outputs, self.gradients)
@@ -26,59 +38,139 @@ class Errors:
         return self.worst <= tolerance and self.keeps_updates
 
     def __str__(self) -> str:
-        lost = f", {self.updates:.0%} of an update lost" if 0.005 <= self.updates < math.inf else ""
-        return f"outputs and loss {self.outputs:.2g}, gradients {self.gradients:.2g}{lost}"
+        parts = [f"outputs and loss {_off(self.outputs)}", f"gradients {_off(self.gradients)}"]
+        return ", ".join(parts + [f"{self.updates:.0%} of an update lost"] * (0.005 <= self.updates < math.inf))
+
+
+def _off(error: float) -> str:
+    return f"{100 * error:.2g}% off" if error < 0.995 else "not finite" if math.isinf(error) else f"{error:.0%} off"
+
+
+def _counted(count: int, one: str, several: str) -> str:
+    return f"{count} {one if count == 1 else several}"
 
 
 @dataclass(frozen=True)
-class Rescue:
-    """Only the outcome "rescued" has a plan, and a run from the plan's file has then shown `after`."""
+class SourceChange:
+    """Casts that do in the source what the plan's modules do. A run with them was within the tolerance."""
+
+    file: str
+    lines: tuple[tuple[int, str, str], ...]
+    """Each has a line's number, its text today and its new text."""
+
+
+@dataclass(frozen=True, repr=False)
+class Rescue(Summarised):
+    """What `rescue` found. Printing it gives the summary."""
 
     outcome: Literal["rescued", "not needed", "beyond precision", "not confirmed"]
     plan: Plan | None
+    """If the outcome is "not confirmed", the best one that was found, if any is better than none."""
     before: Errors
     after: Errors
+    """Under the plan, on the worst of the batches."""
     tolerance: float
     trials: int
     findings: tuple[Finding, ...]
     file: pathlib.Path | None = None
+    """The plan's."""
     widened_calls: float | None = None
     """The share of the step's checked calls that the plan keeps wide."""
     engine_cost: float | None = None
     """The time of one step under `plan=`, over that of one plain step."""
     casts_cost: float | None = None
-    """The same under `apply`; None unless a run has shown that `apply` rescues the step too."""
+    """The same under `apply`; None if the plan needs the engine."""
     missed: tuple[str, ...] = ()
     """What the wide step could not follow, if that is why a step within the tolerance is "not confirmed"."""
+    searched_on: int = 1
+    """The number of batches that the search saw."""
+    confirmed_on: int = 0
+    """The number of other batches on which the plan was then within the tolerance."""
+    neighbours: int = 0
+    """The same for neighbours of the batches, and for batches with another dropout seed."""
+    margin: Margin | None = None
+    """The least that the plan leaves; None if nothing is near enough to tell, or if the plan needs the engine."""
+    bytes_cost: float | None = None
+    """The bytes that a forward pass reads and writes under `apply`, over those of a plain one."""
+    all_wide_bytes_cost: float | None = None
+    """The same with the whole model wide."""
+    source_change: SourceChange | None = None
+
+    def _headline(self) -> str:
+        if self.missed:
+            return f"cannot tell: the step is close to the wide one, but that lacks {', '.join(self.missed)}"
+        if self.outcome == "not confirmed":
+            return "not rescued: no plan is within the tolerance" + "; this one comes nearest" * bool(self.plan)
+        if self.outcome == "not needed":
+            batches = _counted(self.searched_on, "batch", "batches")
+            return f"nothing to rescue: on {batches}, the step is within the tolerance of the same step run wide"
+        return (
+            "rescued"
+            if self.outcome == "rescued"
+            else "precision cannot help: the step has the fault when run wide too"
+        )
+
+    def _contents(self, plan: Plan) -> Iterator[str]:
+        kept = [*map(_described, plan.modules), *plan.lines]
+        if kept:
+            yield f"kept wide: {_some(kept)}"
+        for by, state in dict.fromkeys((each.by, each.state) for each in plan.updates):
+            names = [each.name for each in plan.updates if (each.by, each.state) == (by, state)]
+            weights = "all weights" if names == ["*"] else _some(names)
+            yield f"{by} updates: {weights}" + f", with the optimizer's {' and '.join(state)} in float32" * bool(state)
+
+    def _evidence(self) -> Iterator[str]:
+        unseen = [_counted(self.confirmed_on, "other batch", "other batches")] * bool(self.confirmed_on)
+        unseen += [_counted(self.neighbours, "variation", "variations") + " of the given data"] * bool(self.neighbours)
+        found = f"found on {_counted(self.searched_on, 'batch', 'batches')}"
+        yield f"{found}, and confirmed on {' and '.join(unseen)}" if unseen else f"{found}, and confirmed on no other"
+        if not self.confirmed_on:
+            yield "give it more batches to confirm the plan on real data"
+        if margin := self.margin:
+            where = f"{pathlib.Path(margin.file).name}:{margin.line}" + f", module {margin.module}" * bool(
+                margin.module
+            )
+            yield f"least margin: values can grow {margin.factor:.3g} times before {margin.dtype} overflows at {where}"
+
+    def _use(self) -> Iterator[str]:
+        if self.casts_cost is not None:
+            cost = f"cost: a step takes {self.casts_cost:.2f} times as long"
+            if self.bytes_cost is not None and self.plan and self.plan.modules:
+                cost += f" and moves {self.bytes_cost:.2f} times the bytes"
+                cost += f" (the whole model wide: {self.all_wide_bytes_cost:.2f})" * bool(self.all_wide_bytes_cost)
+            yield cost
+            yield f"use it: freebench.apply(model, {str(self.file)!r})"
+        if self.engine_cost is not None:
+            how = "use it (casts cannot do this)" if self.casts_cost is None else "or, with no change to the program"
+            yield f"{how}: freebench run --plan {self.file} ..., at {self.engine_cost:.2g} times a step's time"
+        if change := self.source_change:
+            yield f"or make this change to {shown_path(change.file)}, which was run and is within the tolerance:"
+            for number, old, new in change.lines:
+                yield f"  {number} - {old}"
+                yield f"  {number} + {new}"
 
     def summary(self) -> str:
-        headline = {
-            "rescued": "rescued",
-            "not needed": "nothing to rescue: the step is within the tolerance of the fully wide one",
-            "beyond precision": "precision cannot help: the fully wide step has the fault too",
-            "not confirmed": "no rescue: no set of modules and lines was confirmed within the tolerance",
-        }[self.outcome]
-        if self.missed:
-            headline = f"cannot tell: the step is close to the wide one, but that lacks {', '.join(self.missed)}"
-        lines = [f"freebench: {headline} ({self.trials} trials, tolerance {self.tolerance:.2g})"]
-        if self.outcome != "beyond precision":
-            lines.append(f"  before: {self.before}")
+        """The text that is printed when the rescue ends."""
+        lines = [f"before: {self.before}"] * (self.outcome != "beyond precision")
         if self.plan is None:
             for finding in self.findings[:3]:
-                lines.append(f"  {finding.file}:{finding.line}: {finding.kind} in {finding.api}. {finding.evidence}")
-                lines.append(f"    {finding.advice}")
-            return "\n".join(lines) + "\n"
+                lines.append(
+                    f"{shown_path(finding.file)}:{finding.line}: {finding.kind} in {finding.api}. {finding.evidence}"
+                )
+                lines.append(f"  {finding.advice}")
+        else:
+            lines += [f"after:  {self.after}", *self._contents(self.plan)]
+            lines += [*(self._evidence() if self.outcome == "rescued" else ()), *self._use()]
+        headline = f"freebench: {self._headline()} ({self.trials} trials, tolerance {100 * self.tolerance:.2g}%)"
+        return "\n  ".join([headline, *lines]) + "\n"
 
-        kept = [module.name for module in self.plan.modules] + list(self.plan.lines)
-        casts = "" if self.casts_cost is None else f", and {self.casts_cost:.2f} times with casts"
-        lines += [
-            f"  after:  {self.after}",
-            f"  kept wide: {', '.join(kept)}",
-            f"  cost: {self.widened_calls:.1%} of the calls; one step took {self.engine_cost:.2f} times as long "
-            f"through the engine{casts}",
-            f"  next: freebench run --plan {self.file} ..."
-            + ("" if self.casts_cost is None else f", or freebench.apply(model, {str(self.file)!r})"),
-        ]
-        if self.casts_cost is None:
-            lines.append("  freebench.apply does not rescue this step: the plan needs the engine")
-        return "\n".join(lines) + "\n"
+
+def _described(module: PlannedModule) -> str:
+    name = "the whole model" if module.name == WHOLE_MODEL else module.name
+    if module.lines:
+        name = ", ".join(place for place, _ in module.lines) + f" of {name}" * (module.name != WHOLE_MODEL)
+    return name + f" in {module.dtype}" * (module.dtype != "float32") + " with its result" * module.stays_wide
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)

@@ -1,127 +1,219 @@
-"""Finds a smallest set of modules and lines that is enough, given a test of whether a set is."""
+"""Finds a small and cheap repair that mends the hardest samples with room to spare."""
 
-import ast
-import linecache
-import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 
-from freebench._core.plans.plan import WHOLE_MODEL
-from freebench._core.report.results import ErrorShare, Finding, PathStep
+from freebench._capture.fuzzing.margins import Margin
+from freebench._capture.trials.samples import Sample
+from freebench._capture.trials.trial import Outcome
+from freebench._core.plans.statements import Statement, statement_at
+from freebench._engine import native
 
+from .experiments import Experiments, Repair, blamed_in, findings_of, shares_in
+from .units import (
+    WHOLE,
+    IsEnough,
+    Site,
+    Unit,
+    Units,
+    distinct,
+    families,
+    narrow,
+    plan_for_casts,
+    plan_for_engine,
+    shrink,
+    statements_of,
+    widening_sets,
+    with_siblings,
+    without_rounding,
+)
 
-@dataclass(frozen=True)
-class Unit:
-    """A module's path, or a source line."""
-
-    name: str
-    is_line: bool = False
-
-
-Units = tuple[Unit, ...]
-IsEnough = Callable[[Units], bool]
-
-
-def shrink(units: Units, is_enough: IsEnough) -> Units:
-    """Delta debugging: a subset that is enough, and from which no unit can be left out. `units` must be enough."""
-
-    def needed(kept: Units, rest: Units, kept_grew: bool) -> Units:
-        if kept_grew and is_enough(kept):
-            return ()
-        if len(rest) <= 1:
-            return rest
-        first, second = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-        of_second = needed(kept + first, second, True)
-        return needed(kept + of_second, first, bool(of_second)) + of_second
-
-    return needed((), units, False)
+ENGINE = "engine"
+"""In place of a dtype: fix mode does the widening, and not casts."""
+_MOST_BLAMES = 4
+_MOST_PRODUCERS = 4
+_MOST_MARGIN_ROUNDS = 12
 
 
-def source_line(file: str, first: int, last: int = 0) -> Unit:
-    """Named so that the plan still fits when the project or the environment moves."""
-    inside = file.rpartition("site-packages" + os.sep)[2]
-    relative = os.path.relpath(inside) if os.path.isabs(inside) else inside
-    name = os.path.basename(file) if relative.startswith("..") else relative
-    return Unit(f"{name}:{first}" + (f"-{last}" if last > first else ""), is_line=True)
+class Search:
+    """`dtype` is the one to cast to. Only outputs and gradients are judged here, and not updates."""
 
+    def __init__(self, experiments: Experiments, checked: Outcome, dtype: str) -> None:
+        self._experiments, self._checked, self.dtype = experiments, checked, dtype
+        self._classes = checked.classes
+        self._overflows = any(each.kind == "overflow" for each in findings_of(checked))
+        self._blamed: list[Site] = []
+        self._grown: Units = ()
+        self.hard: list[Sample] = []
+        """The samples that every candidate is tried on."""
+        self.statements: list[Statement] = []
+        """Those that are enough in place of the repair's modules, whether or not that is cheaper."""
 
-def _statements_around(file: str, line: int) -> list[Unit]:
-    """The simple statements of the function that holds the line, since precision must be carried between them."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:
-        return []
-    scope: ast.AST = tree
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.lineno <= line <= (node.end_lineno or line):
-            scope = node
-    kinds = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return
-    spans = sorted(
-        {(node.lineno, node.end_lineno or node.lineno) for node in ast.walk(scope) if isinstance(node, kinds)}
-    )
-    return [source_line(file, first, last) for first, last in spans]
+    def repair(self, units: Units, dtype: str = "") -> Repair:
+        if not units:
+            return Repair()
+        if self.dtype == ENGINE:
+            return Repair(plan_for_engine(units, self._classes, self._checked.returns), True)
+        return Repair(plan_for_casts(units, dtype or self.dtype, self._classes, self._checked.returns))
 
+    def error(self, units: Units, enough_to_refuse: float = float("inf"), dtype: str = "") -> float:
+        repair = self.repair(units, dtype)
+        worst = 0.0
+        for sample in reversed(self.hard):
+            worst = max(worst, self._experiments.errors(repair, [sample]).worst)
+            if worst > enough_to_refuse or worst == float("inf"):
+                break
+        return worst
 
-def _distinct(units: Sequence[Unit]) -> Units:
-    """Without repeats, and without modules that lie within others."""
-    paths = {unit.name for unit in units if not unit.is_line}
-    return tuple(
-        unit
-        for unit in dict.fromkeys(units)
-        if unit.is_line or not any(unit.name.startswith(path + ".") for path in paths)
-    )
+    def widest(self) -> Units:
+        """For the engine that includes the blamed lines outside the model."""
+        if self.dtype != ENGINE:
+            return (WHOLE,)
+        sites = blamed_in(self._checked)[-1]
+        return (WHOLE, *list(statements_of("", [each for each in sites if not each.module]))[-1])
 
+    def _candidates(self, is_within_tolerance: bool) -> Iterator[list[Units]]:
+        """In rounds, of which the first has the blamed sites themselves."""
+        repair = self.repair(self._grown)
+        hardest = max(self.hard, key=lambda each: self._experiments.errors(repair, [each]).worst)
+        blamed = blamed_in(checked := self._experiments.check(repair.plan, hardest))
+        self._blamed += [*blamed[0], *blamed[-1]]
 
-def widening_sets(findings: Sequence[Finding], shares: Sequence[ErrorShare] = ()) -> Iterator[Units]:
-    """Ever wider sets of units: the sites of the findings and of the largest shares, then what lies around them."""
-    sites: list[PathStep | ErrorShare] = [step for finding in findings for step in finding.path]
-    if sites and shares:
-        yield next(widening_sets(findings))
-    sites += [site for site in shares if site.share > shares[0].share / 10]
-    modules = [Unit(site.module) for site in sites if site.module]
-    loose = [site for site in sites if not site.module and site.file]
-    lines = [source_line(site.file, site.line) for site in loose]
-    yield _distinct(modules + lines)
-    lines = [unit for site in loose for unit in _statements_around(site.file, site.line)] or lines
-    yield _distinct(modules + lines)
-    while any("." in unit.name for unit in modules):
-        modules = [Unit(unit.name.rpartition(".")[0] or unit.name) for unit in modules]
-        yield _distinct(modules + lines)
+        def in_all_forms(sets: Iterable[Units]) -> list[Units]:
+            order = list(self._checked.returns)
+            return [
+                x for each in sets for x in (each, *(without_rounding(each, order) if self.dtype != ENGINE else ()))
+            ]
 
+        worst, *more = (next(widening_sets(each, self._classes)) for each in blamed)
+        yield in_all_forms([worst, *[with_siblings(worst, self._classes, 1)] * self._overflows, *more])
+        if self.dtype != ENGINE:
+            yield [(), *((Unit(each, stays_wide=True),) for each in self._producers(shares_in(checked)))]
+        if not is_within_tolerance:
+            yield from (in_all_forms([each]) for each in widening_sets(blamed[-1], self._classes))
 
-def with_consumers(units: Units, order: Sequence[str]) -> Iterator[tuple[Units, Units]]:
-    """Ways to keep the modules' results wide until they are used: the modules that hand their results on wide, and
-    those that round theirs. `order` has the modules' paths as their calls ended."""
-    following = {
-        unit: [path for path in order[order.index(unit.name) + 1 :] if path and not unit.name.startswith(f"{path}.")]
-        for unit in units
-        if unit.name in order
-    }
-    consumers = _distinct([Unit(paths[0]) for paths in following.values() if paths])
-    if consumers:
-        yield tuple(unit for unit in units if unit not in consumers), consumers
-    while any("." in unit.name for unit in units):
-        units = _distinct([Unit(unit.name.rpartition(".")[0] or unit.name) for unit in units])
-        yield (), units
-    yield (), (Unit(WHOLE_MODEL),)
+    def _producers(self, sites: Sequence[Site]) -> list[str]:
+        """A blamed line may only show the rounding of a result that it is given. That is likely to be the result of
+        the last module within its own, or of another module that has a share."""
+        leaves = [each for each in self._checked.returns if each and self._size(Unit(each)) == 1]
+        last = [each for site in sites[:1] for each in leaves if Unit(site.module).holds(each)][-1:]
+        return list(dict.fromkeys([*last, *(each.module for each in sites if each.module in leaves)]))[:_MOST_PRODUCERS]
 
+    def _best_of(self, candidates: Sequence[Units], error: float, tolerance: float) -> Units | None:
+        """The first that ends the search; or else the best one, if that has removed a fault."""
+        tried = []
+        for candidate in candidates:
+            left = self.error(grown := distinct(self._grown + candidate), error)
+            if native.has_headroom(left, tolerance) or left <= tolerance < error:
+                return grown
+            tried.append((left, grown))
+        left, grown = min(tried, key=lambda each: each[0])
+        return grown if native.is_progress(error, left) and self.dtype != ENGINE else None
 
-def narrow(units: Units, paths: Sequence[str], suspects: Units, is_enough: IsEnough) -> Units:
-    """Replaces each module that is no suspect itself by those of its children that are enough."""
-    pending = [unit for unit in units if not unit.is_line and unit not in suspects]
-    while pending:
-        unit = pending.pop()
-        parent = "" if unit.name == WHOLE_MODEL else unit.name
-        children = tuple(Unit(path) for path in paths if path and path.rpartition(".")[0] == parent)
-        others = tuple(each for each in units if each != unit)
+    def grow(self, tolerance: float) -> Units:
+        """Blames the error, mends what was blamed, and does so again for what is left."""
+        if self.dtype == ENGINE:  # which cannot check and fix at once
+            self._grown = ()
+        for _ in range(1 if self.dtype == ENGINE else _MOST_BLAMES):
+            if native.has_headroom(error := self.error(self._grown), tolerance):
+                break
+            rounds = (self._best_of(each, error, tolerance) for each in self._candidates(error <= tolerance))
+            if (grown := next(filter(None, rounds), None)) is None:
+                break
+            self._grown = grown
+        return self._grown if self.error(self._grown) <= tolerance else self.widest()
 
-        def with_others(part: Units, others: Units = others) -> bool:
-            return is_enough(others + part)
+    def _fewest(self, units: Units, is_enough: IsEnough) -> Units:
+        """Large modules go first. Layers that overflow stay together, since all would get their margin anyway."""
+        groups = families(units, self._classes) if self._overflows else [(each,) for each in units]
+        in_order = tuple(sorted(groups, key=lambda each: self._size(each[0])))
+        return sum(shrink(in_order, lambda some: is_enough(sum(some, ()))), ())
 
-        if not children or not with_others(children):
-            continue
-        needed = shrink(children, with_others)
-        if len(needed) == 1 or len(needed) < len(children):  # all of several children are better named as one
-            units = others + needed
-            pending += [each for each in needed if each not in suspects]
-    return units
+    def _size(self, unit: Unit) -> int:
+        return sum(map(unit.holds, self._classes))
+
+    def cheapest(self, units: Units, tolerance: float, samples: Sequence[Sample]) -> Repair:
+        """Leaves out what is not needed, and takes in what is near its limit on any of the samples."""
+        aim = max(native.rescue_aim(tolerance, self.error(units)), self.error(units))
+
+        def is_enough(some: Units) -> bool:
+            return self.error(some, aim) <= aim
+
+        units = self._fewest(units, is_enough)
+        units = narrow(units, self._classes, {each.module for each in self._blamed if each.module}, is_enough)
+        if self.dtype == ENGINE or not units:
+            return self.repair(units)
+
+        safe = self._with_margin(units, tolerance, samples)
+        if added := tuple(each for each in safe if each not in units):
+            own = tuple(each for each in safe if each in units)
+            own = () if is_enough(added) else self._fewest(own, lambda some: is_enough(added + some))
+            safe = self._with_margin(added + own, tolerance, samples)
+        by_lines = self._as_lines(safe, aim)
+        statements = sorted({each.statement for each in by_lines if each.statement})
+        self.statements = statements if all(each.statement for each in by_lines) else []
+        if by_lines != safe and self._is_cheaper(self.repair(by_lines), self.repair(safe)):
+            safe = self._with_margin(by_lines, tolerance, samples)
+        is_about_range = self._checked.report["dtype"] == "float16" and self.dtype == "float32"
+        if is_about_range and self.error(safe, aim, "bfloat16") <= aim:
+            in_bfloat16 = self.repair(safe, "bfloat16")
+            return in_bfloat16 if self._is_cheaper(in_bfloat16, self.repair(safe)) else self.repair(safe)
+        return self.repair(safe)
+
+    def _is_cheaper(self, repair: Repair, other: Repair) -> bool:
+        return native.is_cheaper(*(self._experiments.cost(each, self.hard[0]) for each in (repair, other)))
+
+    def _as_lines(self, units: Units, aim: float) -> Units:
+        """In place of each class of modules, the fewest of its statements that are enough."""
+        whole = [each for each in units if each.statement is None and not each.stays_wide]
+        for kind in dict.fromkeys(self._classes[each.module] for each in whole):
+            group = [each for each in whole if self._classes[each.module] == kind]
+            sites = [site for site in self._blamed if any(each.holds(site.module) for each in group)]
+            if kind.startswith("torch.") or not sites:  # torch's own lines are no place for a repair
+                continue
+            others = tuple(each for each in units if each not in group)
+
+            def spread(lines: Units, group: list[Unit] = group, others: Units = others) -> Units:
+                return others + tuple(Unit(each.module, line.statement) for each in group for line in lines)
+
+            def is_enough(lines: Units) -> bool:
+                return self.error(spread(lines), aim) <= aim
+
+            if lines := next(filter(is_enough, statements_of("", sites)), None):
+                units = spread(shrink(lines, is_enough))
+        return units
+
+    def _near(self, units: Units, samples: Sequence[Sample]) -> list[Margin]:
+        """The sites that have little margin, and would have more in the repair's dtype."""
+        margins = self._experiments.margins(self.repair(units).plan, samples)
+        mendable = ("float16",) if self.dtype == "float32" else ("float16", "bfloat16", "float32")
+        known = (each for each in margins if each.module in self._classes and each.file)
+        return [each for each in known if each.dtype in mendable and not native.has_margin(each.factor)]
+
+    def _unit_for(self, site: Margin, units: Units) -> Unit:
+        """A site within a wide module is the cast of its result."""
+        if around := next((each for each in units if each.holds(site.module)), None):
+            return around.parent if around.stays_wide or around == WHOLE else Unit(around.module, stays_wide=True)
+        line = Unit(site.module, statement_at(site.file, site.line))
+        has_parts = self._size(Unit(site.module)) > 1 and not self._classes[site.module].startswith("torch.")
+        return line if not site.module or (has_parts and line not in units) else Unit(site.module)
+
+    def _with_margin(self, units: Units, tolerance: float, samples: Sequence[Sample]) -> Units:
+        given, error = units, self.error(units)
+
+        def is_no_worse(some: Units) -> bool:
+            return (left := self.error(some)) <= tolerance or not native.is_much_worse(error, left)
+
+        if self._overflows:
+            alike = with_siblings(units, self._classes)
+            units = alike if is_no_worse(alike) else units
+        for _ in range(_MOST_MARGIN_ROUNDS):
+            wanted = [self._unit_for(each, units) for each in self._near(units, samples)]
+            if not (new := [each for each in wanted if each not in units and each != WHOLE]):
+                # A line that stays near its limit is outside the model, or the cast of the model's result.
+                return tuple(each for each in units if each in given or each not in wanted)
+            enclosed = [each.parent if each.stays_wide and each.parent != WHOLE else each for each in new]
+            grown = [with_siblings(distinct([*units, *each]), self._classes) for each in (new, enclosed)]
+            if (accepted := next(filter(is_no_worse, grown), None)) is None:
+                break
+            units = accepted
+        return units

@@ -14,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 from freebench._core import dumps
-from freebench._core.report.terminal import shown_path
+from freebench._core.report.results import shown_path
 from freebench._core.scratch import clear_abandoned
 from freebench._engine import native
 

@@ -20,105 +20,152 @@ function doubtOf(coverage) {
   return report.accuracy.some((step) => step.lower_bound.length) ? "the errors are lower bounds" : "";
 }
 
-function accuracy() {
-  const steps = [...report.accuracy].sort((a, b) => a.step - b.step);
-  const labels = [...new Set(steps.map((row) => String(row.step)))];
-  const series = [["gradient_error", "gradient", "high"], ["parameter_error", "worst parameter", "medium"],
-    ["output_error", "output", "low"], ["loss_error", "loss", "good"], ["floor", "floor", "note"]].flatMap(([field, name, colour]) => {
-    const worst = worstBy(steps.filter((row) => (row[field] ?? null) !== null), (row) => String(row.step), field);
+const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
+const section = (id, title, ...parts) => html("section", { id }, html("h2", {}, title), parts.flat());
+const worstOf = (rows) => rows.reduce((worst, row) => (errorOf(row) > errorOf(worst) ? row : worst), rows[0]);
+const steps = [...report.accuracy].sort((a, b) => a.step - b.step);
+const has = (field) => (row) => (row[field] ?? null) !== null;
+
+// `lines` has a field of `steps`, a name and a colour for each. In a long run, a point is the worst of several steps.
+function chartOfSteps(rows, lines) {
+  const numbers = [...new Set(rows.map((row) => row.step))];
+  const span = Math.ceil(numbers.length / 400);
+  const labelOf = new Map(numbers.map((step, i) => [step, String(numbers[i - (i % span)])]));
+  const labels = [...new Set(labelOf.values())];
+  const series = lines.flatMap(([field, name, colour]) => {
+    const worst = worstBy(rows.filter((row) => number(row[field]) > 0), (row) => labelOf.get(row.step), field);
     return worst.size ? [{ name, colour, values: labels.map((label) => worst.get(label)) }] : [];
   });
-  const worstOf = (rows) => rows.reduce((worst, row) => (errorOf(row) > errorOf(worst) ? row : worst), rows[0]);
-  const [worst, explained] = [worstOf(steps), worstOf(steps.filter((row) => row.shares.length))];
-  if (!worst) return [];
-  const floored = worstOf(steps.filter((row) => (row.floor ?? null) !== null));
-  const errors = [["gradient", worst.gradient_error], [`gradient of ${worst.parameter}`, worst.parameter ? worst.parameter_error : null],
-    ["output", worst.output_error], ["loss", worst.loss_error]].filter(([, error]) => error !== null);
+  return labels.length > 1 ? [chart(labels, series), span > 1 && html("p", { class: "faint" }, `Each point is the worst of ${span} checked steps.`)] : [];
+}
+
+function howWrong() {
+  const worst = worstOf(steps);
+  if (!worst) return report.headline ? html("p", { id: "accuracy" }, sentence(report.headline)) : "";
+  const errors = [["the gradient", worst.gradient_error], [`the gradient of ${worst.parameter} alone`, worst.parameter ? worst.parameter_error : null],
+    ["the output", worst.output_error], ["the loss", worst.loss_error]].filter(([, error]) => error !== null);
+  return section("how-wrong", "How wrong is it?",
+    html("p", { id: "accuracy" }, sentence(report.headline.split("; ")[0])),
+    html("p", {}, `In step ${worst.step}, `, errors.map(([what, error]) => `${what} is ${error === "inf" ? "not finite" : `${percent(error)} off`}`).join(", "), "."),
+    worst.lower_bound.length > 0 && html("p", { class: "medium" }, `It may be more, since the wide run could not follow ${worst.lower_bound.join(", ")}.`),
+    chartOfSteps(steps, [["gradient_error", "gradient", "high"], ["parameter_error", "worst parameter", "medium"],
+      ["output_error", "output", "low"], ["loss_error", "loss", "good"], ["floor", "floor", "note"]]));
+}
+
+function isItOrdinary() {
+  if (!steps.length) return "";
+  const [worst, floored] = [worstOf(steps), worstOf(steps.filter(has("floor")).filter((row) => errorOf(row) < Infinity))];
+  const isBlamed = report.findings.some((each) => each.reached.some((what) => what === "gradient" || worst.gradient_error === null));
+  const [colour, answer] = errorOf(worst) === Infinity ? ["high", "No. A result is NaN or infinite."]
+    : isBlamed ? ["high", "No. A line adds more error than rounding explains."]
+    : errorOf(worst) <= worst.tolerance ? ["good", `Yes. It is within ${percent(worst.tolerance)}, the tolerance of its dtype.`]
+    : ["medium", `It is beyond ${percent(worst.tolerance)}, the tolerance of its dtype, but no line is at fault.`];
+  return section("ordinary", "Is that ordinary?", html("p", { class: `answer ${colour}` }, answer),
+    floored ? html("p", { id: "floor" }, `Step ${floored.step} is ${percent(errorOf(floored))} off, and its floor is ${percent(floored.floor)}. `,
+      "The floor is how far the result moves when the inputs and weights are rounded once, so no code in that dtype can promise less. ",
+      "An error of up to 4 times the floor is ordinary.") : "");
+}
+
+function doesItMatter() {
+  if (!steps.length) return "";
+  if (!report.harm.steps) return section("matters", "Does it matter?", html("p", {}, "That is forecast only for training steps, and this run had none."));
+  const trend = chartOfSteps(steps.filter(has("bias")), [["gradient_error", "whole error", "low"], ["bias", "bias so far", "high"], ["lost_update", "lost update", "medium"]]);
+  return section("matters", "Does it matter?",
+    html("p", { id: "harm", class: `answer ${{ harmful: "high", harmless: "good" }[report.harm.verdict] ?? ""}` }, sentence(report.harm.reason)),
+    html("p", { class: "faint" }, "Noise averages out over the steps. What harms is bias, which comes back in every step, and the part of the update that rounding drops."),
+    trend);
+}
+
+function whichLine() {
+  const explained = worstOf(steps.filter((row) => row.shares.length));
+  if (!explained && !report.findings.length) return steps.length ? section("line", "Which line?", html("p", {}, "No line is at fault.")) : "";
   const heads = [["share", "of the error; 100% is all of it"], ["line", "in forward and backward together"],
     ["call", "the one that added the most"], ["module", "the innermost one that was running"]];
-  return [
-    html("h2", {}, "Distance from the wide run"),
-    html("p", {}, `Step ${worst.step}: `, errors.map(([what, error]) => `${what} ${percent(error)}`).join(", "), "."),
-    floored ? html("p", { id: "floor" }, `In step ${floored.step}, one rounding of the inputs and weights alone gives ${percent(floored.floor)}. `,
-      "No program in that dtype can promise less.") : "",
-    labels.length > 1 && chart(labels, series),
+  return section("line", "Which line?", report.findings.length ? cards("findings", report.findings) : html("p", {}, "No line is at fault."),
     explained ? [html("p", {}, `Where the error of step ${explained.step} comes from:`), html("table", { id: "shares" },
       html("thead", {}, html("tr", {}, heads.map(([title, help]) => html("th", { class: "text", title: help }, title)))),
       html("tbody", {}, explained.shares.filter((site, i) => i === 0 || site.share >= 0.01).slice(0, 8).map((site) => html("tr", {},
-        [percent(site.share), place(site), site.api, site.module].map((text) => html("td", { class: "text" }, text))))))] : "",
-  ].flat();
+        [percent(site.share), place(site), site.api, site.module].map((text) => html("td", { class: "text" }, text))))))] : "");
 }
 
-function harm() {
-  const steps = report.accuracy.filter((row) => (row.bias ?? null) !== null).sort((a, b) => a.step - b.step);
-  const labels = [...new Set(steps.map((row) => String(row.step)))];
-  const series = [["gradient_error", "whole error", "low"], ["bias", "bias so far", "high"], ["lost_update", "lost update", "medium"]]
-    .map(([field, name, colour]) => {
-      const worst = worstBy(steps.filter((row) => row[field] > 0), (row) => String(row.step), field);
-      return { name, colour, values: labels.map((label) => worst.get(label)) };
-    });
-  return labels.length > 1 ? [html("h2", {}, "Does it matter?"), html("p", { class: "faint" },
-    "Noise averages out over the steps. What harms is the bias, which comes back in every step, and the update that rounding drops."),
-  chart(labels, series)] : [];
+function whatToDo() {
+  const [worst] = report.findings;
+  const item = (...parts) => html("li", {}, parts);
+  const rescue = () => item("Let ", html("code", {}, `freebench rescue ${worst?.step ? `--step ${worst.step} ` : ""}train.py`), " find and confirm the cheapest repair.");
+  if (!worst) {
+    if (!steps.length) return "";
+    const { verdict, steps_needed: needed } = report.harm;
+    return section("todo", "What to do", html("ul", {}, verdict === "harmful" ? rescue()
+      : needed > 0 ? item(`Nothing so far. Check ${counted(needed, "more step")} for a forecast of harm.`)
+      : item(doubtOf(report.coverage) ? "No line needs a change, as far as the run was checked." : "Nothing.")));
+  }
+  return section("todo", "What to do", html("ul", {},
+    report.findings.slice(0, 3).map((each) => item(html("code", {}, place(each)), ": ", each.workaround || each.advice)),
+    !worst.wide_run_shares_it && !worst.workaround && !report.agreement.verdict && worst.kind !== "quantization" && rescue(),
+    item("If a finding is intended, add the comment ", html("code", {}, "# freebench: ignore"), " to your line.")));
 }
 
-function verdict() {
-  const { findings, coverage, sampling } = report;
+function title() {
+  const { findings, coverage } = report;
   let [colour, text] = coverage.checked ? ["good", "No findings"] : ["medium", "Nothing was checked"];
   const doubt = coverage.checked ? doubtOf(coverage) : "";
   if (doubt) [colour, text] = ["medium", `No findings, but ${doubt}`];
   if (report.handler === "record") text = coverage.checked ? "A record was made; freebench compare sets it beside another" : "Nothing was recorded";
   if (findings.length) [colour, text] = [findings[0].severity, `${counted(findings.length, "finding")}; the worst is at ${place(findings[0])}`];
   const { verdict: agreement, remarks } = report.agreement;
-  const isOfTraces = agreement && !coverage.seen;
-  if (isOfTraces && !findings.length) colour = agreement === "unknown" ? "medium" : "good";
+  if (agreement && !coverage.seen && !findings.length) colour = agreement === "unknown" ? "medium" : "good";
   if (agreement && !findings.length) text = { identical: "Identical", rounding: "The same but for rounding", isolated: "Isolated", unknown: "It cannot be told" }[agreement];
-  return [
-    report.headline && html("p", { id: "accuracy" }, report.headline[0].toUpperCase() + report.headline.slice(1) + "."),
-    report.harm.steps > 0 && html("p", { id: "harm", class: { harmful: "high", harmless: "good" }[report.harm.verdict] ?? "" },
-      report.harm.reason[0].toUpperCase() + report.harm.reason.slice(1) + "."),
-    html("h1", { class: colour }, text),
-    remarks.map((remark) => html("p", {}, remark)),
+  return [html("h1", { class: colour }, text), remarks.map((remark) => html("p", {}, remark)),
     !report.complete && html("p", { class: "medium" }, "The run was interrupted or is still going. This is what it had saved."),
-    !isOfTraces && html("p", {}, `${report.handler === "record" ? "Recorded" : "Checked"} ${brief(coverage.checked)} of ${counted(coverage.seen, "call")}`,
-      !agreement && ` in ${counted(report.steps, "step")}`,
+    report.warnings.map((warning) => html("p", { class: "medium" }, warning))];
+}
+
+function whatWasChecked() {
+  const { coverage, sampling, agreement } = report;
+  if (agreement.verdict && !coverage.seen) return "";  // two traces
+  return section("coverage", "What was checked",
+    html("p", {}, `${report.handler === "record" ? "Recorded" : "Checked"} ${brief(coverage.checked)} of ${counted(coverage.seen, "call")}`,
+      !agreement.verdict && ` in ${counted(report.steps, "step")}`,
       ranks.length > 1 && ` on ${ranks.length} ranks`,
       coverage.twins_dropped > 0 && `; dropped ${counted(coverage.twins_dropped, "twin")} for lack of memory`, "."),
     reasons("Skipped: ", coverage.skipped),
     reasons("Not seen: ", coverage.unseen),
     sampling.budget > 0 && html("p", { class: "faint" }, `Within its budget it checked ${counted(sampling.full_steps, "step")} in full and `,
       `${brief(sampling.partial_steps)} at suspicious sites, for ${brief(100 * sampling.spent)}% more time.`),
-    reasons("Failed: ", coverage.failed),
-    report.warnings.map((warning) => html("p", { class: "medium" }, warning)),
-  ];
+    reasons("Failed: ", coverage.failed));
 }
 
 function card(finding) {
   const excerpt = report.excerpts[`${finding.file}:${finding.line}`] || [];
+  const own = finding.stack.filter((frame) => !frame.file.includes("-packages/"));
+  const stack = finding.stack.slice(Math.max(0, finding.stack.indexOf(own[0])));  // without a launcher's or a notebook's frames
   const way = finding.path.map((step) => `${step.role}: ${step.api} at ${place(step)}`);
   if (finding.reached.length) way.push(`reached: ${finding.reached.join(", ")}`);
   return html("details", finding === report.findings[0] ? { open: "" } : {},
     html("summary", {}, html("b", { class: finding.severity }, `${finding.kind} (${finding.severity})`), " ",
       html("code", {}, place(finding)), finding.layer !== "trace" && ` ${finding.api}`, finding.module && ` in ${finding.module}`,
+      finding.modules.length > 1 && ` and ${counted(finding.modules.length - 1, "other module")}`,
       ranks.length > 1 && `, rank ${finding.rank}`),
     html("p", {}, finding.evidence),
     excerpt.length > 0 && html("pre", {}, excerpt.map(([line, text]) =>
       html("div", { class: line === finding.line ? "culprit" : "" }, `${String(line).padStart(4)}  ${text}`))),
     way.length > 0 && html("p", {}, way.join("  →  ")),
-    finding.stack.length > 1 && html("p", { class: "faint" }, "Called by way of ", finding.stack.map(place).join(" → ")),
+    finding.package && html("p", {}, `This line is in ${finding.package}`, own.length > 0 && `, which you call at ${place(own.at(-1))}`, "."),
+    stack.length > 1 && html("p", { class: "faint" }, "Called by way of ", stack.map(place).join(" → ")),
+    finding.modules.length > 1 && html("p", { class: "faint" }, "Modules: ", finding.modules.slice(0, 50).join(", ")),
     html("p", {}, html("b", {}, finding.advice)),
+    finding.workaround && html("p", {}, html("b", {}, finding.workaround)),
     finding.layer !== "trace" && html("p", { class: "faint" }, `Error ${brief(finding.error)} (limit ${brief(finding.limit)}) in ${finding.dtype} `,
       `[${finding.shape.join(", ")}] under ${finding.layer}, ${counted(finding.count, "time")} from step ${finding.step}. ${finding.file}`),
     finding.reproducer && html("p", { class: "faint" }, "In this folder: ", html("code", {}, `${finding.reproducer.endsWith(".py") ? "python" : "freebench replay"} ${finding.reproducer}`)),
     finding.batch && html("p", { class: "faint" }, "The step's batch: ", html("code", {}, finding.batch)));
 }
 
-function cards(title, findings) {
-  if (!findings.length) return [];
-  const holder = html("div", { id: title.toLowerCase() });
+function cards(id, findings) {
+  const holder = html("div", { id });
   const { more, show } = paged(holder, 20, card);
   const box = searchBox(`${holder.id}-filter`, findings, (f) => `${f.kind} ${f.severity} ${f.api} ${f.module} ${place(f)}`, show);
-  return [html("h2", {}, title), findings.length > 5 && box, holder, more];
+  return [findings.length > 5 && box, holder, more];
 }
 
 const COLUMNS = [
@@ -209,4 +256,5 @@ function byRank() {
 }
 
 fill(document.querySelector("main"), {},
-  [verdict(), accuracy(), harm(), cards("Findings", report.findings), byRank(), apiTable(), depth(), overSteps(), cards("Notes", report.notes)]);
+  [title(), howWrong(), isItOrdinary(), doesItMatter(), whichLine(), whatToDo(), whatWasChecked(), byRank(), apiTable(), depth(), overSteps(),
+    report.notes.length > 0 && section("about-notes", "Notes: large errors that are no fault, or that were accepted", cards("notes", report.notes))]);

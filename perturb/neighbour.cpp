@@ -1,0 +1,39 @@
+// A neighbour has the mean and the covariance of the batch that it is made from, and other values.
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/rand.h>
+#include <ATen/ops/randperm.h>
+
+#include <algorithm>
+#include <limits>
+#include <numbers>
+
+#include "perturb/domain.h"
+#include "perturb/mutation.h"
+#include "rules/thresholds.h"
+
+namespace freebench::perturb {
+
+at::Tensor neighbour_of(const at::Tensor& given, std::int64_t draw) {
+  const Domain domain(given, rules::kNeighbourReach);
+  const bool is_mask = domain.is_discrete() && domain.low() >= 0 && domain.high() <= 1;
+  const auto* const size = std::ranges::find_if(given.sizes(), [](std::int64_t each) { return each > 1; });
+  if (domain.is_fixed() || is_mask || size == given.sizes().end()) return given;
+  const at::Tensor values = in_float64_on_host(given);
+  if (domain.is_discrete()) {
+    // Tokens stay next to each other, as in a text that begins elsewhere.
+    const bool is_sequence = !given.is_floating_point() && given.dim() > 1 && given.size(-1) > 1 &&
+                             !values.diff().ge(0).all().item<bool>();
+    return is_sequence ? given.roll(1 + (draw * 7 % (given.size(-1) - 1)), -1) : given;
+  }
+  // Each row is turned towards another, around the mean of all rows.
+  at::Generator dice = at::detail::createCPUGenerator(static_cast<std::uint64_t>(draw));
+  const at::Tensor rows = values.reshape({*size, -1});
+  const at::Tensor is_ordinary = rows.abs().le(std::max(-domain.low(), domain.high()));
+  const at::Tensor mean = rows.where(is_ordinary, std::numeric_limits<double>::quiet_NaN()).nanmean(0);
+  const at::Tensor centred = rows.sub(mean).where(is_ordinary, 0);
+  const at::Tensor angles = at::rand({*size, 1}, dice, at::kDouble).mul_(std::numbers::pi / 2);
+  const at::Tensor others = centred.index_select(0, at::randperm(*size, dice, at::kLong));
+  return domain.nearest(mean.add(centred.mul(angles.cos())).add_(others.mul(angles.sin())).view_as(values));
+}
+
+}  // namespace freebench::perturb

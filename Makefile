@@ -16,8 +16,12 @@ SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h' '*.cu')
 TORCHES ?= all
 PYTHONS ?= 3.12
 MINDSPORE := $(VENV)/mindspore
+OLDEST_TORCH := 2.11
+PYTEST = FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS) --dist loadgroup
+EXAMPLES := tests/python/commands/test_recipes.py
 
-.PHONY: demo build wheel accept test test-stacks test-mindspore test-wheel test-rules test-threads test-cuda sweep sanitize fuzz cases bench lint format
+.PHONY: demo build wheel accept docs test test-release test-slow test-device test-docs test-oldest
+.PHONY: test-stacks test-mindspore test-wheel test-rules test-threads test-cuda sweep sanitize fuzz cases bench lint format
 
 demo: build
 	$(BIN)/freebench run examples/demo.py
@@ -34,11 +38,31 @@ wheel: build $(VENV)/.wheel
 accept: build
 	$(BIN)/python cmake/make_acceptance.py $(BUILD) dist/accept $(PYTHONS)
 
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --site-dir $(BUILD)/site
+
 test: build $(VENV)/.test test-rules
-	cmake --build $(BUILD) --target freebench_tests freebench_simulated
+	cmake --build $(BUILD) --target freebench_tests
 	$(BUILD)/tests/freebench_tests --gtest_brief=1
-	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS) --dist loadgroup
-	FREEBENCH_BUILD=$(abspath $(BUILD)) $(BIN)/pytest -q -n $(JOBS) tests/accelerator
+	$(PYTEST) -m "not release"
+
+test-release: test test-slow test-device test-docs test-wheel test-stacks test-mindspore test-threads sanitize test-oldest
+
+# SLOW names some folders or files of tests/python.
+test-slow: build $(VENV)/.test
+	$(PYTEST) -m release --ignore $(EXAMPLES) $(SLOW)
+
+test-device: build $(VENV)/.test
+	cmake --build $(BUILD) --target freebench_simulated
+	$(PYTEST) tests/accelerator
+
+test-docs: build $(VENV)/.test docs
+	$(PYTEST) $(EXAMPLES)
+
+test-oldest:
+	[ -d $(BUILD)/oldest/venv ] || $(PYTHON) -m venv $(BUILD)/oldest/venv
+	$(BUILD)/oldest/venv/bin/pip install -q 'torch==$(OLDEST_TORCH).*'
+	$(MAKE) test test-device VENV=$(BUILD)/oldest/venv BUILD=$(BUILD)/oldest/build
 
 test-stacks: build $(VENV)/.test $(VENV)/.stacks
 	$(BIN)/pytest -q tests/stacks
@@ -101,6 +125,7 @@ bench: build $(VENV)/.test $(MSPROBE)
 	$(BIN)/python bench/compiled.py
 	$(BIN)/python bench/fuzzing.py mild
 	$(BIN)/python bench/nans.py --msprobe $(MSPROBE)
+	$(BIN)/python bench/rescue.py
 	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/size.py
 	$(BIN)/python bench/verify.py --msprobe $(MSPROBE)
@@ -135,6 +160,6 @@ $(VENV)/.build: pyproject.toml cmake/setup.sh
 	$(BIN)/pip install -q --group build
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.wheel $(VENV)/.stacks $(VENV)/.zoo: $(VENV)/.%: $(VENV)/.build
+$(VENV)/.test $(VENV)/.lint $(VENV)/.wheel $(VENV)/.stacks $(VENV)/.zoo $(VENV)/.docs: $(VENV)/.%: $(VENV)/.build
 	$(BIN)/pip install -q --group $*
 	touch $@

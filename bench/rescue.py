@@ -1,8 +1,7 @@
 """Rescues three models from a few batches, and holds each plan to data that the rescue has not seen.
 
 Usage: rescue.py [t5 | updates | advice]... The truth comes from plain float32 runs, without freebench. The text is
-Python's own documentation. A CPU without 16-bit products takes ten times as long for them, so `t5` computes them as a
-GPU does, in float32 with one rounding at the end.
+Python's own documentation.
 """
 
 import copy
@@ -11,13 +10,13 @@ import random
 import statistics
 import sys
 import tempfile
-import warnings
 from typing import Any
 
 import freebench
 import harm
 import torch
 import transformers
+from cases.fast_products import fast_products
 
 WORDS = " ".join(pydoc_data.topics.topics.values()).split()
 PASSES = 200
@@ -26,11 +25,6 @@ PASSES = 200
 def words(seed: int, count: int) -> list[str]:
     first = random.Random(seed).randrange(len(WORDS) - count)
     return WORDS[first : first + count]
-
-
-def product_in_float32(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    wide = torch.promote_types(a.dtype, torch.float32)
-    return torch.mm(a.to(wide), b.to(wide), out=a.new_empty(len(a), b.shape[1], dtype=wide)).to(a.dtype)
 
 
 def gradients(model: torch.nn.Module, batch: dict[str, torch.Tensor], seed: int) -> list[torch.Tensor]:
@@ -45,6 +39,7 @@ def t5(out: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).half().train()
     wide = copy.deepcopy(model).float()
+    torch.manual_seed(0)
 
     def batch(seed: int) -> dict[str, torch.Tensor]:
         rows, options = [words(2 * seed + row, 28) for row in (0, 1)], {"padding": True, "truncation": True}
@@ -52,8 +47,7 @@ def t5(out: str) -> None:
         labels = torch.tensor(tokenizer([" ".join(each[20:]) for each in rows], max_length=12, **options).input_ids)
         return dict(asked.convert_to_tensors("pt"), labels=labels.masked_fill(labels == tokenizer.pad_token_id, -100))
 
-    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings(action="ignore"):
-        library.impl("mm", product_in_float32, "CPU")
+    with fast_products():
         result = freebench.rescue(model, batches=map(batch, range(8)), out=out)
         freebench.apply(model, result.file)
         whole, worst = [], []

@@ -28,11 +28,12 @@ std::string source_of(const Accuracy& step) {
   };
   const ErrorShare& top = step.shares.front();
   if (top.share > rules::kMajority)
-    return from(top.share, top.module.empty() ? line_of(top) : top.module + " (" + line_of(top) + ')');
+    return from(top.share,
+                top.module.empty() ? line_of(top) : "module " + top.module + " (" + line_of(top) + ')');
   std::map<std::string, double> groups;
   for (const ErrorShare& site : step.shares) {
     groups[line_of(site) + " in several modules"] += site.share;
-    if (!site.module.empty()) groups[site.module] += site.share;
+    if (!site.module.empty()) groups["module " + site.module] += site.share;
   }
   const auto& [group, share] = *std::ranges::max_element(groups, {}, &decltype(groups)::value_type::second);
   return share > rules::kMajority ? from(share, group) : "that error is spread over the model";

@@ -43,6 +43,7 @@ void merge(Report& into, const Report& rank) {
   const auto append = [&](auto member) {
     (into.*member).insert((into.*member).end(), (rank.*member).begin(), (rank.*member).end());
   };
+  into.headline.clear();
   append(&Report::findings);
   append(&Report::notes);
   append(&Report::apis);

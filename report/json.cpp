@@ -104,6 +104,7 @@ void add_journal(const std::filesystem::path& file, Report& report) {
   std::istringstream lines(content_of(file).value_or(""));
   for (std::string line; std::getline(lines, line);) {
     if (is_nested_too_deep(line) || !Json::accept(line)) continue;
+    report.headline.clear();
     Report progress;
     decode(Json::parse(line), progress);
     if (progress.format != report.format || progress.steps <= report.steps) continue;
@@ -131,7 +132,7 @@ std::string to_json_line(const Report& report) {
 
 std::string to_json(const Report& report) {
   Json json = encode(report);
-  json["headline"] = accuracy_line(report);
+  if (report.headline.empty()) json["headline"] = accuracy_line(report);
   json["missed"] = missed_in(report);
   return json.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + '\n';
 }

@@ -7,7 +7,7 @@ namespace freebench::rules {
 inline constexpr const char* kZero =
     "the exact value is zero, so any rounding looks like a large relative error";
 inline constexpr const char* kResidual =
-    "it is the difference of two nearly equal results, and the program only measures its size";
+    "it is a residual, the difference of two nearly equal results, and the program only measures its size";
 inline constexpr const char* kAtFloor =
     "rounding the inputs once changes the result about as much, so no code in this dtype does better";
 inline constexpr const char* kNearTies =

@@ -182,7 +182,8 @@ void Updates::report(const std::vector<Loss>& losses, rules::PendingFindings& pe
   const std::string tensor =
       owner != nullptr && !owner->module.empty() ? "a weight of " + owner->module : "a tensor";
   const std::string others =
-      losses.size() > 1 ? ", and " + std::to_string(losses.size() - 1) + " more lose theirs" : "";
+      losses.size() > 1 ? ", and so was much of the update to " + std::to_string(losses.size() - 1) + " more"
+                        : "";
   pending.add_verdict(
       blamed.label, *blamed.op, *blamed.precision,
       {.kind = rules::classify({.loses_increments = true}),

@@ -209,7 +209,7 @@ struct Report {
   std::vector<std::string> merged;  ///< the folders whose reports it merges; empty for one process's
   std::vector<std::string> gaps;    ///< which processes left no report, or no complete one
   std::vector<Accuracy> accuracy;   ///< one for each step that the shadow checked
-  std::string headline;  ///< how wrong the worst of them is, in a sentence; to_json writes it afresh
+  std::string headline;  ///< how wrong the worst of them is, in a sentence; if it is empty, to_json writes it
   Agreement agreement;
   MemoryUse memory;
   Harm harm;

@@ -49,7 +49,7 @@ TEST_F(ReportBuilders, SummariseManyFindingsInAFewLines) {
     flag(places.emplace_back(Place{.file = "a.py", .line = i % 100, .module = std::to_string(i)}), 0, 1);
   }
   const std::string text = summary(report_.build(0));
-  EXPECT_THAT(text, HasSubstr("a.py:0: overflow (high) in aten.pow.0.forward, module 0 and 2 more"));
+  EXPECT_THAT(text, HasSubstr("a.py:0: overflow (high) in aten.pow.0.forward, module 0 and 2 others"));
   EXPECT_LT(std::ranges::count(text, '\n'), 24);
 }
 

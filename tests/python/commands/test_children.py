@@ -31,6 +31,8 @@ def rank(index, init=f"file://{os.getcwd()}/store", size=2):
 """
 LIGHTNING = """
 import lightning
+
+pytestmark = pytest.mark.release
 class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()

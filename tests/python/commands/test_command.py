@@ -64,6 +64,7 @@ def test_a_bad_option_exits_2_before_the_script_runs(arguments, message, capsys)
     assert printed.out == ""
 
 
+@pytest.mark.release
 def test_the_path_for_other_devices_finds_the_same():
     demo = ROOT / "examples/demo.py"
     command("run", "--out", "eigen", demo)
@@ -96,6 +97,7 @@ def test_every_command_has_json():
     assert [name for name, flags in surface.flags().items() if "--json" not in flags] == ["pytest"]
 
 
+@pytest.mark.release
 def test_json_is_alone_on_stdout_whatever_the_program_prints():
     def result(*arguments, status=0):
         done = command(arguments[0], "--json", *arguments[1:])
@@ -114,6 +116,7 @@ def test_json_is_alone_on_stdout_whatever_the_program_prints():
     assert "absent" in result("report", "absent", status=2)["error"]
 
 
+@pytest.mark.release
 def test_a_long_step_shows_progress_on_a_terminal_and_not_in_a_pipe():
     Path("train.py").write_text(
         "import time, torch\nfor _ in range(12):\n    torch.ones(2).exp()\n    time.sleep(0.25)"

@@ -29,6 +29,7 @@ def _own_argv_and_path(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
+@pytest.mark.release
 def test_fail_on_and_a_baseline():
     assert exit_code(ONE, "--out", "known") == 0
     assert exit_code(ONE, "--fail-on", "high") == 3

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.release
+
 SCRIPTS = {
     "a checkpoint at exit": """
         import atexit, pickle, torch

@@ -104,6 +104,7 @@ def test_two_ranks_are_merged_and_the_odd_one_is_marked(visit, monkeypatch):
     assert visit("freebench-out/rank0/report.html").inner_text("h1") == "No findings"
 
 
+@pytest.mark.release
 def test_ten_thousand_sites_are_drawn_a_few_at_a_time(visit):
     program()
     report = read_report()

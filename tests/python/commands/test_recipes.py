@@ -1,4 +1,4 @@
-"""The commands in the README and in docs/recipes.md run, and print what those say, but for their numbers."""
+"""The examples in the README, the recipes and the tutorial run, and print what those say, but for their numbers."""
 
 import re
 import shlex
@@ -10,6 +10,8 @@ import pytest
 import torch
 import transformers
 from helpers import ROOT, command, python
+
+pytestmark = pytest.mark.release
 
 README = (ROOT / "README.md").read_text()
 RECIPES = dict(re.findall(r"## (.*)\n((?:(?!## ).*\n)*)", (ROOT / "docs/recipes.md").read_text())) | {"README": README}
@@ -37,14 +39,33 @@ def without_numbers(text):
     return re.sub(r"\d[\d.]*(e[-+]\d+\.?)?", "N", text)
 
 
+def lines_missing(shown, printed):
+    """Three dots stand for any text."""
+    patterns = {each: ".*".join(map(re.escape, each.split("..."))) for each in without_numbers(shown).splitlines()}
+    return [each for each, pattern in patterns.items() if not re.search(f"^{pattern}$", without_numbers(printed), re.M)]
+
+
+def test_the_tutorial_prints_what_it_shows(capsys):
+    """With the real tokenizer, and a narrow model of the same depth."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    small = transformers.GPT2Config(n_layer=6, n_embd=16, n_head=2, initializer_range=0.1)
+    for each in (tokenizer, transformers.GPT2LMHeadModel(small)):
+        each.save_pretrained("distilbert/distilgpt2")
+    names = {}
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
+        if language == "python":
+            exec(block, names)
+        else:
+            assert lines_missing(block, capsys.readouterr().err) == []
+
+
 @pytest.mark.parametrize("recipe", [title for title, text in RECIPES.items() if "\n$ " in text])
 def test_the_output_is_real(recipe):
     if "sampler" in recipe:
         save_small_model()
     for line, shown in re.findall(r"^\$ (.*)\n((?:[^$`].*\n)*)", RECIPES[recipe], re.MULTILINE):
         result = run(line)
-        printed = without_numbers(result.stdout + result.stderr).splitlines()
-        assert [each for each in without_numbers(shown).splitlines() if each not in [*printed, "..."]] == []
+        assert lines_missing(shown, result.stdout + result.stderr) == []
 
 
 @pytest.mark.parametrize("line", re.findall(r"\? \| `(.*)` \|", README))

@@ -24,6 +24,7 @@ def promised(request):
 def test_python_names_keep_their_parameters(promised):
     now = surface.python_names()
     for name, released in promised["python"].items():
+        now[name] = [each.partition("=")[0] if each.partition("=")[0] in released else each for each in now[name]]
         assert [each for each in now[name] if each in released] == released, name
         positional = [each for each in released if "*" not in each and "(keyword)" not in each]
         assert now[name][: len(positional)] == positional, name

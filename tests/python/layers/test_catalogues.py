@@ -2,9 +2,11 @@
 
 import re
 
+import pytest
 from helpers import ROOT, python
 
 
+@pytest.mark.release
 def test_a_slice_of_pytorchs_catalogues_runs_unchanged_under_every_layer():
     result = python(ROOT / "tests/python/support/catalogues.py", 7, 20)
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]

@@ -28,16 +28,17 @@ def sites(run):
 
 
 @pytest.mark.parametrize("named", [True, False])
-def test_a_finding_has_its_module_and_line_and_stands_once_per_site(watch, named):
+def test_a_finding_has_its_module_and_line_and_stands_once(watch, named):
     model = Branches()
     with watch(model if named else None) as run:
         for _ in range(3):
             model(overflowing())
             run.step()
 
-    assert sites(run) == [("aten.mul.0.forward", "left.1"), ("aten.mul.1.forward", "right"), ("aten.pow.0.forward", "")]
+    assert sites(run) == [("aten.mul.0.forward", "left.1"), ("aten.pow.0.forward", "")]
+    assert run.findings[0].modules == ("left.1", "right")
     first = run.findings[0]
-    assert (first.file, first.line, first.count, first.step, first.rank) == (__file__, line_of(Square), 3, 0, 0)
+    assert (first.file, first.line, first.count, first.step, first.rank) == (__file__, line_of(Square), 6, 0, 0)
     assert (first.kind, first.stage, first.error, first.dtype) == ("overflow", "forward", float("inf"), "float16")
     assert read_report()["findings"][0]["advice"] == first.advice != ""
 
@@ -115,7 +116,7 @@ def test_the_users_exception_passes_and_the_findings_are_saved(watch):
 def test_filters_select(watch, options, expected):
     with watch(**options) as run:
         Branches()(overflowing())
-    assert sorted(finding.module for finding in run.findings) == expected
+    assert sorted(module for finding in run.findings for module in finding.modules) == expected
 
 
 @pytest.mark.parametrize("steps", [[2, "4-5"], "2,4-5", [2, range(4, 6)]])

@@ -122,6 +122,7 @@ def test_bad_input_names_the_way_out(model, options, message):
         freebench.advise(model, torch.randn(2, 4), **options)
 
 
+@pytest.mark.release
 def test_a_script_is_advised():
     result = command("advise", "--to", "int8", "--tolerance", "10%", ROOT / "examples/lower.py")
     assert (result.returncode, "can go to int8" in result.stderr) == (0, True)

@@ -81,6 +81,7 @@ def test_a_healthy_transformer_passes(verify, record, autocast):
     assert table("details")["aten.linear.1.forward.output.0"][:2] == ["torch.float64", str(autocast or torch.float32)]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("half", "status", "verdict"), [("0.5", 0, "pass"), ("0.5002", 0, "warning"), ("0.51", 3, "error")]
 )
@@ -97,6 +98,7 @@ def test_a_script_is_stopped_after_its_step_and_its_own_kernel_is_judged(half, s
     assert [each["input.0"].shape for each in saved] == [(64, 8)] * (verdict == "error")
 
 
+@pytest.mark.release
 def test_it_resumes_and_gets_past_a_call_that_kills_it():
     Path("train.py").write_text(SCRIPT)
     Path("crash").touch()

@@ -178,15 +178,18 @@ def test_a_result_that_the_program_can_take_wide_stays_wide_under_both_ways_to_u
     assert not model(x).isfinite().all()
 
 
-def test_the_best_plan_is_given_where_none_is_within_the_tolerance():
+def test_the_best_plan_is_given_where_none_mends_every_batch():
     def step(model, x):
-        return model(x).sin().exp().cumsum(-1)
+        return model(x) / x.abs().sum(-1, keepdim=True).sign() * x / x
 
-    model, (x,) = Layers(13), uniform(1)
-    result = freebench.rescue(model, x, tolerance=1e-12, step=step)
+    model, batches = Layers(13), uniform(8)
+    batches[6][0] = 0
+    result = freebench.rescue(model, batches=batches, step=step)
     assert (result.outcome, result.file) == ("not confirmed", Path("freebench-out/plan.yaml"))
-    assert result.tolerance < result.after.worst < 0.01 < result.before.worst
+    assert (names(result), result.findings[0].wide_run_shares_it) == (["layers.0"], True)
+    assert result.after.worst < result.before.worst
     assert "comes nearest" in result.summary()
+    assert freebench.rescue(Layers(1), batches=batches, step=step).outcome == "beyond precision"
 
 
 def test_apply_says_that_there_is_no_plan():

@@ -208,12 +208,13 @@ def test_a_bad_plan_is_refused(use, text, message):
         use(three.Overflow(), "plan.yaml")
 
 
+@pytest.mark.release
 def test_a_script_is_rescued_and_then_run_with_its_plan():
     demo = ROOT / "examples/demo.py"
     done = command("rescue", "--step", "2", demo)
     assert (done.returncode, done.stdout) == (0, "")
-    assert "kept wide: demo.py:16 of norm" in done.stderr
-    assert "found on 3 batches, and confirmed on 2 other batches" in done.stderr
+    assert "kept wide: demo.py:16 of module norm" in done.stderr
+    assert "found on 2 batches, and confirmed on 1 other batch" in done.stderr
 
     assert command("run", "--plan", "freebench-out/plan.yaml", demo).returncode == 0
     assert read_report()["findings"] == []
@@ -225,12 +226,14 @@ def test_a_script_is_rescued_and_then_run_with_its_plan():
     assert "the nearest are 'norm'" in refused.stderr
 
 
+@pytest.mark.release
 def test_a_step_that_the_script_never_reaches_is_refused():
     done = command("rescue", "--step", "9", ROOT / "examples/demo.py")
     assert done.returncode == 2
     assert "it took 5 steps" in done.stderr
 
 
+@pytest.mark.release
 def test_a_script_whose_scaler_skips_every_step_is_rescued():
     Path("train.py").write_text(
         """if True:

@@ -17,6 +17,8 @@ from freebench._engine import native
 from helpers import command
 from torch import nn
 
+pytestmark = pytest.mark.release
+
 SAVES = """
     import atexit, multiprocessing, os, shutil, subprocess, safetensors.torch, torch
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)

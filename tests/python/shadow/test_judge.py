@@ -32,7 +32,7 @@ def test_the_floor_is_what_rounding_the_weights_and_inputs_does_in_float64(dtype
         gradient(rounded, x.to(dtype))
     true = distance(gradient(rounded.double(), x.to(dtype).double()), gradient(model, x))
     assert run.accuracy[0].floor == pytest.approx(true, rel=0.35)
-    assert "rounding the inputs alone gives" in run.summary().splitlines()[0]
+    assert "from rounding the inputs alone" in run.summary().splitlines()[0]
 
 
 def test_a_large_error_at_its_floor_is_stated_and_no_finding():

@@ -116,11 +116,13 @@ def gate(body, size, *flags):
     return command("run", "--fail-on", "low", *flags, "x.py", size)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("name", CHILDREN)
 def test_a_gate_follows_the_program_into_other_processes(name):
     assert [gate(CHILDREN[name], size).returncode for size in (1, 300)] == [0, 3]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("how", ["'-c', 'pass'], env={}", "'-uI', '-c', 'pass']"])
 def test_a_gate_does_not_pass_what_it_could_not_follow(how):
     body = f"work(1); subprocess.run([sys.executable, {how})"
@@ -150,6 +152,7 @@ optimizer.step()
 """
 
 
+@pytest.mark.release
 def test_a_sharded_model_has_the_gradient_error_of_the_plain_one():
     Path("x.py").write_text(SHARDED)
     errors = []

@@ -47,7 +47,7 @@ def test_an_error_that_reaches_nothing_and_a_deliberate_infinity_are_notes():
     run, _ = watched(program, torch.tensor([-1.0, 100.0]).half())
     assert run.findings == []
     assert {note.api.split(".")[1] for note in run.notes} == {"exp", "masked_fill", "log"}
-    assert all(note.severity == "note" and note.advice.startswith("No alarm") for note in run.notes)
+    assert all(note.severity == "note" and note.advice.startswith("Not a fault") for note in run.notes)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def scaled(loss_of, steps, **options):
 def test_a_scalers_overflow_is_a_note_and_what_no_scale_mends_is_not():
     run = scaled(lambda y, _: y.float().square().sum(), 60, stop_on_nan=True)
     assert run.findings == []
-    assert {each.advice for each in run.notes} == {"No alarm: the loss scaler skipped this step."}
+    assert {each.advice for each in run.notes} == {"Not a fault: the loss scaler skipped this step."}
     assert len(scaled(lambda y, _: (y / 1e9).sqrt().nan_to_num().float().sum(), 40, catch_nan=True).findings) == 1
     (once,) = scaled(lambda y, step: (y.float().abs() * (step != 30)).sqrt().sum(), 40, catch_nan=True).findings
     assert (once.stage, once.step) == ("backward", 30)

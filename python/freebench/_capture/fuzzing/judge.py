@@ -203,7 +203,7 @@ class Judge:
         apart = f"are {100 * gap:.2g}% from" if gap < math.inf else "are not finite, unlike"
         others = "of the reference" if self._subject.reference else "that plain tensors of the same values give"
         evidence = f"Without rounding, its results or gradients {apart} those {others}. "
-        advice = "No precision mends this: see what the code assumes of these inputs."
+        advice = "More precision will not help: see what the code assumes of these inputs."
         first_call = evidence + "This is the first call whose values only one of the two computes."
         findings = [replace(read_finding(each), evidence=first_call, advice=advice) for each in report["findings"]]
         return Seen(findings, math.inf) if findings else self._fault(evidence.strip(), advice)

@@ -73,7 +73,7 @@ class Fuzzing(Summarised):
         return f"{found} in {trials} trial{'s' * (trials > 1)}, with values up to {self.reach:g} times as large"
 
     def summary(self, with_files: bool = True) -> str:
-        lines = [f"freebench: fuzzing has {self._headline()}"]
+        lines = [f"freebench: fuzz: {self._headline()}"]
         for number, each in enumerate(self.findings[:_FINDINGS_SHOWN], 1):
             module = f", module {each.module}" * bool(each.module)
             lines.append(f"  {number}. {_place(each)}: {each.kind} ({each.severity}) in {each.api}{module}")

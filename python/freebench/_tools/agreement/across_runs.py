@@ -15,7 +15,7 @@ from .sketches import Gap, Limits
 from .tokens import TokenGap
 
 _ADVICE = (
-    "No precision mends this: compare what the two programs do there, and what they sum or average over the ranks."
+    "More precision will not help: compare what the two programs do there, and what they sum or average over the ranks."
 )
 _FLIPPED_ROUTING = 0.5
 

@@ -48,6 +48,14 @@ def _first_look(experiments: Experiments) -> Outcome:
     return checked
 
 
+def _ordinary_beside(tolerance: float, error: float) -> float:
+    """For an error that the check has found to be at its floor, as that of a deep model in bfloat16 is."""
+    if error <= tolerance:
+        return tolerance
+    most = native.rescue_allowance(tolerance, math.inf)
+    return most if error <= most else tolerance
+
+
 class _Rescuer:
     def __init__(self, experiments: Experiments, tolerance: float | None) -> None:
         self._experiments, self._is_chosen = experiments, tolerance is not None
@@ -71,11 +79,13 @@ class _Rescuer:
                     if samples is self._unseen:
                         self._seen, self._unseen = [*self._seen, sample], [x for x in samples if x != sample]
                     return sample, errors
-        return self._worst(_PLAIN, [each for each in experiments.wide if experiments.wide[each].outputs])
+        tried = [each for each in experiments.wide if experiments.wide[each].outputs]
+        return self._worst(_PLAIN, [each for each in tried if lasting_faults(experiments.wide[each])] or tried)
 
     def _search_for(self, hardest: Sample, tolerance: float) -> Search:
         """With casts in the narrowest dtype that can mend the sample, or else with the engine."""
-        checked = self._experiments.check(Plan(), hardest)
+        is_off = self._experiments.errors(_PLAIN, [hardest]).worst > tolerance
+        checked = self._experiments.check(Plan(), hardest) if is_off else self._checked
         has_16_bits = "16" in (checked.report["dtype"] or "")
         for dtype in [*["float32"] * has_16_bits, "float64", ENGINE]:
             search = Search(self._experiments, checked, dtype)
@@ -98,7 +108,7 @@ class _Rescuer:
 
     def _plan(self, search: Search, allowed: float, aim: float) -> tuple[Repair, float]:
         """For the samples that have been hard so far. Also returns the tolerance that it is to be held to."""
-        units = search.grow(aim)
+        units = () if search.error(()) <= min(aim, self._ordinary) else search.grow(aim)
         tolerance = self._ordinary if native.has_headroom(search.error(units), self._ordinary) else allowed
         repair = search.cheapest(units, tolerance, self._seen)
         if repair.by_engine and not repair.plan.lines:  # casts may do for a part what they could not for the whole
@@ -155,7 +165,7 @@ class _Rescuer:
     def conclude(self, out: pathlib.Path) -> Rescue:
         experiments = self._experiments
         hardest, before = self._hardest_real()
-        checked = self._checked if before.within(self._ordinary) else experiments.check(Plan(), hardest)
+        checked = self._checked if before.worst <= self._ordinary else experiments.check(Plan(), hardest)
         findings = findings_of(checked)
         lasting = tuple(each for each in findings if each.wide_run_shares_it)
         if not lasting and lasting_faults(experiments.wide[hardest]):
@@ -165,17 +175,23 @@ class _Rescuer:
         result = Rescue("not needed", None, before, before, self._ordinary, experiments.trials, findings)
         if lasting:
             return replace(result, outcome="beyond precision", findings=lasting)
+        if not self._is_chosen and not any(set(each.reached) - {"weight"} for each in findings):
+            self._ordinary = _ordinary_beside(self._ordinary, before.worst)
+            result = replace(result, tolerance=self._ordinary)
         if before.within(self._ordinary) and not self._has_lesser_fault(checked, hardest, before):
             missed = tuple(checked.report["missed"] or wide.report["missed"])
             batches = len({each.batch for each in experiments.wide})
             outcome: Any = "not confirmed" if missed else "not needed"
             return replace(result, outcome=outcome, trials=experiments.trials, missed=missed, searched_on=batches)
 
-        allowed = self._ordinary if self._is_chosen else native.rescue_allowance(self._ordinary, before.worst)
+        is_final = self._is_chosen or before.worst <= self._ordinary
+        allowed = self._ordinary if is_final else native.rescue_allowance(self._ordinary, before.worst)
         search = self._search_for(hardest, allowed)
         repair, tolerance, holds = self._hold(search, allowed)
         tried = [*search.hard, *self._seen, *self._unseen] if holds else search.hard
         after = experiments.errors(repair, tried)
+        if lasting := tuple(each for sample in tried for each in lasting_faults(experiments.wide[sample])):
+            result, holds = replace(result, findings=lasting), False  # no plan mends that batch
         result = replace(result, outcome="rescued" if holds else "not confirmed", tolerance=tolerance)
         if repair == _PLAIN or not (holds or after.worst < before.worst or after.updates < before.updates):
             return replace(result, outcome="not confirmed", trials=experiments.trials)

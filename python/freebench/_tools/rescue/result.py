@@ -100,7 +100,7 @@ class Rescue(Summarised):
         if self.missed:
             return f"cannot tell: the step is close to the wide one, but that lacks {', '.join(self.missed)}"
         if self.outcome == "not confirmed":
-            return "not rescued: no plan is within the tolerance" + "; this one comes nearest" * bool(self.plan)
+            return "not rescued: no plan mends every batch" + "; this one comes nearest" * bool(self.plan)
         if self.outcome == "not needed":
             batches = _counted(self.searched_on, "batch", "batches")
             return f"nothing to rescue: on {batches}, the step is within the tolerance of the same step run wide"
@@ -152,21 +152,22 @@ class Rescue(Summarised):
     def summary(self) -> str:
         """The text that is printed when the rescue ends."""
         lines = [f"before: {self.before}"] * (self.outcome != "beyond precision")
-        if self.plan is None:
+        if self.plan is not None:
+            lines += [f"after:  {self.after}", *self._contents(self.plan)]
+            lines += [*(self._evidence() if self.outcome == "rescued" else ()), *self._use()]
+        if self.outcome != "rescued":
+            lines += ["the findings:"] * bool(self.findings)
             for finding in self.findings[:3]:
                 lines.append(
                     f"{shown_path(finding.file)}:{finding.line}: {finding.kind} in {finding.api}. {finding.evidence}"
                 )
                 lines.append(f"  {finding.advice}")
-        else:
-            lines += [f"after:  {self.after}", *self._contents(self.plan)]
-            lines += [*(self._evidence() if self.outcome == "rescued" else ()), *self._use()]
         headline = f"freebench: {self._headline()} ({self.trials} trials, tolerance {100 * self.tolerance:.2g}%)"
         return "\n  ".join([headline, *lines]) + "\n"
 
 
 def _described(module: PlannedModule) -> str:
-    name = "the whole model" if module.name == WHOLE_MODEL else module.name
+    name = "the whole model" if module.name == WHOLE_MODEL else f"module {module.name}"
     if module.lines:
         name = ", ".join(place for place, _ in module.lines) + f" of {name}" * (module.name != WHOLE_MODEL)
     return name + f" in {module.dtype}" * (module.dtype != "float32") + " with its result" * module.stays_wide

@@ -31,6 +31,7 @@ ENGINE = "engine"
 """In place of a dtype: fix mode does the widening, and not casts."""
 _MOST_BLAMES = 4
 _MOST_PRODUCERS = 4
+_MOST_STATEMENTS = 24
 _MOST_MARGIN_ROUNDS = 12
 
 
@@ -178,7 +179,8 @@ class Search:
             def is_enough(lines: Units) -> bool:
                 return self.error(spread(lines), aim) <= aim
 
-            if lines := next(filter(is_enough, statements_of("", sites)), None):
+            few = (each for each in statements_of("", sites) if len(each) <= _MOST_STATEMENTS)
+            if lines := next(filter(is_enough, few), None):
                 units = spread(shrink(lines, is_enough))
         return units
 

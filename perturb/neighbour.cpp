@@ -20,10 +20,13 @@ at::Tensor neighbour_of(const at::Tensor& given, std::int64_t draw) {
   if (domain.is_fixed() || is_mask || size == given.sizes().end()) return given;
   const at::Tensor values = in_float64_on_host(given);
   if (domain.is_discrete()) {
-    // Tokens stay next to each other, as in a text that begins elsewhere.
-    const bool is_sequence = !given.is_floating_point() && given.dim() > 1 && given.size(-1) > 1 &&
-                             !values.diff().ge(0).all().item<bool>();
-    return is_sequence ? given.roll(1 + (draw * 7 % (given.size(-1) - 1)), -1) : given;
+    // Each row ends as another does. Every value stays in its column, since columns may have their own
+    // ranges.
+    if (given.is_floating_point() || given.dim() < 2 || given.size(-1) < 2) return given;
+    const std::int64_t cut = 1 + (draw * 7 % (given.size(-1) - 1));
+    at::Tensor crossed = given.clone();
+    crossed.slice(-1, cut).copy_(given.roll(1, 0).slice(-1, cut));
+    return crossed;
   }
   // Each row is turned towards another, around the mean of all rows.
   at::Generator dice = at::detail::createCPUGenerator(static_cast<std::uint64_t>(draw));

@@ -63,13 +63,15 @@ void write_path(std::ostream& out, const Finding& finding) {
   for (const PathStep& step : finding.path) {
     if (step.file == finding.file && step.line == finding.line) continue;
     out << ' '
-        << (step.role == "flipped"  ? "flipped a choice"
-            : step.role == "origin" ? "began"
-                                    : step.role)
+        << (step.role == "flipped" ? "flipped a choice"
+            : step.role == "grew"  ? "was magnified"
+                                   : step.role)
         << " at " << std::filesystem::path(step.file).filename().string() << ':' << step.line << " and";
   }
   const char* separator = " reached: ";
-  for (const std::string& what : finding.reached) out << std::exchange(separator, ", ") << what;
+  for (const std::string& what : finding.reached)
+    out << std::exchange(separator, ", ")
+        << (what == "kept tensor" ? "a tensor that your program still holds" : what);
   if (finding.layer != kScanLayer)
     out << " ("
         << (std::isinf(finding.error) ? "not finite" : "up to " + relative_size(finding.error) + " off")
@@ -171,7 +173,7 @@ void write_memory(std::ostream& out, const MemoryUse& use) {
   out << "  memory: freebench took at most " << size_of(has_device ? use.on_device : use.on_host)
       << (has_device ? " on the device" : "") << ", within a limit of " << size_of(use.limit);
   if (has_device && use.on_host >= kWorthSaying) out << "; " << size_of(use.on_host) << " on the host";
-  if (use.on_disk >= kWorthSaying) out << "; " << size_of(use.on_disk) << " in temporary files";
+  if (use.on_disk >= kWorthSaying) out << "; " << size_of(use.on_disk) << " more went to temporary files";
   out << '\n';
 }
 

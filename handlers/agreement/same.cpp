@@ -63,13 +63,13 @@ std::optional<TrackingGap> locate(Tracer& tracer, const std::array<const Tracer:
   const std::optional<grad::Difference>& blamed = blames_first ? in_first : in_second;
   Verdict verdict{.kind = Kind::kMismatch, .error = pair.gap.of_twins, .limit = pair.least};
   if (blamed) {
-    verdict.evidence = std::string("In the ") + (blames_first ? "first" : "second") + " run, " +
-                       percent(blamed->share) +
-                       " of this call's values matter to the result and are never computed by the other.";
+    verdict.evidence = std::string("Here the ") + (blames_first ? "first" : "second") +
+                       " run begins to compute something else: " + percent(blamed->share) +
+                       " of this call's values affect the result, and occur nowhere in the other run.";
   }
   if (in_first && in_second) {
     const rules::Kernel& there = first_again.kernels[in_first->position];
-    verdict.evidence += " The first run goes its own way from " + call_of(there) + '.';
+    verdict.evidence += " In the first run, the difference begins with " + call_of(there) + '.';
     verdict.path = {step_of("first run", there)};
   }
   flag_at(tracer.context(), blames_first ? first_again : second_again, blamed, std::move(verdict));

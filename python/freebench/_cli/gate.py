@@ -26,13 +26,14 @@ def verdict(
         which = f"{len(failed)} {'new ' * (baseline is not None)}finding{'s' * (len(failed) > 1)}"
         worst = f"{shown_path(failed[0].file)}:{failed[0].line}"
         return FAULT_REMAINS, f"on {which} of severity {severity} or above; the worst is at {worst}"
-    is_accepted = baseline is not None or any(each["advice"].startswith("Accepted: ") for each in report["notes"])
+    accepted = (each for each in report["notes"] if each["advice"].startswith("Accepted: "))
+    is_accepted = baseline is not None or any({"gradient", "weight"} & set(each["reached"]) for each in accepted)
     if report["harm"]["verdict"] == "harmful" and not is_accepted:
         return FAULT_REMAINS, f"on the forecast: {report['harm']['reason']}"
     if report["gaps"] or not report["complete"]:
         return NOT_CHECKED, f"since {next(iter(report['gaps']), 'the program did not end its report')}"
     if (missed := report["missed"]) and not allows_unseen:
-        return NOT_CHECKED, f"since the check lacks {', '.join(missed)}; pass --allow-unseen to accept that"
+        return NOT_CHECKED, f"since freebench could not check {', '.join(missed)}; pass --allow-unseen to accept that"
     options = settings.options()
     is_left_out = isinstance(options, native.Options) and not options.selects_rank(settings.rank or 0)
     if report["coverage"]["checked"] == 0 and not (is_left_out and settings.rank is not None):

@@ -35,7 +35,7 @@ def is_source(file: str) -> bool:
 @functools.cache
 def _packages_in(folder: str) -> dict[str, str]:
     """By the first part of their files' paths."""
-    packages = {}
+    packages: dict[str, str] = {}
     for each in importlib.metadata.distributions(path=[folder]):
         name = f"{each.metadata['Name']} {each.version}"
         rows = (each.read_text("RECORD") or "").splitlines()

@@ -146,7 +146,7 @@ class State:
         return []
 
     def _keep_tensor(self, tensor: torch.Tensor) -> list[object]:
-        if tensor.is_meta or tensor.is_inference() or tensor.grad_fn is not None or torch.nn.parameter.is_lazy(tensor):
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_inference() or tensor.grad_fn is not None:
             return []
         self._tensors.append((tensor, tensor.data, tensor.detach().to("cpu", copy=True), tensor.grad))
         return [tensor.grad]

@@ -7,7 +7,7 @@ import freebench
 import pytest
 from helpers import ROOT, python, read_report, torchrun
 
-pytestmark = [pytest.mark.release, pytest.mark.xdist_group("traced job")  # so that each runs once]
+pytestmark = [pytest.mark.release, pytest.mark.xdist_group("traced job")]  # so that each job runs once
 SUPPORT = ROOT / "tests/python/support"
 RANKS = int(os.environ.get("FREEBENCH_TEST_RANKS", 2))
 WAYS = ["ddp", "fsdp", "tensor", "sliced", "pipeline"]

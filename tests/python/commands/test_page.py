@@ -66,6 +66,8 @@ def test_the_page_begins_with_the_error_and_is_green_only_if_that_can_be_believe
         model[0].weight.detach().tanh()  # after the last step
     page = visit()
     assert page.inner_text("#accuracy").lower().rstrip(".") in run.summary().splitlines()[0].lower()
+    questions = ["How wrong is it?", "Is that ordinary?", "Does it matter?", "Which line?", "What to do"]
+    assert page.locator("h2").all_inner_texts()[:5] == questions
     assert (page.inner_text("h1"), page.get_attribute("h1", "class")) == (f"No findings{doubt}", colour)
     assert [label for label in page.locator("svg text").all_text_contents() if label == "3"] == []
     assert all(each.get_attribute("title") for each in page.locator("#apis th button").all())

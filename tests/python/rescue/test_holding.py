@@ -228,3 +228,58 @@ def test_a_condensed_tensor_keeps_its_norm_and_its_nans(make):
     assert float(native.condensed(tensor).norm()) == pytest.approx(float(tensor.norm()), rel=0.05)
     tensor.view(-1)[-1] = torch.nan
     assert native.condensed(tensor).isnan().any()
+
+
+def test_a_neighbours_integers_stay_in_their_columns():
+    given = torch.stack([torch.arange(50, 58), torch.arange(8)], 1)
+    made = native.neighbour_of(given, 1)
+    assert not torch.equal(made, given)
+    assert torch.equal(made.sort(0).values, given)
+
+
+def test_a_new_loss_scaler_that_overflows_on_purpose_needs_no_rescue():
+    model, scaler = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 1)), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(model, x):
+        with torch.autocast("cpu", torch.float16):
+            loss = (model(x).float() - 3).square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss
+
+    x = torch.randn(4, 32)
+    assert freebench.rescue(model, x, step=step).outcome == "not needed"
+    assert scaler.get_scale() == 65536
+    step(model, x)
+    assert scaler.get_scale() < 65536
+
+
+class Keeps(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("constant", torch.arange(1000, 1004.0))
+        self.register_buffer("last", torch.zeros(4))
+
+    def forward(self, x, cache, kept):
+        self.last = cache[0] = x * self.constant  # culprit
+        kept.append(self.last)
+        return x
+
+
+@pytest.mark.parametrize("lines", [(), ((f"test_holding.py:{line_of(Keeps)}", ""),)])
+def test_bfloat16_changes_only_what_the_module_writes(lines):
+    model, cache, kept = Keeps().half(), torch.full([2, 4], 1001.0).half(), []
+    freebench.apply(model, freebench.Plan((freebench.PlannedModule("*", "bfloat16", lines=lines),)))
+    copy.deepcopy(model)(torch.zeros(4).half(), cache.clone(), [])
+    model(torch.zeros(4).half(), cache, kept)
+    assert (model.constant.tolist(), cache.tolist()) == ([1000, 1001, 1002, 1003], [[0] * 4, [1001] * 4])
+    assert (model.last.dtype, kept[0].dtype) == (torch.float16, torch.float16)
+
+
+def test_two_plans_can_be_undone_in_either_order():
+    model = nn.Sequential(nn.Linear(2, 2)).half()
+    for undo in [freebench.apply(model, freebench.Plan((freebench.PlannedModule(name),))) for name in ("0", "*")]:
+        undo()
+    assert not any("forward" in vars(each) for each in model.modules())

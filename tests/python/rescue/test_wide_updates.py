@@ -50,8 +50,9 @@ def test_state_that_cannot_decay_is_planned_though_no_weight_loses_its_update():
     pairs = [(model, optimizer), (exact, torch.optim.Adam(exact.parameters(), 1e-3))]
     for each in pairs:
         trained(*each, 300, size=lambda number: 1 if number < 20 else 0.01)
+    ours, true = (dict(each.state[weights[0]]) for weights, each in pairs)
     undo()
-    ours, true = (each.state[weights[0]] for weights, each in pairs)
+    assert {each.dtype for each in optimizer.state[model[0]].values() if each.dim()} == {torch.bfloat16}
     torch.testing.assert_close(ours["exp_avg_sq"], true["exp_avg_sq"], rtol=0.01, atol=0)
     assert ours["exp_avg"].dtype == torch.bfloat16
 
@@ -136,3 +137,35 @@ def test_distributed_data_parallel_still_reduces_the_gradients(monkeypatch):
     undo()
     torch.distributed.destroy_process_group()
     assert len(buckets) == 3
+
+
+def test_a_weight_without_a_gradient_is_left_alone():
+    model = model_with(1, 1)
+    model[1].requires_grad_(False)
+    optimizer, version = torch.optim.AdamW(model.parameters()), model[1]._version
+    undo = freebench.apply(model, Plan(updates=(PlannedUpdate("*"),)))
+    trained(model, optimizer, 1)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert (model[1] in optimizer.state, model[1]._version) == (False, version)
+    undo()
+
+
+@pytest.mark.parametrize(
+    "clear", [lambda own, _: own.zero_grad(), lambda _, x: x.grad.zero_(), lambda _, x: setattr(x, "grad", None)]
+)
+def test_an_optimizer_sees_its_weights_attributes_and_can_clear_their_gradients(clear):
+    class Own(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            (weight,) = self.param_groups[0]["params"]
+            weight -= weight.rate * weight.grad
+            clear(self, weight)
+
+    model = nn.ParameterList([nn.Parameter(torch.ones(4).bfloat16())])
+    model[0].rate, optimizer = 2**-10, Own(model.parameters(), {})
+    undo = freebench.apply(model, Plan(updates=(PlannedUpdate("*"),)))
+    for _ in range(64):
+        model[0].sum().backward()
+        optimizer.step()
+    undo()
+    assert model[0].tolist() == [1 - 64 / 1024] * 4

@@ -43,7 +43,7 @@ def test_a_step_far_beyond_the_limit_is_checked_whole(dtype, is_faulty, limit):
     culprit = (line_of(sized.Block), f"blocks.{sized.FAULTY}")
     assert [(each.line, each.module) for each in run.findings] == [culprit] * is_faulty
     assert run.memory.on_host <= run.memory.limit < run.memory.on_disk
-    assert "in temporary files" in run.summary()
+    assert "to temporary files" in run.summary()
     assert_same_bits(weights, sized.train(dtype, is_faulty)[1])
 
 

@@ -16,6 +16,8 @@ from .restoring import restoring
 from .samples import MOST_BATCHES, Sample, inputs_for
 from .trial import Outcome, StepEnded, Trial
 
+_SCALE_FACTORS = (1, 2**-4, 2**-8, 2**-12, 2**-16)
+
 
 class Step(Protocol):
     set_size: int
@@ -104,7 +106,10 @@ class ModelStep:
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise ValueError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+        if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+            raise ValueError("model: it has lazy parameters, which a trial would initialise; call it once first")
         self._model, self._step = model, step or _call
+        self._scale_factor: float | None = None
         self._batches = _first_batches(model, batch, batches, step is not None)
         self._state = State(model, self._batches, step)
 
@@ -112,12 +117,33 @@ class ModelStep:
         return list(range(len(self._batches)))
 
     def run(self, kind: type[Trial], samples: Sequence[Sample] = (Sample(),), /, **arguments: Any) -> list[Outcome]:
-        return [self._run(kind(**arguments), each) for each in samples]
+        first = [] if self._scale_factor else [self._with_fitting_scale(lambda: kind(**arguments), samples[0])]
+        return first + [self._run(kind(**arguments), each, {}) for each in samples[len(first) :]]
 
-    def _run(self, trial: Trial, sample: Sample) -> Outcome:
+    def _with_fitting_scale(self, make: Callable[[], Trial], sample: Sample) -> Outcome:
+        """A new loss scaler overflows on purpose. All trials then get the scale at which it would settle."""
+        outcomes = []
+        for self._scale_factor in _SCALE_FACTORS:
+            skipped: dict[object, bool] = {}
+            outcomes.append(self._run(make(), sample, skipped))
+            if not all(each is None or each.numel() > 1 or each.isfinite() for each in outcomes[-1].outputs):
+                break
+            if not any(skipped.values()):
+                return outcomes[-1]
+        self._scale_factor = 1
+        return outcomes[0]
+
+    def _run(self, trial: Trial, sample: Sample, skipped: dict[object, bool]) -> Outcome:
+        """Notes for each loss scaler whether it has skipped the update."""
+        scales: dict[torch.amp.GradScaler, float] = {}
+
         def keep(*found: object) -> None:
             with trial.unwatched():
                 self._state.add(*found)
+                for each in found:
+                    if isinstance(each, torch.amp.GradScaler) and each.is_enabled() and each not in scales:
+                        scales[each] = each.get_scale() * (self._scale_factor or 1)
+                        each.load_state_dict(each.state_dict() | {"scale": scales[each]})
 
         def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
             return once_gradients_are_there(lambda: trial.before_update(optimizer), args, kwargs)
@@ -141,4 +167,6 @@ class ModelStep:
                     loss.backward()
                 if not trial.values.gradients:
                     trial.keep_gradients([*self._model.parameters(), *inputs])
-            return trial.outcome()
+            outcome = trial.outcome()
+            skipped |= {each: each.get_scale() < scale for each, scale in scales.items()}
+            return outcome

@@ -7,14 +7,12 @@ from typing import Any
 
 import torch
 
-from freebench._core.messages import warn
 from freebench._core.models import before_next_model, named_modules, weights_by_name
 from freebench._core.options import Path
 
 from .bypasses import close_bypasses
 from .plan import Plan, PlannedModule, PlannedUpdate, require_modules
 from .products import LoweredForward, format_named, is_product
-from .statements import find_statements
 from .wide_forward import WideForward, WideWhenRepeated
 from .wide_lines import WideLines
 from .wide_updates import WideUpdates
@@ -34,13 +32,7 @@ def _products_named(name: str, modules: dict[str, torch.nn.Module]) -> list[str]
 def _wide_forward(module: torch.nn.Module, planned: PlannedModule) -> WideForward:
     if planned.dtype not in ("bfloat16", "float32", "float64"):
         raise ValueError(f"plan: {planned.name!r} has the dtype {planned.dtype!r}; choose bfloat16, float32 or float64")
-    statements, stale = find_statements(planned.lines, module) if planned.lines else ([], [])
-    if stale:
-        warn(
-            f"plan: {stale[0]} is not the line that the plan was made for, so all of {planned.name!r} runs wide. "
-            "Run the rescue again for a smaller plan"
-        )
-    return WideLines(module, planned, statements) if statements and not stale else WideForward(module, planned)
+    return (WideLines if planned.lines else WideForward)(module, planned)
 
 
 def _planned_weights(plan: Plan, model: torch.nn.Module) -> list[tuple[torch.Tensor, PlannedUpdate]]:

@@ -24,7 +24,12 @@ class StandIn:
         return self._remove
 
     def _remove(self) -> None:
-        if self._had_own:
+        outer = self.module.forward
+        while isinstance(outer, StandIn) and outer.__wrapped__ is not self:
+            outer = outer.__wrapped__
+        if isinstance(outer, StandIn):  # a later plan's, which stays
+            outer.__wrapped__, outer._had_own = self.__wrapped__, self._had_own
+        elif self._had_own:
             self.module.forward = self.__wrapped__
         else:
             del self.module.forward

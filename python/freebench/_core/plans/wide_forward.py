@@ -97,9 +97,14 @@ class Copy:
     def write_back(self, calls: WideCalls, may_have_moved: bool = False) -> None:
         own, wide = self.own, self.wide
         is_written = calls.has_written(wide) if torch.compiler.is_compiling() else wide._version != self._version
+        may_differ = is_written or may_have_moved or calls.has_used_data
+        if may_differ and own.shape == wide.shape and torch.promote_types(own.dtype, wide.dtype) != wide.dtype:
+            # The copy has lost bits, so a value that was not written must stay the program's own.
+            is_in_graph = is_written and wide.requires_grad and not own.is_leaf
+            wide = wide if is_in_graph else wide.to(own.dtype).where(wide != own.to(wide.dtype), own)
         if is_written and not (own.requires_grad and own.is_leaf):
             (own if own.shape == wide.shape else own.resize_(wide.shape)).copy_(wide)
-        elif (is_written or may_have_moved or calls.has_used_data) and own.layout == torch.strided:
+        elif may_differ and own.layout == torch.strided:
             if own.shape != wide.shape:
                 own.data = wide.detach().to(own.dtype)
             elif 0 not in own.stride():
@@ -203,6 +208,11 @@ class WideForward(StandIn):
             arguments.narrow_new_objects(output)
         return output
 
+    def autocast(self, on_device: list[torch.Tensor]) -> torch.autocast:
+        """It is off; but for bfloat16 it goes on to cast the weights that are in float32."""
+        device = on_device[0].device.type if on_device else "cpu"
+        return torch.autocast(device, torch.bfloat16, self.wide == torch.bfloat16 and torch.is_autocast_enabled(device))
+
     def repeat(self, within: "WideForward", args: Any, kwargs: Any) -> Any:
         """Calls a module within this one as this one's own call would."""
         return within.run_wide(args, kwargs, WideCalls(self.wide), floating_tensors((args, kwargs), False)[:1])
@@ -214,12 +224,13 @@ class WideForward(StandIn):
             tables: list[tuple[dict[str, Any], bool]] = [(each._parameters, False), (each._buffers, each.training)]
             for table, may_move in tables:
                 for name, tensor in table.items():
-                    if tensor is not None and is_narrower(tensor.dtype, self.wide):
+                    has_sparse_gradient = getattr(each, "sparse", False) is True  # which no cast can pass
+                    if tensor is not None and is_narrower(tensor.dtype, self.wide) and not has_sparse_gradient:
                         owned.append((table, name, Copy(tensor, self.wide), may_move))
         for table, name, copy, _ in owned:
             table[name] = copy.wide
         try:
-            with torch.autocast(on_device[0].device.type if on_device else "cpu", enabled=False), calls:
+            with self.autocast(on_device), calls:
                 return self.__wrapped__(*args, **kwargs)
         finally:
             for table, name, copy, may_move in owned:

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 
 from freebench._core.markers import stack_markers
+from freebench._core.messages import warn
 from freebench._core.nests import is_floating, items_in, map_items, map_tensors
 
 from .plan import PlannedModule
-from .statements import Statement
+from .statements import Statement, find_statements
 from .wide_forward import CASTS, Copy, WideCalls, WideForward, is_narrower
 
 _MARK = "_freebench_dtype"
 """On a wide result: the dtype that it has in the program."""
-_NO_ARITHMETIC = {"__get__", "__set__", "size", "dim", "numel", "stride", "__len__", "register_hook", "detach"}
+_NO_ARITHMETIC = {"__get__", "__set__", "size", "dim", "numel", "stride", "__len__", "detach"}
+_NO_ARITHMETIC |= {"register_hook", "retain_grad", "backward", "grad"}
 
 
 @functools.cache
@@ -42,10 +44,10 @@ def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _WideStatements(WideCalls):
-    def __init__(self, wide: torch.dtype, statements: Sequence[Statement], moving: set[int]) -> None:
+    def __init__(self, outer: WideForward, statements: Sequence[Statement], moving: set[int]) -> None:
         """`moving` has the ids of the buffers that a call may write without a trace."""
-        super().__init__(wide)
-        self._statements, self._moving = statements, moving
+        super().__init__(outer.wide)
+        self._autocast, self._statements, self._moving = outer.autocast, statements, moving
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -70,7 +72,7 @@ class _WideStatements(WideCalls):
         copies = {id(each): Copy(each, self.wide) for each in given if is_narrower(each.dtype, self.wide)}
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with torch.autocast(given[0].device.type if given else "cpu", enabled=False):
+            with self._autocast(given):
                 return WideCalls.__torch_function__(self, func, (), args, kwargs)
 
         result, is_new = self._on_copies(func, args, kwargs, copies, call, is_cast=any(asked))
@@ -115,22 +117,43 @@ class _WideStatements(WideCalls):
 class WideLines(WideForward):
     """torch.compile has no lines to ask for, so there the whole module runs wide, and its casts are fused."""
 
-    def __init__(self, module: torch.nn.Module, planned: PlannedModule, statements: Sequence[Statement]) -> None:
+    def __init__(self, module: torch.nn.Module, planned: PlannedModule) -> None:
         super().__init__(module, planned)
-        self._statements = statements
+        self._planned = planned
+        self._statements: list[Statement] | None = self._find()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Where it is loaded, the source may lie elsewhere."""
+        return vars(self) | {"_statements": None}
+
+    def _find(self) -> list[Statement]:
+        """None of them, unless all are there."""
+        statements, stale = find_statements(self._planned.lines, self.module)
+        if stale:
+            warn(
+                f"plan: {stale[0]} is not the line that the plan was made for, so all of {self._planned.name!r} runs "
+                "wide. Run the rescue again for a smaller plan"
+            )
+        return [] if stale else statements
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and self._statements is None:
+            self._statements = self._find()
+        if torch.compiler.is_compiling() or not self._statements:
             return super().__call__(*args, **kwargs)
         self.is_running = True
         try:
             output = self.repeat(self, args, kwargs)
         finally:
             self.is_running = False
+            left = [args, kwargs, *(each._buffers for each in self.module.modules())]
+            map_tensors(_narrowed, left, looks_into_objects=True, in_place=True)
         return output if self.stays_wide else map_tensors(_narrowed, output)
 
     def repeat(self, within: WideForward, args: Any, kwargs: Any) -> Any:
+        if not self._statements:
+            return super().repeat(within, args, kwargs)
         training = (each for each in within.module.modules() if each.training)
         moving = {id(buffer) for each in training for buffer in each._buffers.values()}
-        with _WideStatements(self.wide, self._statements, moving):
+        with _WideStatements(self, self._statements, moving):
             return within.__wrapped__(*args, **kwargs)

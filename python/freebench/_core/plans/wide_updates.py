@@ -49,8 +49,22 @@ class WideUpdates:
         """Returns what removes it."""
         self._hooks.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._meet)))
         self._hooks.enter_context(patched(Optimizer, "load_state_dict", self._load))
-        self._hooks.callback(self._narrow)
+        self._hooks.enter_context(patched(Optimizer, "zero_grad", self._with_real_weights))
+        self._hooks.callback(self._restore_state)
         return self._hooks.close
+
+    def _with_real_weights(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """A step may clear its gradients itself, or may have failed halfway."""
+        self._narrow()
+        original(*args, **kwargs)
+
+    def _restore_state(self) -> None:
+        """A fused optimizer takes only state that has its weight's dtype."""
+        self._narrow()
+        for optimizer in self._known:
+            for weight in (weights[index] for weights, index in self._places(optimizer)):
+                optimizer.state.get(weight, {}).pop(RESIDUAL, None)
+                _cast_state(optimizer.state.get(weight, {}), weight, weight.dtype)
 
     def _places(self, optimizer: Optimizer) -> Iterator[tuple[list[torch.Tensor], int]]:
         for group in optimizer.param_groups:
@@ -86,10 +100,12 @@ class WideUpdates:
     @torch.no_grad()
     def _widen(self, optimizer: Optimizer) -> None:
         for weights, index in self._places(optimizer):
-            weight = weights[index]
+            if (weight := weights[index]).grad is None:
+                continue
             state = optimizer.state.pop(weight, {})
             stand_in = weights[index] = wide_value(weight, state).float().requires_grad_(weight.requires_grad)
-            stand_in.grad = None if weight.grad is None else weight.grad.float()
+            stand_in.grad = weight.grad.float()
+            vars(stand_in).update(vars(weight))
             state.pop(RESIDUAL, None)
             _cast_state(state, weight, torch.float32)
             optimizer.state[stand_in] = state
@@ -100,6 +116,10 @@ class WideUpdates:
         while self._replaced:
             optimizer, weights, index, weight = self._replaced.pop()
             stand_in, weights[index], update = weights[index], weight, self._planned[weight]
+            if stand_in.grad is None or weight.grad is None:
+                weight.grad = None
+            elif stand_in.grad._version:
+                weight.grad.copy_(stand_in.grad)
             state = optimizer.state.pop(stand_in, {})
             _cast_state(state, weight, weight.dtype, update.state)
             if update.by == "stochastic":

@@ -79,12 +79,12 @@ class _Runs(NamedTuple):
     @staticmethod
     def of(lowered: Sequence[Outcome], wide: Sequence[Outcome]) -> "_Runs":
         error = statistics.fmean(map(native.output_error, lowered, wide))
-        if "logits" not in wide[0].survey:
+        if any("logits" not in each.survey for each in wide):
             return _Runs(error, None, None)
         kl = statistics.fmean(
             native.mean_kl(a.survey["logits"], b.survey["logits"]) for a, b in zip(lowered, wide, strict=True)
         )
-        if wide[0].survey["cross_entropy"] is None:
+        if any(each.survey["cross_entropy"] is None for each in wide):
             return _Runs(error, kl, None)
         nats = torch.tensor([[each.survey["cross_entropy"] for each in runs] for runs in (wide, lowered)])
         return _Runs(error, kl, tuple(nats.mean(1).exp().tolist()))
@@ -100,23 +100,26 @@ def _choose(
     in_order = _mean_of(surveys)
     if most_kl is not None and in_order[0].kl is None:
         raise ValueError("kl: the step gives no logits over the model's own vocabulary; give `tolerance` instead")
-    # A KL is a square of small errors, so its root adds up as they do.
-    sizes = [(math.sqrt(each.kl or 0) if most_kl else each.error, each.work) for each in in_order]
-    aim = limit = math.sqrt(most_kl) if most_kl else tolerance
+
+    def used(error: float, kl: float | None) -> float:
+        """The share of the limit. A KL is a square of small errors, so its root adds up as they do."""
+        return max(0 if most_kl else error / tolerance, math.sqrt(max(kl or 0, 0) / (most_kl or tolerance)))
+
+    sizes, aim = [(used(each.error, each.kl), each.work) for each in in_order], 1.0
     for runs_left in reversed(range(_MOST_CONFIRMATIONS + 1)):
         progress.update()
         chosen = native.choose_lowered(sizes, aim) if runs_left else []
         plan = Plan(lowered=tuple((in_order[i].module, to) for i in chosen))
         lowered = step.run(ForwardPass, seen + unseen, plan=dataclasses.astuple(plan)) if chosen else surveys + wide
         on_seen, on_unseen = _Runs.of(lowered[: len(seen)], surveys), _Runs.of(lowered[len(seen) :], wide)
-        worst = max(math.sqrt(each.kl or 0) if most_kl else each.error for each in (on_seen, on_unseen))
-        if worst <= limit:
+        worst = max(used(each.error, each.kl) for each in (on_seen, on_unseen))
+        if worst <= 1:
             break
-        aim = native.joint_error(sizes, chosen) * max(0.95 * limit / worst, 0.25)
+        aim = native.joint_error(sizes, chosen) * max(0.95 / worst, 0.25)
     advice = Advice(
         to,
         tolerance,
-        modules=tuple(sorted(in_order, key=lambda each: -((each.kl or 0) if most_kl else each.error))),
+        modules=tuple(sorted(in_order, key=lambda each: -used(each.error, each.kl))),
         plan=plan,
         work=sum(in_order[i].work for i in chosen),
         predicted_error=native.joint_error([(each.error, each.work) for each in in_order], chosen),
@@ -149,8 +152,8 @@ def advise_step(step: Step, to: object, tolerance: float, kl: float | None, out:
     if beyond := [each for each in lowered if (each.gradient_error or 0) > tolerance]:
         worst = max(beyond, key=lambda each: each.gradient_error or 0)
         remarks.append(
-            f"before you train with this plan: it bounds the output, and {len(beyond)} of its modules would each "
-            f"put the gradient more than {tolerance:.0%} off, the module {worst.module!r} by {worst.gradient_error:.0%}"
+            f"before you train with this plan: it is chosen for the output, and {len(beyond)} of its modules would put "
+            f"the gradient over {tolerance:.0%} off. The worst is {worst.module!r}, with {worst.gradient_error:.0%}"
         )
     advice = _write(dataclasses.replace(advice, remarks=tuple(remarks)), in_order)
     if not quiet:
@@ -181,7 +184,8 @@ def advise(
         batches: Several, as for `rescue`. Half of them are for the prediction, and half confirm it.
         to: The format, such as "float8_e4m3fn", "mxfp4" or "int8".
         step: As for `rescue`.
-        tolerance: The relative error allowed in the output.
+        tolerance: The relative error allowed in the output. For a language model it also bounds the KL, which is
+            about the relative rise in perplexity.
         kl: For a language model, the KL divergence from the wide model that is allowed, in nats for each token. It
             takes the place of `tolerance`.
         out: The folder for lowering.yaml, advice.json and advice.html.

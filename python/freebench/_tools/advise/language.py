@@ -9,11 +9,12 @@ from torch.overrides import TorchFunctionMode
 
 
 class Predictions(TorchFunctionMode):
-    """A model is a language model if it gives a score for each row of one of its own embeddings."""
+    """A model is a language model if it gives a score for each row of its largest embedding."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self._vocabularies = {each.num_embeddings for each in model.modules() if isinstance(each, torch.nn.Embedding)}
+        sizes = [each.num_embeddings for each in model.modules() if isinstance(each, torch.nn.Embedding)]
+        self._vocabulary = max(sizes, default=None)
         self._labelled: torch.Tensor | None = None
         self.cross_entropy: float | None = None
         """In nats for each token."""
@@ -24,8 +25,10 @@ class Predictions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _note(self, logits: torch.Tensor, labels: torch.Tensor, ignore_index: int = -100, **_: object) -> None:
-        if logits.dim() > 1 and logits.shape[1] in self._vocabularies and not labels.is_floating_point():
+        if logits.dim() > 1 and logits.shape[1] == self._vocabulary and not labels.is_floating_point():
             is_labelled = labels != ignore_index
+            if not is_labelled.any():
+                return
             self._labelled = logits.movedim(1, -1)[is_labelled]
             self.cross_entropy = float(functional.cross_entropy(self._labelled.detach().float(), labels[is_labelled]))
 
@@ -33,4 +36,4 @@ class Predictions(TorchFunctionMode):
         """Of the tokens that have labels, if the step has any."""
         if self._labelled is not None:
             return self._labelled
-        return next((each for each in outputs if each.dim() == 3 and each.shape[-1] in self._vocabularies), None)
+        return next((each for each in outputs if each.dim() == 3 and each.shape[-1] == self._vocabulary), None)

@@ -68,7 +68,7 @@ def _judged(
     found = report["agreement"]
     distances = float(found["distance"]), float(found["wide_distance"])
     missed = tuple(report["missed"])
-    summary = run.summary() + f"  this is not certain, since the check lacks {', '.join(missed)}\n" * bool(
+    summary = run.summary() + f"  this is not certain, since freebench could not check {', '.join(missed)}\n" * bool(
         missed and distances[0]
     )
     result = Agreement(

@@ -121,13 +121,18 @@ class Experiments:
             return [Outcome() for _ in samples]
 
     def usable(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Those that have a wide run to compare with. A neighbour that no precision can compute is no real batch."""
+        """Those that have a wide run to compare with. A neighbour that no precision can compute is no real batch,
+        and one that gives the very results of its source is no other."""
         for are_neighbours, run in ((False, self.run), (True, self.attempt)):
             if new := [each for each in samples if each not in self.wide and each.is_neighbour == are_neighbours]:
                 self.wide |= zip(new, run("running all wide", new, self._reference, settings=_FIX), strict=True)
 
         present = [each for each in samples if self.wide[each].outputs]
-        return [each for each in present if not each.is_neighbour or not lasting_faults(self.wide[each])]
+        return [each for each in present if not each.is_neighbour or self._is_news(each)]
+
+    def _is_news(self, neighbour: Sample) -> bool:
+        own, source = self.wide[neighbour], self.wide.get(Sample(neighbour.batch))
+        return not lasting_faults(own) and not (source and native.deviation(own, source)[-1])
 
     def widen_reference(self, sample: Sample) -> None:
         """Fix mode leaves each tensor its dtype, which may not hold some value. If casts to float64 get past that on

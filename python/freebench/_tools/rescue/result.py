@@ -98,7 +98,7 @@ class Rescue(Summarised):
 
     def _headline(self) -> str:
         if self.missed:
-            return f"cannot tell: the step is close to the wide one, but that lacks {', '.join(self.missed)}"
+            return f"cannot tell: the step seems fine, but freebench could not check {', '.join(self.missed)}"
         if self.outcome == "not confirmed":
             return "not rescued: no plan mends every batch" + "; this one comes nearest" * bool(self.plan)
         if self.outcome == "not needed":
@@ -125,7 +125,7 @@ class Rescue(Summarised):
         found = f"found on {_counted(self.searched_on, 'batch', 'batches')}"
         yield f"{found}, and confirmed on {' and '.join(unseen)}" if unseen else f"{found}, and confirmed on no other"
         if not self.confirmed_on:
-            yield "give it more batches to confirm the plan on real data"
+            yield "that is weak evidence: give it 8 batches to confirm the plan on real data"
         if margin := self.margin:
             where = f"{pathlib.Path(margin.file).name}:{margin.line}" + f", module {margin.module}" * bool(
                 margin.module
@@ -136,8 +136,8 @@ class Rescue(Summarised):
         if self.casts_cost is not None:
             cost = f"cost: a step takes {self.casts_cost:.2f} times as long"
             if self.bytes_cost is not None and self.plan and self.plan.modules:
-                cost += f" and moves {self.bytes_cost:.2f} times the bytes"
-                cost += f" (the whole model wide: {self.all_wide_bytes_cost:.2f})" * bool(self.all_wide_bytes_cost)
+                cost += f", and its forward pass moves {self.bytes_cost:.2f} times the bytes"
+                cost += f", against {self.all_wide_bytes_cost:.2f} with the whole model wide"
             yield cost
             yield f"use it: freebench.apply(model, {str(self.file)!r})"
         if self.engine_cost is not None:
@@ -170,7 +170,7 @@ def _described(module: PlannedModule) -> str:
     name = "the whole model" if module.name == WHOLE_MODEL else f"module {module.name}"
     if module.lines:
         name = ", ".join(place for place, _ in module.lines) + f" of {name}" * (module.name != WHOLE_MODEL)
-    return name + f" in {module.dtype}" * (module.dtype != "float32") + " with its result" * module.stays_wide
+    return name + f" in {module.dtype}" * (module.dtype != "float32") + " (its result stays wide)" * module.stays_wide
 
 
 def _some(names: Sequence[str]) -> str:

@@ -8,6 +8,12 @@ const errorOf = (step) => number(step.gradient_error ?? step.output_error ?? ste
 // Calls that compute nothing, or that another check covers.
 const ROUTINE = ["view", "factory", "random", "collective", "bookkeeping", "not floating", "within a vjp"];
 
+// As the engine judges: within 4 floors in every step whose floor was measured.
+function isAtFloor() {
+  const floored = report.accuracy.filter((step) => step.floor && errorOf(step) > step.tolerance);
+  return floored.length > 0 && floored.every((step) => errorOf(step) <= 4 * number(step.floor));
+}
+
 // Why a run without findings is no clean bill of health.
 function doubtOf(coverage) {
   const sum = (counts) => Object.entries(counts).reduce((total, [why, count]) => total + (ROUTINE.includes(why) ? 0 : count), 0);
@@ -16,7 +22,7 @@ function doubtOf(coverage) {
     return "some errors are infinite";
   if (sum(coverage.skipped) + sum(coverage.failed) > coverage.checked) return "most calls were not checked";
   if (Object.keys(coverage.unseen).length || report.gaps.length || !report.complete) return "part of the run was not seen";
-  if (report.accuracy.some((step) => errorOf(step) > step.tolerance)) return "the error is beyond the tolerance";
+  if (report.accuracy.some((step) => errorOf(step) > step.tolerance) && !isAtFloor()) return "the error is beyond the tolerance";
   return report.accuracy.some((step) => step.lower_bound.length) ? "the errors are lower bounds" : "";
 }
 
@@ -59,6 +65,7 @@ function isItOrdinary() {
   const [colour, answer] = errorOf(worst) === Infinity ? ["high", "No. A result is NaN or infinite."]
     : isBlamed ? ["high", "No. A line adds more error than rounding explains."]
     : errorOf(worst) <= worst.tolerance ? ["good", `Yes. It is within ${percent(worst.tolerance)}, the tolerance of its dtype.`]
+    : isAtFloor() ? ["good", "Yes. Rounding the inputs alone gives an error of that size."]
     : ["medium", `It is beyond ${percent(worst.tolerance)}, the tolerance of its dtype, but no line is at fault.`];
   return section("ordinary", "Is that ordinary?", html("p", { class: `answer ${colour}` }, answer),
     floored ? html("p", { id: "floor" }, `Step ${floored.step} is ${percent(errorOf(floored))} off, and its floor is ${percent(floored.floor)}. `,
@@ -73,7 +80,7 @@ function doesItMatter() {
   return section("matters", "Does it matter?",
     html("p", { id: "harm", class: `answer ${{ harmful: "high", harmless: "good" }[report.harm.verdict] ?? ""}` }, sentence(report.harm.reason)),
     html("p", { class: "faint" }, "Noise averages out over the steps. What harms is bias, which comes back in every step, and the part of the update that rounding drops."),
-    trend);
+    report.harm.steps >= 8 ? trend : []);
 }
 
 function whichLine() {

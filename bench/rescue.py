@@ -99,7 +99,7 @@ def advice(out: str) -> None:
 
     exact = [log_probabilities(seed) for seed in range(100, 116)]
     for to, kl in (("float8_e4m3fn", None), ("int8", None), ("int4", None), ("int4", 0.02)):
-        advised = freebench.advise(model, batches=map(batch, range(4)), to=to, kl=kl, out=out)
+        advised = freebench.advise(model, batches=map(batch, range(8)), to=to, kl=kl, out=out)
         undo = freebench.apply(model, advised.plan)
         lowered = map(log_probabilities, range(100, 116))
         true = statistics.fmean(float((a.exp() * (a - b)).sum(-1).mean()) for a, b in zip(exact, lowered, strict=True))

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "common/patterns.h"
+#include "config/spelling.h"
 
 namespace freebench {
 
@@ -32,7 +33,8 @@ Suppression::Suppression(const std::string& text) : text_(text) {
   if ((file + module_ + op_ + kind_ + package_).empty()) throw refuse("has no condition");
   if (!file.empty()) lines_.emplace(file);
   if (!kind_.empty() && std::ranges::count(kKindNames, kind_) == 0)
-    throw refuse("has the unknown kind '" + kind_ + "'");
+    throw refuse("has the unknown kind '" + kind_ + "' (" +
+                 suggest(kind_, {kKindNames.begin(), kKindNames.end()}) + ')');
 }
 
 bool Suppression::covers(const Label& label, Kind kind, const std::string& package) const {

@@ -64,8 +64,8 @@ constexpr auto kAdvice = std::to_array<Advice>({
     {Kind::kAbsorption, "@(embedding*|index*|scatter*|cumsum*|gather)",
      "Accumulate in {wide} and round once at the end."},
     {Kind::kAbsorption, "*",
-     "The increments are too small for the total's dtype: keep the total (a master copy) in {wide}, or use "
-     "Kahan summation."},
+     "The increments are too small for the total's dtype: keep the total in {wide} (for a weight: the "
+     "weight itself, or a master copy), or use Kahan summation."},
     {Kind::kRounding, "@(to|type_as|copy_|arange|linspace)",
      "Keep this value in {wide} until the operator that magnifies its rounding has used it."},
     {Kind::kRounding, "*", "Compute this, and what uses its result, in {wide}, and round afterwards."},

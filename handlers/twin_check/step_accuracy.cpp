@@ -118,11 +118,13 @@ void StepAccuracy::end_forward() {
   settle_output();
   if (!loss_.state && !output_.state) return;
   if (context_.queue.defers()) measure_rest_of_output();
-  context_.queue.then(
-      kAccuracy, [this, loss = std::exchange(loss_, {}).state, output = std::exchange(output_, {}).state] {
-        if (loss) add_to(step_.loss, *loss);
-        if (output) add_to(step_.output, *output);
-      });
+  context_.queue.then(kAccuracy, [this, loss = std::exchange(loss_, {}).state,
+                                  output = std::exchange(output_, {}).state] {
+    // A loss that is zero in exact arithmetic, as one of centred advantages is, has no relative error.
+    const bool is_zero = loss && loss->is_finite() && loss->trail && loss->trail->of_zero > rules::kMajority;
+    if (loss && !is_zero) add_to(step_.loss, *loss);
+    if (output) add_to(step_.output, *output);
+  });
 }
 
 void StepAccuracy::is_lower_bound(std::string_view why) { new_gaps_.insert(why); }

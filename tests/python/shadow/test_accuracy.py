@@ -114,7 +114,7 @@ def test_the_site_with_most_of_the_error_is_found_and_widening_it_removes_that(o
     if is_large:
         assert (before.shares[0].module, before.shares[0].share > 0.8) == ("head", True)
         assert after.gradient_error < before.gradient_error / 4
-        assert "comes from head (test_accuracy.py:" in runs[0].summary().splitlines()[0]
+        assert "comes from module head (test_accuracy.py:" in runs[0].summary().splitlines()[0]
 
 
 def test_relus_that_fall_the_other_way_are_stated_and_no_finding():
@@ -261,3 +261,12 @@ def test_a_step_without_backward_has_an_output_error_and_an_infinite_one_is_stor
     ]
     stored = json.loads(Path("freebench-out/report.json").read_text())["accuracy"]
     assert (stored[1]["output_error"], stored[1]["loss_error"]) == ("inf", None)
+
+
+def test_a_loss_that_is_zero_in_exact_arithmetic_has_no_stated_error():
+    model, rewards = torch.nn.Linear(4, 1), torch.rand(37)
+    with freebench.watch(model) as run:
+        log_probabilities = model(torch.randn(37, 4))[:, 0]
+        ratios = (log_probabilities - log_probabilities.detach()).exp()
+        (ratios * (rewards - rewards.mean())).mean().backward()
+    assert (run.accuracy[0].loss_error, run.accuracy[0].gradient_error < 1e-5) == (None, True)

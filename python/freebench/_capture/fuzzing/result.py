@@ -37,7 +37,7 @@ def _place(each: Finding | Margin) -> str:
 
 
 def _counts(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in counts.items())
+    return ", ".join(f"{name} ({count})" for name, count in counts.items())
 
 
 @dataclass(frozen=True, repr=False)

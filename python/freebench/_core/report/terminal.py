@@ -32,6 +32,11 @@ def next_steps(findings: Sequence[Finding], page: pathlib.Path, out: pathlib.Pat
         lines.append(f"  if it comes again, find its cause: {how}")
     elif findings and not findings[0].wide_run_shares_it and findings[0].kind != "quantization":
         step = f"--step {findings[0].step} " if findings[0].step else ""
-        how = f"freebench rescue {step}{shlex.join(program)}" if program else "freebench.rescue(model, batch)"
-        lines.append(f"  find the cheapest repair: {how}")
+        how = (
+            f"freebench rescue {step}{shlex.join(program)}"
+            if program
+            else "freebench.rescue(model, batches=..., step=...)"
+        )
+        needs_optimizer = not program and "weight" in findings[0].reached
+        lines.append(f"  find the cheapest repair: {how}{', with the optimizer within step' * needs_optimizer}")
     return "\n".join(lines) + "\n"

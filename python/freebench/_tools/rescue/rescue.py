@@ -173,6 +173,7 @@ class _Rescuer:
             lasting, before = lasting_faults(experiments.wide[hardest]), experiments.errors(_PLAIN, [hardest])
         wide = experiments.wide[hardest]
         result = Rescue("not needed", None, before, before, self._ordinary, experiments.trials, findings)
+        result = replace(result, has_update=bool(checked.weights_before))
         if lasting:
             return replace(result, outcome="beyond precision", findings=lasting)
         if not self._is_chosen and not any(set(each.reached) - {"weight"} for each in findings):

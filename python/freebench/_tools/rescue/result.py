@@ -95,6 +95,8 @@ class Rescue(Summarised):
     all_wide_bytes_cost: float | None = None
     """The same with the whole model wide."""
     source_change: SourceChange | None = None
+    has_update: bool = True
+    """Whether an optimizer stepped within the step. If not, the weights' updates were not looked at."""
 
     def _headline(self) -> str:
         if self.missed:
@@ -116,7 +118,7 @@ class Rescue(Summarised):
             yield f"kept wide: {_some(kept)}"
         for by, state in dict.fromkeys((each.by, each.state) for each in plan.updates):
             names = [each.name for each in plan.updates if (each.by, each.state) == (by, state)]
-            weights = "all weights" if names == ["*"] else _some(names)
+            weights = f"all {'other ' * (len(plan.updates) > 1)}weights" if names == ["*"] else _some(names)
             yield f"{by} updates: {weights}" + f", with the optimizer's {' and '.join(state)} in float32" * bool(state)
 
     def _evidence(self) -> Iterator[str]:
@@ -134,7 +136,7 @@ class Rescue(Summarised):
 
     def _use(self) -> Iterator[str]:
         if self.casts_cost is not None:
-            cost = f"cost: a step takes {self.casts_cost:.2f} times as long"
+            cost = f"cost: a step takes about {self.casts_cost:.1f} times as long"
             if self.bytes_cost is not None and self.plan and self.plan.modules:
                 cost += f", and its forward pass moves {self.bytes_cost:.2f} times the bytes"
                 cost += f", against {self.all_wide_bytes_cost:.2f} with the whole model wide"
@@ -152,6 +154,12 @@ class Rescue(Summarised):
     def summary(self) -> str:
         """The text that is printed when the rescue ends."""
         lines = [f"before: {self.before}"] * (self.outcome != "beyond precision")
+        if self.outcome == "not needed" and not self.has_update:
+            lines.append("no optimizer was stepped, so the weights' updates were not checked; put it into `step`")
+        if self.plan is not None and self.plan.updates and self.before.keeps_updates:
+            lines.append(
+                "this step keeps its update, but the optimizer's state or later, smaller updates need more bits"
+            )
         if self.plan is not None:
             lines += [f"after:  {self.after}", *self._contents(self.plan)]
             lines += [*(self._evidence() if self.outcome == "rescued" else ()), *self._use()]

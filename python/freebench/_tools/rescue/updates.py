@@ -73,8 +73,10 @@ def planned_updates(experiments: Experiments, plan: Plan, sample: Sample) -> tup
     for name, (is_absorbed, is_at_risk, needs_float32, _) in needs.items():
         if is_absorbed or is_at_risk or state:
             groups.setdefault(PlannedUpdate("*", "wide" if needs_float32 else "compensated", state), []).append(name)
-    if len(groups) == 1 and set(*groups.values()) == set(needs):
-        return tuple(groups)
-    return tuple(
-        replace(entry, name=each) for entry, names in groups.items() for each in as_globs(names, survey["names"])
+    # The first entry that names a weight counts, so the commonest can stand last, for all the others.
+    is_for_all = sum(map(len, groups.values())) == len(needs)
+    others = (max(groups, key=lambda each: len(groups[each])),) if is_for_all else ()
+    named = (
+        (entry, name) for entry in groups if entry not in others for name in as_globs(groups[entry], survey["names"])
     )
+    return (*(replace(entry, name=name) for entry, name in named), *others)

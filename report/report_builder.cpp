@@ -161,6 +161,10 @@ static std::string advice_on(const Verdict& verdict, const Label& label) {
                                 : verdict.advice;
 }
 
+static std::string as_advice(const std::string& excuse, bool is_accepted) {
+  return (is_accepted ? "Accepted: " : "Not a fault: ") + excuse + '.';
+}
+
 void ReportBuilder::join_scan(Label& label, bool is_excused) const {
   for (auto other = sites_.lower_bound({label.op, label.stage, label.place, {}, false});
        other != sites_.end(); ++other) {
@@ -226,10 +230,9 @@ void ReportBuilder::flag(Label label, std::span<const Verdict> verdicts, const L
   finding.shape = verdict.shape;
   finding.input = verdict.input;
   finding.evidence = verdict.evidence;
-  finding.advice = excuse.empty() ? advice_on(verdict, label)
-                                  : (accepted_by.empty() ? "Not a fault: " : "Accepted: ") + excuse + '.';
+  finding.advice = excuse.empty() ? advice_on(verdict, label) : as_advice(excuse, !accepted_by.empty());
   finding.package = package;
-  if (!package.empty() && excuse.empty()) finding.workaround = workaround_for(verdict, package);
+  if (excuse.empty()) finding.workaround = workaround_for(verdict, package);
   if (!verdict.gain.empty()) entry->second.gain = verdict.gain;
   if (excuse.empty() && !entry->second.gain.empty()) finding.advice += ' ' + entry->second.gain;
   if (const auto* stack = label.stack != nullptr ? label.stack : label.place->stack) finding.stack = *stack;

@@ -105,6 +105,7 @@ const char* severity_of(double error, bool is_minor) {
 }
 
 std::string workaround_for(const Verdict& verdict, const std::string& package) {
+  if (package.empty()) return {};
   const std::string report = "report it to the authors of " + package.substr(0, package.find(' '));
   constexpr std::array kNotOfPrecision{Kind::kWrongGradient, Kind::kMismatch, Kind::kLeak,
                                        Kind::kNondeterministic};

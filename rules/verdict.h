@@ -52,7 +52,7 @@ const char* severity_of(double error, bool is_minor = false);
 std::string advice_for(Kind kind, const std::string& op, std::string_view dtype,
                        Stage stage = Stage::kForward);
 
-/// For a fault within an installed package: what its user can do without editing it.
+/// What the user of an installed package can do without editing it; empty if `package` is.
 std::string workaround_for(const Verdict& verdict, const std::string& package);
 
 }  // namespace freebench

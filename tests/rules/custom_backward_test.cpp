@@ -13,7 +13,7 @@ TEST(DirectionalDerivatives, MayDifferByTheTolerance) {
   EXPECT_FALSE(assess_derivatives(times(1.0004), kFloat32, {}));
   EXPECT_TRUE(assess_derivatives(times(1.002), kFloat32, {})
                   .value_or(Verdict())
-                  .evidence.ends_with("0.2% off the slope of the result."));
+                  .evidence.ends_with("0.2% off the true derivative."));
   EXPECT_FALSE(assess_derivatives(times(1.03), kBFloat16, {}));
   EXPECT_FALSE(assess_derivatives(times(1.4), kFloat32, 0.5));
 }

@@ -283,3 +283,16 @@ def test_two_plans_can_be_undone_in_either_order():
     for undo in [freebench.apply(model, freebench.Plan((freebench.PlannedModule(name),))) for name in ("0", "*")]:
         undo()
     assert not any("forward" in vars(each) for each in model.modules())
+
+
+def test_ordinary_rounding_needs_no_rescue_and_hides_no_later_fault():
+    class Sensitive(nn.Module):
+        def forward(self, x):
+            return (80 * x).sin() + 0 * x.exp()
+
+    model, batches = nn.Sequential(Sensitive()), uniform(8)
+    result = freebench.rescue(model, batches=batches)
+    assert (result.outcome, result.searched_on) == ("not needed", 8)
+    assert native.ordinary_deviation("float16") < result.before.worst
+    batches[7][0, 0] = 12
+    assert freebench.rescue(model, batches=batches).outcome == "rescued"

@@ -177,7 +177,10 @@ class _Rescuer:
         if lasting:
             return replace(result, outcome="beyond precision", findings=lasting)
         if not self._is_chosen and not any(set(each.reached) - {"weight"} for each in findings):
-            self._ordinary = _ordinary_beside(self._ordinary, before.worst)
+            base, self._ordinary = self._ordinary, _ordinary_beside(self._ordinary, before.worst)
+            if self._ordinary > base and self._hardest_real()[1].worst > self._ordinary:
+                self._ordinary = base  # another batch has a real fault, and is now among the seen
+                return self.conclude(out)
             result = replace(result, tolerance=self._ordinary)
         if before.within(self._ordinary) and not self._has_lesser_fault(checked, hardest, before):
             missed = tuple(checked.report["missed"] or wide.report["missed"])

@@ -26,7 +26,7 @@ MAY_USE = {
     "grad": BELOW_GRAD,
     "handlers": BELOW_GRAD | {"grad"},
     "session": BELOW_GRAD | {"grad", "handlers"},
-    "python": {"config", "rules", "intercept", "compare", "perturb", "session"},
+    "python": {"config", "rules", "intercept", "compare", "perturb", "grad", "session"},
 }
 
 

@@ -40,7 +40,7 @@ FREEBENCH_API std::optional<Mutated> mutate(const std::string& name, const at::T
 
 /// Another batch that the source of `given` might deliver. Inputs of one batch take the same `draw`, so that
 /// their rows stay together. Masks, offsets and positions stay as they are.
-FREEBENCH_API at::Tensor neighbour_of(const at::Tensor& given, std::int64_t draw);
+FREEBENCH_API at::Tensor neighbour_of(const at::Tensor& given, double reach, std::int64_t draw);
 
 /// A step from `values` along a slope, within the domain of `given`: `amount` of the way to its bounds, or
 /// with a `height`, as far as makes that zero. Undefined if there is no such step.

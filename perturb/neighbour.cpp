@@ -9,12 +9,11 @@
 
 #include "perturb/domain.h"
 #include "perturb/mutation.h"
-#include "rules/thresholds.h"
 
 namespace freebench::perturb {
 
-at::Tensor neighbour_of(const at::Tensor& given, std::int64_t draw) {
-  const Domain domain(given, rules::kNeighbourReach);
+at::Tensor neighbour_of(const at::Tensor& given, double reach, std::int64_t draw) {
+  const Domain domain(given, reach);
   const bool is_mask = domain.is_discrete() && domain.low() >= 0 && domain.high() <= 1;
   const auto* const size = std::ranges::find_if(given.sizes(), [](std::int64_t each) { return each > 1; });
   if (domain.is_fixed() || is_mask || size == given.sizes().end()) return given;

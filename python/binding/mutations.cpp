@@ -2,6 +2,7 @@
 
 #include "binding.h"
 #include "perturb/mutation.h"
+#include "rules/thresholds.h"
 
 namespace freebench::python {
 
@@ -18,7 +19,7 @@ void bind_mutations(pybind11::module_& module) {
                return pybind11::make_tuple(wrap(made->tensor), made->words);
              });
   module.def("neighbour_of", [](handle given, std::int64_t draw) {
-    return wrap(perturb::neighbour_of(unwrap(given), draw));
+    return wrap(perturb::neighbour_of(unwrap(given), rules::kNeighbourReach, draw));
   });
   module.def("climb",
              [](handle values, handle given, double reach, handle slope, double amount,

@@ -50,5 +50,5 @@ def test_it_holds_all_that_another_build_needs(home):
     with tarfile.open(next(home.rglob("_source.tar.gz"))) as archive:
         held = set(archive.getnames())
     tracked = subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).split()
-    is_not_built = re.compile(r"\.|Makefile|CHANGELOG|(tests|bench|docs|examples)/").match
+    is_not_built = re.compile(r"\.|Makefile|CHANGELOG|mkdocs|(tests|bench|docs|examples)/").match
     assert {each for each in tracked if not is_not_built(each)} <= held

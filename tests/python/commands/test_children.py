@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from helpers import command, read_report
 
+pytestmark = pytest.mark.release
+
 TRAIN = """
 import os, sys, torch
 def train(offset, steps=2):
@@ -31,8 +33,6 @@ def rank(index, init=f"file://{os.getcwd()}/store", size=2):
 """
 LIGHTNING = """
 import lightning
-
-pytestmark = pytest.mark.release
 class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
